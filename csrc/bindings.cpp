@@ -1,0 +1,35 @@
+// fxq._C. Loading it registers torch.ops.fxq.*; what takes no tensor is bound here.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <vector>
+
+#include "engines/engine.h"
+#include "kernels/dispatch.h"
+#include "ops/weight_cache.h"
+
+namespace {
+
+std::vector<std::string> engines() {
+  std::vector<std::string> names;
+  for (const auto& engine : fxq::engines::usable()) names.emplace_back(engine.name);
+  return names;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto* table : fxq::kernels::supported()) names.emplace_back(table->name);
+  return names;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("engines", engines, "The usable engines, best first.");
+  module.def("instruction_sets", instruction_sets, "The usable instruction sets, best first.");
+  module.def("instruction_set", [] { return fxq::kernels::active().name; }, "The one in use.");
+  module.def("force_instruction_set", fxq::kernels::force, pybind11::arg("name"),
+             "Use this one in the whole process. False if it is not usable here.");
+  module.def("packed_count", fxq::ops::packed_count, "How many live weights have a packed form.");
+}

@@ -1,0 +1,31 @@
+// The one thing that the fbgemm and native engines do differently: multiply two matrices.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace fxq::engines {
+
+// A packed block of weights.
+class Gemm {
+ public:
+  virtual ~Gemm() = default;
+
+  // acc[row][column] = sum(a[row][k] * w[column][k]). May write up to the next whole panel.
+  virtual void multiply(const uint8_t* a, int64_t a_stride, int64_t rows, int32_t* acc,
+                        int64_t acc_stride) const = 0;
+};
+
+// `weights` is [columns][depth], obeys the pair limit, and has a depth that kDepthStep divides.
+using PackGemm = std::unique_ptr<Gemm> (*)(const int8_t* weights, int64_t columns, int64_t depth);
+
+std::unique_ptr<Gemm> pack_native_gemm(const int8_t* weights, int64_t columns, int64_t depth);
+
+bool fbgemm_is_usable();
+std::unique_ptr<Gemm> pack_fbgemm_gemm(const int8_t* weights, int64_t columns, int64_t depth);
+
+// As `pack`, but for any weights: those past the pair limit take two multiplies.
+std::unique_ptr<Gemm> pack_exactly(PackGemm pack, const int8_t* weights, int64_t columns,
+                                   int64_t depth);
+
+}  // namespace fxq::engines

@@ -1,0 +1,186 @@
+// The contract between the loops and everything above them.
+//
+// A kernel sees pointers, strides and one parameter struct. It does not allocate, thread or check
+// its arguments. Each instruction set fills one `Kernels` table, and all tables give the same bits.
+// Strides are in elements.
+//
+// This header holds data only. An inline function here would be compiled once per instruction set,
+// and the linker would be free to keep the AVX2 copy for everyone.
+#pragma once
+
+#include <cstdint>
+
+namespace fxq::kernels {
+
+using std::int16_t;
+using std::int32_t;
+using std::int64_t;
+using std::int8_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint8_t;
+
+// Indexes the per-type entries of `Kernels`. Every type is rounded to float32 as it is loaded.
+enum FloatType { kFloat32, kFloat64, kBFloat16, kFloat16, kFloatTypes };
+
+// The finite values seen so far; min > max when there are none.
+struct Range {
+  float min = __builtin_inff();
+  float max = -__builtin_inff();
+  int64_t skipped = 0;  // NaN and infinity
+};
+
+// x falls in bin trunc(x * inverse_width) - first. Anything else falls in the extra bin `count`.
+struct Bins {
+  float inverse_width;
+  int32_t first;
+  int32_t count;
+};
+// Each bin has several adjacent counters, so that a run of equal values (half of a ReLU's output is
+// zero) does not wait on one memory location.
+inline constexpr int kCountersPerBin = 8;
+
+// Where a rounded value lands: clamp(round_half_even(v) + zero_point, min, max).
+struct Target {
+  int32_t zero_point;
+  int32_t min;
+  int32_t max;
+};
+
+// An 8-bit operand stands for float32(q - zero_point) * multiplier.
+struct Operand {
+  const uint8_t* data;
+  int32_t zero_point;
+  float multiplier;
+};
+
+// One spatial axis of a sliding window. Tap t of output o reads o * stride - pad + t * dilation.
+struct Axis {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t pad = 0;
+};
+
+// Windows over a channels-last image. Fewer than three axes leave the leading ones at size 1.
+struct Windows {
+  int64_t batch = 1;
+  int64_t channels = 1;
+  Axis axes[3];
+};
+
+// Copies the windows of some output pixels into matrix rows, in [spatial..., channel] order.
+struct Gather {
+  const uint8_t* image;  // already offset to the first channel wanted
+  int64_t channels;      // how many are wanted
+  uint8_t padding;
+  int64_t first_pixel;
+  int64_t pixels;
+  uint8_t* rows;
+  int64_t row_stride;
+};
+
+// The GEMM reads weights in panels of kPanelColumns output channels. A panel starts with one int32
+// per channel, 128 * sum(weights), for instruction sets that can only multiply signed bytes. Then
+// come the weights, as [depth / kDepthStep][kPanelColumns][kDepthStep].
+inline constexpr int kPanelColumns = 16;
+inline constexpr int kDepthStep = 4;
+
+// acc = a * weights. Exact if every pair of weights 2k, 2k+1 of one sign sums to at most 128.
+struct Gemm {
+  const uint8_t* a;
+  int64_t a_stride;
+  int64_t rows;
+  int64_t depth;  // a multiple of kDepthStep
+  const int8_t* panels;
+  int64_t panel_count;
+  int32_t* acc;
+  int64_t acc_stride;
+};
+
+// Depthwise weights are int16, as [channel block][tap pair][kChannelBlock][2]. When the channels do
+// not fill the last block it overlaps the one before, so that no load passes the end of a pixel.
+inline constexpr int kChannelBlock = 16;
+
+struct Depthwise {
+  const uint8_t* const* taps;  // [pixel][2 * tap_pairs]
+  int64_t tap_pairs;
+  int64_t pixels;
+  int64_t channels;
+  const int16_t* weights;
+  int32_t* acc;
+  int64_t acc_stride;  // at least kChannelBlock
+};
+
+// Turns a tile of accumulators into output:
+//   v = float32(acc + offset) * multiplier [+ float_bias] [+ residual]
+// which is rounded onto `target` for bytes, or clamped to [float_min, float_max] for floats.
+// `acc` and the per-column arrays must be readable for kPanelColumns past their last column.
+struct Epilogue {
+  const int32_t* acc;
+  int64_t acc_stride;
+  int64_t rows;
+  int64_t columns;
+  int64_t stride;  // of the residual and the output
+
+  const int32_t* offset;
+  const float* multiplier;
+  const float* float_bias;  // read for float output only
+
+  Operand residual;             // `data` is null unless the residual is 8-bit
+  const float* float_residual;  // or null; scaled by residual.multiplier
+
+  uint8_t* bytes;  // exactly one of `bytes` and `floats` is set
+  Target target;
+  float* floats;
+  float float_min;
+  float float_max;
+};
+
+// The pixels under one pooling window.
+struct Taps {
+  const uint8_t* const* pixels;
+  int64_t count;
+  int64_t channels;
+};
+
+// to[c][r] = from[r][c]
+struct Transpose {
+  const void* from;
+  int64_t from_stride;
+  void* to;
+  int64_t to_stride;
+  int64_t rows;
+  int64_t columns;
+};
+
+struct FloatKernels {
+  void (*min_max)(const void* x, int64_t n, Range& range);
+  // Widens mins[c] and maxs[c] by column c, and returns how many values it skipped.
+  int64_t (*min_max_columns)(const void* x, int64_t rows, int64_t columns, int64_t stride,
+                             float* mins, float* maxs);
+  // `counters` is [bins.count + 1][kCountersPerBin].
+  void (*histogram)(const void* x, int64_t n, Bins bins, uint32_t* counters);
+  // NaN becomes the zero point.
+  void (*quantize)(const void* x, int64_t n, float inverse_scale, Target target, uint8_t* y);
+};
+
+struct Kernels {
+  const char* name;
+  FloatKernels of[kFloatTypes];
+  void (*dequantize)(Operand x, int64_t n, float* y);
+  void (*add)(Operand a, Operand b, int64_t n, Target target, uint8_t* y);
+  void (*max_pool)(Taps taps, uint8_t* y);
+  // Rounds float32(sum(x - zero_point)) * multiplier.
+  void (*average_pool)(Taps taps, int32_t zero_point, float multiplier, Target target, uint8_t* y);
+  void (*gather)(const Windows& windows, const Gather& gather);
+  void (*gemm)(const Gemm& gemm);
+  void (*depthwise)(const Depthwise& depthwise);
+  void (*epilogue)(const Epilogue& epilogue);
+  void (*transpose_bytes)(const Transpose& transpose);
+  void (*transpose_floats)(const Transpose& transpose);
+};
+
+}  // namespace fxq::kernels

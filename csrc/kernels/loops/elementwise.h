@@ -1,0 +1,29 @@
+// Ops that treat every element alike.
+#pragma once
+
+#include "kernels/simd/simd.h"
+
+namespace fxq::kernels::FXQ_ISA {
+
+template <typename T>
+void quantize(const void* data, int64_t n, float inverse_scale, Target target, uint8_t* y) {
+  const T* x = static_cast<const T*>(data);
+  const Rounder round(target);
+  for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
+    store_bytes(y + i, round(zero_if_nan(load_floats(x + i, lanes) * inverse_scale)), lanes);
+  });
+}
+
+inline void dequantize(Operand x, int64_t n, float* y) {
+  for_each_vector(n, [&](int64_t i, int lanes)
+                         FXQ_INLINE { store_floats(y + i, load_operand(x, i, lanes), lanes); });
+}
+
+inline void add(Operand a, Operand b, int64_t n, Target target, uint8_t* y) {
+  const Rounder round(target);
+  for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
+    store_bytes(y + i, round(load_operand(a, i, lanes) + load_operand(b, i, lanes)), lanes);
+  });
+}
+
+}  // namespace fxq::kernels::FXQ_ISA

@@ -1,0 +1,127 @@
+// Statistics of float data. NaN and infinity are skipped.
+#pragma once
+
+#include "kernels/simd/simd.h"
+
+namespace fxq::kernels::FXQ_ISA {
+
+inline constexpr float kInfinity = __builtin_inff();
+
+inline I32 is_finite(F32 v) { return ((I32)v & 0x7f800000) != 0x7f800000; }
+
+inline I32 lane_numbers() {
+  I32 numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+struct LaneRanges {
+  F32 low = splat(kInfinity);
+  F32 high = splat(-kInfinity);
+
+  void widen(F32 other_low, F32 other_high) {
+    low = min(other_low, low);
+    high = max(other_high, high);
+  }
+
+  // Returns 1 in each of the first `lanes` lanes that it skipped.
+  I32 widen_by_finite(F32 v, int lanes) {
+    const I32 present = lane_numbers() < lanes, usable = is_finite(v) & present;
+    widen(usable ? v : low, usable ? v : high);
+    return (present & ~usable) & 1;
+  }
+};
+
+inline int64_t sum_lanes(I32 v) {
+  int64_t sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += v[i];
+  return sum;
+}
+
+inline constexpr int kStreams = 4;  // independent chains, to hide the latency of min and max
+
+// Assumes that the values are finite, and lets their sum tell whether they were. If it returns
+// false it has changed nothing. `n` is a multiple of kStreams * kLanes.
+template <typename T>
+FXQ_INLINE inline bool widen_if_all_finite(const T* x, int64_t n, LaneRanges& ranges) {
+  LaneRanges streams[kStreams];
+  F32 sums[kStreams] = {};
+  for (int64_t i = 0; i < n; i += kStreams * kLanes) {
+    FXQ_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
+      const F32 v = load_floats(x + i + s * kLanes);
+      streams[s].widen(v, v);
+      sums[s] += v;
+    }
+  }
+  if (sum_lanes(~is_finite(sums[0] + sums[1] + sums[2] + sums[3])) != 0) return false;
+  for (const LaneRanges& stream : streams) ranges.widen(stream.low, stream.high);
+  return true;
+}
+
+template <typename T>
+void min_max(const void* data, int64_t n, Range& range) {
+  constexpr int64_t kBlock = 4096;  // small enough to read again from L1
+  LaneRanges ranges;
+  for (int64_t start = 0; start < n; start += kBlock) {
+    const T* x = static_cast<const T*>(data) + start;
+    const int64_t size = lesser(kBlock, n - start), whole = size - size % (kStreams * kLanes);
+    const int64_t done = widen_if_all_finite(x, whole, ranges) ? whole : 0;
+    if (done == size) continue;
+    I32 skipped{};
+    for_each_vector(size - done, [&](int64_t i, int lanes) FXQ_INLINE {
+      skipped += ranges.widen_by_finite(load_floats(x + done + i, lanes), lanes);
+    });
+    range.skipped += sum_lanes(skipped);
+  }
+  for (int i = 0; i < kLanes; ++i) {
+    range.min = ranges.low[i] < range.min ? ranges.low[i] : range.min;
+    range.max = ranges.high[i] > range.max ? ranges.high[i] : range.max;
+  }
+}
+
+template <typename T>
+int64_t min_max_columns(const void* data, int64_t rows, int64_t columns, int64_t stride,
+                        float* mins, float* maxs) {
+  constexpr int64_t kRows = 8;  // few enough streams for the prefetcher to follow
+  int64_t skipped = 0;
+  for (int64_t start = 0; start < rows; start += kRows) {
+    const T* x = static_cast<const T*>(data) + start * stride;
+    const int64_t count = lesser(kRows, rows - start);
+    I32 lane_skips{};
+    for_each_vector(columns, [&](int64_t c, int lanes) FXQ_INLINE {
+      LaneRanges ranges;
+      for (int64_t r = 0; r < count; ++r) {
+        lane_skips += ranges.widen_by_finite(load_floats(x + r * stride + c, lanes), lanes);
+      }
+      store_floats(mins + c, min(ranges.low, load_floats(mins + c, lanes)), lanes);
+      store_floats(maxs + c, max(ranges.high, load_floats(maxs + c, lanes)), lanes);
+    });
+    skipped += sum_lanes(lane_skips);
+  }
+  return skipped;
+}
+
+// No instruction set here can scatter, so vectors compute a block of addresses, and a second loop
+// does nothing but increment them.
+template <typename T>
+void histogram(const void* data, int64_t n, Bins bins, uint32_t* counters) {
+  constexpr int64_t kBlock = 256;
+  const U32 outside = (U32)splat(bins.count), lane = (U32)lane_numbers();
+  alignas(64) uint32_t slots[kBlock];
+  for (int64_t start = 0; start < n; start += kBlock) {
+    const T* x = static_cast<const T*>(data) + start;
+    const int64_t size = lesser(kBlock, n - start);
+    for_each_vector(size, [&](int64_t i, int lanes) FXQ_INLINE {
+      __builtin_prefetch(x + i + 2 * kBlock);
+      const U32 bin =
+          (U32)truncate(load_floats(x + i, lanes) * bins.inverse_width) - uint32_t(bins.first);
+      const U32 counter = kLanes == kCountersPerBin ? lane : lane + uint32_t(i % kCountersPerBin);
+      store(slots + i, (bin < outside ? bin : outside) * kCountersPerBin + counter);
+    });
+    FXQ_UNROLL
+    for (int64_t i = 0; i < size; ++i) ++counters[slots[i]];
+  }
+}
+
+}  // namespace fxq::kernels::FXQ_ISA

@@ -1,0 +1,39 @@
+// One pooling window, across channels.
+#pragma once
+
+#include "kernels/simd/simd.h"
+
+namespace fxq::kernels::FXQ_ISA {
+
+// Uses the widest vector that the channels fill. The last one overlaps the one before it.
+template <int kBytes>
+void max_pool_by(Taps taps, uint8_t* y) {
+  typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
+  if constexpr (kBytes > 1) {
+    if (taps.channels < kBytes) return max_pool_by<kBytes / 2>(taps, y);
+  }
+  for (int64_t block = 0; block < taps.channels; block += kBytes) {
+    const int64_t c = lesser(block, taps.channels - kBytes);
+    Bytes best{};
+    for (int64_t t = 0; t < taps.count; ++t) {
+      Bytes v;
+      __builtin_memcpy(&v, taps.pixels[t] + c, kBytes);
+      best = v > best ? v : best;
+    }
+    __builtin_memcpy(y + c, &best, kBytes);
+  }
+}
+
+inline void max_pool(Taps taps, uint8_t* y) { max_pool_by<kVectorBytes>(taps, y); }
+
+inline void average_pool(Taps taps, int32_t zero_point, float multiplier, Target target,
+                         uint8_t* y) {
+  const Rounder round(target);
+  for_each_vector(taps.channels, [&](int64_t c, int lanes) FXQ_INLINE {
+    I32 sum = splat(-zero_point * int32_t(taps.count));
+    for (int64_t t = 0; t < taps.count; ++t) sum += load_bytes(taps.pixels[t] + c, lanes);
+    store_bytes(y + c, round(to_float(sum) * multiplier), lanes);
+  });
+}
+
+}  // namespace fxq::kernels::FXQ_ISA

@@ -1,0 +1,53 @@
+// The primitives of portable.h for AVX2 and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/simd/types.h"
+
+namespace fxq::kernels::FXQ_ISA {
+
+// Ten accumulators leave registers for two weight vectors, the activations, a product and the ones.
+inline constexpr int kGemmRows = 5;
+inline constexpr bool kDotIsSigned = false;
+
+inline F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+inline F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+
+inline F32 load_floats(const float* x) { return load<F32>(x); }
+inline F32 load_floats(const double* x) {
+  return _mm256_set_m128(_mm256_cvtpd_ps(_mm256_loadu_pd(x + 4)),
+                         _mm256_cvtpd_ps(_mm256_loadu_pd(x)));
+}
+inline F32 load_floats(const BFloat16* x) {
+  return (F32)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(x)), 16);
+}
+inline F32 load_floats(const Float16* x) { return _mm256_cvtph_ps(load<__m128i>(x)); }
+
+inline I32 load_bytes(const uint8_t* x) { return (I32)_mm256_cvtepu8_epi32(_mm_loadu_si64(x)); }
+inline void store_bytes(uint8_t* y, I32 v) {
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  _mm_storeu_si64(y, _mm_packus_epi16(words, words));
+}
+
+inline I32 round_to_int(F32 v) { return (I32)_mm256_cvtps_epi32(v); }
+inline I32 truncate(F32 v) { return (I32)_mm256_cvttps_epi32(v); }
+
+inline I32 load_quad(const uint8_t* a) { return splat(load<int32_t>(a)); }
+
+inline I32 dot4(I32 acc, I32 quad, const int8_t* weights) {
+  // This is the saturating addition that the pair limit exists for.
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)quad, load<__m256i>(weights));
+  return acc + (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+
+inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
+  const __m128i first = load<__m128i>(a), second = load<__m128i>(b);
+  const __m256i low = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(first, second));
+  const __m256i high = _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(first, second));
+  acc[0] += (I32)_mm256_madd_epi16(low, load<__m256i>(weights));
+  acc[1] += (I32)_mm256_madd_epi16(high, load<__m256i>(weights + 16));
+}
+
+}  // namespace fxq::kernels::FXQ_ISA

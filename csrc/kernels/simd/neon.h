@@ -1,0 +1,60 @@
+// The primitives of portable.h for AArch64, with the dot product extension where it is compiled in.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "kernels/simd/types.h"
+
+namespace fxq::kernels::FXQ_ISA {
+
+inline constexpr int kGemmRows = 4;
+// NEON multiplies bytes of one signedness only, so activations are moved into -128..127.
+inline constexpr bool kDotIsSigned = true;
+
+inline F32 min(F32 a, F32 b) { return vminnmq_f32(a, b); }
+inline F32 max(F32 a, F32 b) { return vmaxnmq_f32(a, b); }
+
+inline F32 load_floats(const float* x) { return load<F32>(x); }
+inline F32 load_floats(const double* x) {
+  return vcvt_high_f32_f64(vcvt_f32_f64(vld1q_f64(x)), vld1q_f64(x + 2));
+}
+inline F32 load_floats(const BFloat16* x) { return (F32)vshll_n_u16(load<uint16x4_t>(x), 16); }
+inline F32 load_floats(const Float16* x) { return vcvt_f32_f16(load<float16x4_t>(x)); }
+
+inline I32 load_bytes(const uint8_t* x) {
+  const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(load<uint32_t>(x)));
+  return (I32)vmovl_u16(vget_low_u16(vmovl_u8(bytes)));
+}
+inline void store_bytes(uint8_t* y, I32 v) {
+  const uint8x16_t low_bytes = {0, 4, 8, 12};
+  store(y, vgetq_lane_u32((uint32x4_t)vqtbl1q_u8((uint8x16_t)v, low_bytes), 0));
+}
+
+inline I32 round_to_int(F32 v) { return vcvtnq_s32_f32(v); }
+inline I32 truncate(F32 v) { return vcvtq_s32_f32(min(v, splat(kFarAway))); }
+
+inline I32 load_quad(const uint8_t* a) { return (I32)((U8)splat(load<int32_t>(a)) ^ 0x80); }
+
+inline I32 dot4(I32 acc, I32 quad, const int8_t* weights) {
+  const int8x16_t a = (int8x16_t)quad, w = vld1q_s8(weights);
+#if defined(FXQ_ISA_neon_dot)
+  return vdotq_s32(acc, a, w);
+#else
+  const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(w));
+  return vpadalq_s16(acc, vpaddq_s16(low, vmull_high_s8(a, w)));
+#endif
+}
+
+inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
+  for (int half = 0; half < 2; ++half) {
+    const int16x8x2_t w = vld2q_s16(weights + 16 * half);
+    const int16x8_t x[2] = {(int16x8_t)vmovl_u8(vld1_u8(a + 8 * half)),
+                            (int16x8_t)vmovl_u8(vld1_u8(b + 8 * half))};
+    for (int tap = 0; tap < 2; ++tap) {
+      acc[2 * half] = vmlal_s16(acc[2 * half], vget_low_s16(x[tap]), vget_low_s16(w.val[tap]));
+      acc[2 * half + 1] = vmlal_high_s16(acc[2 * half + 1], x[tap], w.val[tap]);
+    }
+  }
+}
+
+}  // namespace fxq::kernels::FXQ_ISA

@@ -1,0 +1,72 @@
+// The primitives for any CPU, and their definitions: the other sets must give the same results.
+#pragma once
+
+#include "kernels/simd/types.h"
+
+namespace fxq::kernels::FXQ_ISA {
+
+// Rows that the GEMM keeps in registers.
+inline constexpr int kGemmRows = 2;
+// Whether `dot4` sees activations less 128.
+inline constexpr bool kDotIsSigned = false;
+
+using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
+using FourBytes = uint8_t __attribute__((vector_size(kLanes)));
+using FourHalves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// Both return `b` when `a` is NaN.
+inline F32 min(F32 a, F32 b) { return a < b ? a : b; }
+inline F32 max(F32 a, F32 b) { return a > b ? a : b; }
+
+inline F32 load_floats(const float* x) { return load<F32>(x); }
+inline F32 load_floats(const double* x) {
+  return F32{float(x[0]), float(x[1]), float(x[2]), float(x[3])};
+}
+inline F32 load_floats(const BFloat16* x) {
+  return (F32)(__builtin_convertvector(load<FourHalves>(x), U32) << 16);
+}
+inline F32 load_floats(const Float16* x) {
+  const U32 bits = __builtin_convertvector(load<FourHalves>(x), U32);
+  const U32 magnitude = (bits & 0x7fff) << 13;
+  // Scaling moves the exponent to float32's bias, and normalises subnormals.
+  const U32 finite = (U32)((F32)magnitude * 0x1p112f);
+  const U32 value = magnitude >= (0x7c00u << 13) ? magnitude | 0x7f800000u : finite;
+  return (F32)(value | (bits & 0x8000) << 16);
+}
+
+inline I32 load_bytes(const uint8_t* x) { return __builtin_convertvector(load<FourBytes>(x), I32); }
+// Every lane is within 0..255.
+inline void store_bytes(uint8_t* y, I32 v) { store(y, __builtin_convertvector(v, FourBytes)); }
+
+// Half to even, for |v| < 2^22: past 2^23 a float has no fraction, so the addition rounds.
+inline I32 round_to_int(F32 v) {
+  const F32 magic = splat(0x1.8p23f);
+  return (I32)(v + magic) - (I32)magic;
+}
+
+inline I32 truncate(F32 v) {
+  return __builtin_convertvector(max(min(v, splat(kFarAway)), splat(-kFarAway)), I32);
+}
+
+// Four activations, repeated across the lanes.
+inline I32 load_quad(const uint8_t* a) { return splat(load<int32_t>(a)); }
+
+// Adds to each lane the dot product of the four activations with that lane's four weights.
+inline I32 dot4(I32 acc, I32 quad, const int8_t* weights) {
+  const U16 a = (U16)quad, w = load<U16>(weights);
+  // The pair limit keeps this sum within int16.
+  const U32 pairs = (U32)((I16)(a & 0xff) * ((I16)(w << 8) >> 8) + (I16)(a >> 8) * ((I16)w >> 8));
+  return acc + ((I32)(pairs << 16) >> 16) + ((I32)pairs >> 16);
+}
+
+// Adds a[c] * weights[c][0] + b[c] * weights[c][1] to each of kChannelBlock channels.
+inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
+  for (int v = 0; v < kChannelBlock / kLanes; ++v) {
+    const I32 x = load_bytes(a + v * kLanes) | load_bytes(b + v * kLanes) << 16;
+    const U32 products = (U32)((I16)x * load<I16>(weights + 2 * v * kLanes));
+    acc[v] += ((I32)(products << 16) >> 16) + ((I32)products >> 16);
+  }
+}
+
+}  // namespace fxq::kernels::FXQ_ISA

@@ -1,0 +1,35 @@
+// Compiled once per instruction set, with FXQ_ISA naming it. Everything it includes lands in the
+// namespace of that name, so no two compilations share a symbol.
+#include "kernels/loops/elementwise.h"
+#include "kernels/loops/epilogue.h"
+#include "kernels/loops/gather.h"
+#include "kernels/loops/multiply.h"
+#include "kernels/loops/observe.h"
+#include "kernels/loops/pool.h"
+#include "kernels/loops/transpose.h"
+
+#define FXQ_QUOTE(name) #name
+#define FXQ_NAME(name) FXQ_QUOTE(name)
+
+namespace fxq::kernels::FXQ_ISA {
+
+template <typename T>
+constexpr FloatKernels kFloatKernels = {min_max<T>, min_max_columns<T>, histogram<T>, quantize<T>};
+
+extern const Kernels kTable = {
+    .name = FXQ_NAME(FXQ_ISA),
+    .of = {kFloatKernels<float>, kFloatKernels<double>, kFloatKernels<BFloat16>,
+           kFloatKernels<Float16>},
+    .dequantize = dequantize,
+    .add = add,
+    .max_pool = max_pool,
+    .average_pool = average_pool,
+    .gather = gather,
+    .gemm = gemm,
+    .depthwise = depthwise,
+    .epilogue = epilogue,
+    .transpose_bytes = transpose<uint8_t>,
+    .transpose_floats = transpose<uint32_t>,
+};
+
+}  // namespace fxq::kernels::FXQ_ISA

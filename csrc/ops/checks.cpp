@@ -1,0 +1,86 @@
+#include "ops/checks.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace fxq::ops {
+
+kernels::Target Activation::onto(const Grid& grid) const {
+  const auto [zero_point, low, high] = grid.target;
+  const auto code = [&](float value) {
+    const float rounded = std::nearbyint(value * grid.inverse_scale()) + float(zero_point);
+    return int32_t(std::clamp(rounded, float(low), float(high)));
+  };
+  return {zero_point, code(min), code(max)};
+}
+
+void Check::readable(const char* name, const Tensor& value) const {
+  that(value.defined(), name, " must be a tensor, not None");
+  that(
+      value.is_cpu() && value.layout() == at::kStrided && !value.is_nested() && value.has_storage(),
+      name, " must be a dense CPU tensor. Move it with .cpu() or .to_dense()");
+  if (value.numel() == 0) return;
+  const size_t needed = at::detail::computeStorageNbytes(
+      value.sizes(), value.strides(), value.element_size(), value.storage_offset());
+  that(value.storage().data() != nullptr && needed <= value.storage().nbytes(), name,
+       " has no data: its storage was freed or resized");
+}
+
+void Check::tensor(const char* name, const Tensor& value, at::ScalarType dtype) const {
+  readable(name, value);
+  that(value.scalar_type() == dtype, name, " must be ", dtype, ", not ", value.scalar_type());
+}
+
+void Check::array(const char* name, const Tensor& value, at::ScalarType dtype, int64_t size) const {
+  tensor(name, value, dtype);
+  that(value.numel() == size && value.is_contiguous(), name, " must be contiguous with ", size,
+       " elements, but has shape ", value.sizes(), " and strides ", value.strides());
+}
+
+kernels::FloatType Check::floats(const char* name, const Tensor& value) const {
+  readable(name, value);
+  constexpr at::ScalarType kTypes[] = {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf};
+  const auto* found = std::ranges::find(kTypes, value.scalar_type());
+  that(found != std::end(kTypes), name, " must be float32, float64, bfloat16 or float16, not ",
+       value.scalar_type());
+  return kernels::FloatType(found - kTypes);
+}
+
+Grid Check::grid(const char* name, const Tensor& value) const {
+  array(name, value, at::kFloat, 4);
+  const float* v = value.const_data_ptr<float>();
+  const float scale = v[0], zero_point = v[1], low = v[2], high = v[3];
+  that(std::isnormal(scale) && scale > 0, name, " needs a positive, finite scale, not ", scale);
+  const auto whole = [](float x) { return x == std::floor(x); };
+  that(whole(zero_point) && whole(low) && whole(high) && 0 <= low && low <= zero_point &&
+           zero_point <= high && high <= 255,
+       name, " needs whole numbers with 0 <= quant_min <= zero_point <= quant_max <= 255, not ",
+       low, ", ", zero_point, " and ", high);
+  return {scale, {int32_t(zero_point), int32_t(low), int32_t(high)}};
+}
+
+Activation Check::activation(std::string_view name) const {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  if (name == "relu") return {0, kInfinity};
+  if (name == "relu6") return {0, 6};
+  that(name == "none", "activation must be 'none', 'relu' or 'relu6', not '", name, "'");
+  return {-kInfinity, kInfinity};
+}
+
+void Check::sizes(const char* name, at::IntArrayRef values, int64_t count, int64_t least) const {
+  const auto fits = [&](int64_t value) { return least <= value && value <= kMaxExtent; };
+  that(std::ssize(values) == count && std::all_of(values.begin(), values.end(), fits), name,
+       " must hold ", count, " values from ", least, " to 2^30, not ", values);
+}
+
+float Check::multiplier(float value) const {
+  // Times a difference of two codes it must still be finite, or two terms could sum to NaN.
+  that(value <= std::numeric_limits<float>::max() / 256,
+       "the input scale is too large for the output scale: their ratio is ", value);
+  return value;
+}
+
+}  // namespace fxq::ops

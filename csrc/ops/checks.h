@@ -1,0 +1,65 @@
+// Argument checks. Ops are the boundary: nothing below them checks again, so no argument that gets
+// past these may be able to crash the process.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string_view>
+
+#include "kernels/kernels.h"
+
+namespace fxq::ops {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+// Sizes, strides and padding are held below this, so that their products cannot overflow.
+inline constexpr int64_t kMaxExtent = int64_t{1} << 30;
+
+// What uint8 codes mean: (code - zero_point) * scale. Ops take it as a float32 tensor of
+// [scale, zero_point, quant_min, quant_max], so that it travels in a state_dict.
+struct Grid {
+  float scale;
+  kernels::Target target;
+
+  float inverse_scale() const { return 1.0f / scale; }
+  int32_t zero_point() const { return target.zero_point; }
+};
+
+// An activation that is a clamp.
+struct Activation {
+  float min;
+  float max;
+
+  // The grid's target, narrowed to the codes that the activation can give.
+  kernels::Target onto(const Grid& grid) const;
+};
+
+// Checks the arguments of one op, and names it in every error.
+class Check {
+ public:
+  explicit constexpr Check(const char* op) : op_(op) {}
+
+  template <typename... Message>
+  void that(bool condition, const Message&... message) const {
+    TORCH_CHECK_VALUE(condition, "fxq::", op_, ": ", message...);
+  }
+
+  void tensor(const char* name, const Tensor& value, at::ScalarType dtype) const;
+  // Contiguous, and of exactly this many elements.
+  void array(const char* name, const Tensor& value, at::ScalarType dtype, int64_t size) const;
+  kernels::FloatType floats(const char* name, const Tensor& value) const;
+  Grid grid(const char* name, const Tensor& value) const;
+  Activation activation(std::string_view name) const;
+  void sizes(const char* name, at::IntArrayRef values, int64_t count, int64_t least) const;
+  // A ratio of scales that must not have overflowed.
+  float multiplier(float value) const;
+
+ private:
+  void readable(const char* name, const Tensor& value) const;
+
+  const char* op_;
+};
+
+}  // namespace fxq::ops

@@ -1,0 +1,116 @@
+#include "ops/layer_output.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <cmath>
+
+#include "ops/layout.h"
+
+namespace fxq::ops {
+namespace {
+
+// Half to even, without a call to libm: past 2^52 a double has no fraction.
+double rounded(double value) { return (value + 0x1.8p52) - 0x1.8p52; }
+
+}  // namespace
+
+LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
+                         std::span<const int32_t> weight_sums)
+    : channels_(std::ssize(weight_sums)),
+      activation_(check.activation(arguments.activation)),
+      offset_(channels_ + kernels::kPanelColumns),
+      multiplier_(offset_.size()),
+      float_bias_(offset_.size()) {
+  if (arguments.grid) grid_ = check.grid("grid", *arguments.grid);
+  check.array("weight_scale", arguments.weight_scale, at::kFloat, channels_);
+  if (arguments.bias) {
+    check.array("bias", *arguments.bias, at::kFloat, channels_);
+    std::copy_n(arguments.bias->const_data_ptr<float>(), channels_, float_bias_.data());
+  }
+
+  const float* weight_scale = arguments.weight_scale.const_data_ptr<float>();
+  for (int64_t c = 0; c < channels_; ++c) {
+    const float scale = input.scale * weight_scale[c];
+    const float bias = grid_ && float_bias_[c] != 0 ? float_bias_[c] / scale : 0;
+    multiplier_[c] = grid_ ? scale / grid_->scale : scale;
+    check.that(weight_scale[c] > 0 && std::isfinite(multiplier_[c]), "weight_scale[", c, "] is ",
+               weight_scale[c], ". It must be positive, and keep the multiplier finite");
+    check.that(std::abs(bias) <= 0x1p30f, "bias[", c, "] is ", float_bias_[c],
+               ", which is past 2^30 as an integer. Quantize the weights with a larger scale");
+    offset_[c] = int32_t(rounded(bias)) - input.zero_point() * weight_sums[c];
+  }
+
+  check.that(arguments.residual || !arguments.residual_grid, "residual_grid needs a residual");
+  if (!arguments.residual) return;
+  if (arguments.residual_grid) {
+    check.tensor("residual", *arguments.residual, at::kByte);
+    const Grid from = check.grid("residual_grid", *arguments.residual_grid);
+    residual_ = *arguments.residual;
+    residual_terms_ = {nullptr, from.zero_point(),
+                       grid_ ? check.multiplier(from.scale / grid_->scale) : from.scale};
+  } else {
+    check.floats("residual", *arguments.residual);
+    residual_ = arguments.residual->to(at::kFloat);
+    residual_terms_.multiplier = grid_ ? grid_->inverse_scale() : 1;
+  }
+}
+
+engines::Sink LayerOutput::sink_for(const Tensor& y, const Tensor& residual) const {
+  kernels::Epilogue e{};
+  e.stride = channels_;
+  e.offset = offset_.data();
+  e.multiplier = multiplier_.data();
+  e.float_bias = float_bias_.data();
+  e.residual = residual_terms_;
+  if (residual.defined() && residual.scalar_type() == at::kByte) {
+    e.residual.data = residual.const_data_ptr<uint8_t>();
+  } else if (residual.defined()) {
+    e.float_residual = residual.const_data_ptr<float>();
+  }
+  if (grid_) {
+    e.bytes = y.mutable_data_ptr<uint8_t>();
+    e.target = activation_.onto(*grid_);
+  } else {
+    e.floats = y.mutable_data_ptr<float>();
+    e.float_min = activation_.min;
+    e.float_max = activation_.max;
+  }
+  return {e};
+}
+
+Tensor LayerOutput::compute(const engines::Conv& conv, engines::Call call, const Tensor& y,
+                            int64_t channel_dim) const {
+  if (residual_.defined() && !at::is_expandable_to(residual_.sizes(), y.sizes())) {
+    return compute_broadcast(conv, call, y, channel_dim);
+  }
+  if (y.numel() == 0) return y;
+  const Tensor residual = residual_.defined() ? laid_out_like(residual_, y) : residual_;
+  call.sink = sink_for(y, residual);
+  conv.run(call);
+  return y;
+}
+
+// The residual is larger than the layer's own output, so one sum feeds several results.
+Tensor LayerOutput::compute_broadcast(const engines::Conv& conv, engines::Call call,
+                                      const Tensor& y, int64_t channel_dim) const {
+  const at::DimVector sizes = at::infer_size_dimvector(y.sizes(), residual_.sizes());
+  const Tensor sums = at::empty_strided(y.sizes(), y.strides(), at::TensorOptions(at::kInt));
+  call.sink.epilogue.stride = channels_;
+  call.sink.raw = sums.mutable_data_ptr<int32_t>();
+  if (y.numel() > 0) conv.run(call);
+
+  const int64_t dim = channel_dim - y.dim();
+  const Tensor residual = residual_.expand(sizes).movedim(dim, -1).contiguous();
+  const Tensor result = at::empty(residual.sizes(), y.options());
+  const Tensor spread = at::empty({result.numel() + kernels::kPanelColumns}, sums.options());
+  spread.narrow(0, 0, result.numel()).view_as(result).copy_(sums.expand(sizes).movedim(dim, -1));
+  // Rows of channels_ are right even if a single channel was broadcast: each row is then one value.
+  sink_for(result, residual)
+      .write(spread.const_data_ptr<int32_t>(), channels_, 0, result.numel() / channels_, 0,
+             channels_);
+  return result.movedim(-1, dim);
+}
+
+}  // namespace fxq::ops

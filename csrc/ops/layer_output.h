@@ -1,0 +1,47 @@
+// Everything about a conv or linear that comes after the sums: bias, residual, activation, and
+// requantization or float output. docs/arithmetic.md has the formulas.
+#pragma once
+
+#include <vector>
+
+#include "engines/engine.h"
+#include "ops/checks.h"
+
+namespace fxq::ops {
+
+struct OutputArguments {
+  const Tensor& weight_scale;
+  const OptionalTensor& bias;
+  const OptionalTensor& residual;
+  const OptionalTensor& residual_grid;  // absent for a float residual
+  const OptionalTensor& grid;           // absent for float output
+  std::string_view activation;
+};
+
+class LayerOutput {
+ public:
+  LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
+              std::span<const int32_t> weight_sums);
+
+  at::ScalarType dtype() const { return grid_ ? at::kByte : at::kFloat; }
+
+  // Runs `conv` for the dense tensor `y`, whose innermost dimension in memory is `channel_dim`.
+  // Returns `y`, or a larger tensor if the residual broadcasts it.
+  Tensor compute(const engines::Conv& conv, engines::Call call, const Tensor& y,
+                 int64_t channel_dim) const;
+
+ private:
+  engines::Sink sink_for(const Tensor& y, const Tensor& residual) const;
+  Tensor compute_broadcast(const engines::Conv& conv, engines::Call call, const Tensor& y,
+                           int64_t channel_dim) const;
+
+  int64_t channels_;
+  std::optional<Grid> grid_;
+  Activation activation_;
+  std::vector<int32_t> offset_;
+  std::vector<float> multiplier_, float_bias_;
+  Tensor residual_;
+  kernels::Operand residual_terms_{nullptr, 0, 1};
+};
+
+}  // namespace fxq::ops

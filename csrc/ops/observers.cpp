@@ -1,0 +1,149 @@
+// Observer updates. The state is plain tensors that the Python module owns.
+#include <torch/library.h>
+
+#include <cmath>
+#include <mutex>
+
+#include "kernels/histogram.h"
+#include "ops/statistics.h"
+
+namespace fxq::ops {
+namespace {
+
+constexpr int64_t kMinBins = 4, kMaxBins = 1 << 16;
+
+// Ops run without the GIL, so two threads can calibrate one model. Reading the data is parallel;
+// only the short update of the state takes this.
+std::mutex state_mutex;
+
+void widen(float& min, float& max, float low, float high, std::optional<double> averaging) {
+  if (low > high) return;
+  if (averaging && min <= max) {
+    min = float(min + *averaging * (double(low) - min));
+    max = float(max + *averaging * (double(high) - max));
+  } else {
+    min = std::min(min, low);
+    max = std::max(max, high);
+  }
+}
+
+void observe_min_max(const Tensor& x, const Tensor& min, const Tensor& max, const Tensor& skipped,
+                     std::optional<int64_t> axis, std::optional<double> averaging) {
+  constexpr Check check("observe_min_max");
+  const kernels::FloatType type = check.floats("x", x);
+  check.that(!axis || (-x.dim() <= *axis && *axis < x.dim()), "axis ", axis.value_or(0),
+             " is out of range for shape ", x.sizes());
+  check.that(!averaging || (0 <= *averaging && *averaging <= 1), "averaging must be within 0..1");
+  const int64_t channels = axis ? x.size(*axis) : 1;
+  check.array("min", min, at::kFloat, channels);
+  check.array("max", max, at::kFloat, channels);
+  check.array("skipped", skipped, at::kLong, 1);
+  if (x.numel() == 0) return;
+
+  ChannelRanges seen(1);
+  if (axis) {
+    seen = channel_ranges_of(x, type, (*axis + x.dim()) % x.dim());
+  } else {
+    const kernels::Range range = range_of(x, type);
+    seen.mins[0] = range.min, seen.maxs[0] = range.max, seen.skipped = range.skipped;
+  }
+  float *mins = min.mutable_data_ptr<float>(), *maxs = max.mutable_data_ptr<float>();
+  const std::lock_guard lock(state_mutex);
+  for (int64_t c = 0; c < channels; ++c) {
+    widen(mins[c], maxs[c], seen.mins[c], seen.maxs[c], averaging);
+  }
+  *skipped.mutable_data_ptr<int64_t>() += seen.skipped;
+}
+
+// A view of a histogram's tensors. The caller holds `state_mutex`.
+kernels::Histogram read_histogram(const Check& check, const Tensor& min, const Tensor& max,
+                                  const Tensor& counts) {
+  check.array("min", min, at::kFloat, 1);
+  check.array("max", max, at::kFloat, 1);
+  check.array("counts", counts, at::kLong, counts.numel());
+  check.that(kMinBins <= counts.numel() && counts.numel() <= kMaxBins, "a histogram has ", kMinBins,
+             " to ", kMaxBins, " bins, not ", counts.numel());
+  const float low = *min.const_data_ptr<float>(), high = *max.const_data_ptr<float>();
+  const bool empty = low == kernels::Range{}.min && high == kernels::Range{}.max;
+  check.that(empty || (std::isfinite(low) && std::isfinite(high) && low <= high),
+             "a histogram's range cannot be ", low, " to ", high);
+  return {low, high, {counts.const_data_ptr<int64_t>(), size_t(counts.numel())}};
+}
+
+kernels::Bins bins_of(const kernels::Histogram& histogram) {
+  return kernels::bins_for(histogram.min, histogram.max, int32_t(histogram.counts.size()));
+}
+
+void merge(const Check& check, const Tensor& min, const Tensor& max, const Tensor& counts,
+           const kernels::Histogram& other) {
+  const kernels::Histogram own = read_histogram(check, min, max, counts);
+  check.that(own.counts.size() == other.counts.size(), "cannot merge ", other.counts.size(),
+             " bins into ", own.counts.size());
+  std::vector<int64_t> sum(own.counts.size());
+  const kernels::Histogram merged{std::min(own.min, other.min), std::max(own.max, other.max), sum};
+  for (const kernels::Histogram& part : {own, other}) {
+    kernels::add_counts(bins_of(part), part.counts.data(), bins_of(merged), sum.data());
+  }
+  *min.mutable_data_ptr<float>() = merged.min;
+  *max.mutable_data_ptr<float>() = merged.max;
+  std::ranges::copy(sum, counts.mutable_data_ptr<int64_t>());
+}
+
+void observe_histogram(const Tensor& x, const Tensor& min, const Tensor& max, const Tensor& counts,
+                       const Tensor& skipped) {
+  constexpr Check check("observe_histogram");
+  const kernels::FloatType type = check.floats("x", x);
+  check.array("skipped", skipped, at::kLong, 1);
+  std::unique_lock lock(state_mutex);
+  kernels::Histogram batch = read_histogram(check, min, max, counts);
+  lock.unlock();
+
+  // Bins for the range so far, not the batch's own, so that the merge rarely has to join any.
+  const kernels::Range range = range_of(x, type);
+  widen(batch.min, batch.max, range.min, range.max, std::nullopt);
+  const std::vector<int64_t> batch_counts = counts_of(x, type, bins_of(batch));
+  batch.counts = batch_counts;
+
+  lock.lock();
+  merge(check, min, max, counts, batch);
+  *skipped.mutable_data_ptr<int64_t>() += range.skipped;
+}
+
+std::tuple<double, double> search_range(const Tensor& min, const Tensor& max, const Tensor& counts,
+                                        std::string_view method, int64_t steps, bool symmetric,
+                                        double percentile) {
+  constexpr Check check("search_range");
+  check.that(method == "mse" || method == "percentile" || method == "entropy",
+             "method must be 'mse', 'percentile' or 'entropy', not '", method, "'");
+  check.that(1 <= steps && steps <= kMaxExtent, "steps must be from 1 to 2^30, not ", steps);
+  check.that(50 < percentile && percentile <= 100, "percentile must be over 50 and at most 100");
+  const std::lock_guard lock(state_mutex);
+  const kernels::Histogram histogram = read_histogram(check, min, max, counts);
+  const auto [low, high] = method == "mse" ? kernels::search_mse(histogram, steps, symmetric)
+                           : method == "entropy"
+                               ? kernels::search_entropy(histogram, steps, symmetric)
+                               : kernels::search_percentile(histogram, percentile / 100);
+  return {low, high};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fxq, library) {
+  library.def(
+      "observe_min_max(Tensor x, Tensor(a!) min, Tensor(b!) max, Tensor(c!) skipped, int? axis, "
+      "float? averaging) -> ()");
+  library.def(
+      "observe_histogram(Tensor x, Tensor(a!) min, Tensor(b!) max, Tensor(c!) counts, "
+      "Tensor(d!) skipped) -> ()");
+  library.def(
+      "search_range(Tensor min, Tensor max, Tensor counts, str method, int steps, bool symmetric, "
+      "float percentile) -> (float, float)");
+}
+
+TORCH_LIBRARY_IMPL(fxq, CPU, library) {
+  library.impl("observe_min_max", observe_min_max);
+  library.impl("observe_histogram", observe_histogram);
+  library.impl("search_range", search_range);
+}
+
+}  // namespace fxq::ops

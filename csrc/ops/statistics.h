@@ -1,0 +1,24 @@
+// Statistics of a float tensor with any strides, read where it lies, on torch's threads.
+#pragma once
+
+#include <vector>
+
+#include "ops/checks.h"
+
+namespace fxq::ops {
+
+struct ChannelRanges {
+  std::vector<float> mins, maxs;  // min > max for a channel with no finite value
+  int64_t skipped = 0;
+
+  explicit ChannelRanges(int64_t channels);
+};
+
+kernels::Range range_of(const Tensor& x, kernels::FloatType type);
+
+ChannelRanges channel_ranges_of(const Tensor& x, kernels::FloatType type, int64_t axis);
+
+// Values outside the bins are not counted.
+std::vector<int64_t> counts_of(const Tensor& x, kernels::FloatType type, kernels::Bins bins);
+
+}  // namespace fxq::ops

@@ -1,0 +1,128 @@
+#include "ops/weight_cache.h"
+
+#include <torch/library.h>
+
+#include <mutex>
+#include <unordered_map>
+
+namespace fxq::ops {
+namespace {
+
+// One way of reading a storage.
+struct Key {
+  const void* data;
+  at::DimVector sizes, strides;
+  int64_t groups;
+  const engines::Engine* engine;
+
+  bool operator==(const Key&) const = default;
+};
+
+struct Entry {
+  Key key;
+  int64_t version;
+  std::shared_ptr<const Packed> packed;
+};
+
+struct Slot {
+  // Also keeps the storage's address from being given to another while it is a key of the map.
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  std::vector<Entry> entries;
+};
+
+class Cache {
+ public:
+  std::shared_ptr<const Packed> find(const c10::Storage& storage, const Key& key, int64_t version) {
+    const std::lock_guard lock(mutex_);
+    const auto slot = slots_.find(storage.unsafeGetStorageImpl());
+    if (slot == slots_.end()) return nullptr;
+    for (const Entry& entry : slot->second.entries) {
+      if (entry.version == version && entry.key == key) return entry.packed;
+    }
+    return nullptr;
+  }
+
+  void insert(const c10::Storage& storage, Entry entry) {
+    const std::lock_guard lock(mutex_);
+    sweep();
+    const Slot empty{storage.getWeakStorageImpl(), {}};
+    auto& entries = slots_.try_emplace(storage.unsafeGetStorageImpl(), empty).first->second.entries;
+    std::erase_if(entries, [&](const Entry& old) { return old.key == entry.key; });
+    entries.push_back(std::move(entry));
+  }
+
+  void forget(const c10::Storage& storage) {
+    const std::lock_guard lock(mutex_);
+    slots_.erase(storage.unsafeGetStorageImpl());
+  }
+
+  int64_t size() {
+    const std::lock_guard lock(mutex_);
+    sweep();
+    return std::ssize(slots_);
+  }
+
+ private:
+  void sweep() {
+    std::erase_if(slots_, [](const auto& slot) { return slot.second.storage.expired(); });
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<const c10::StorageImpl*, Slot> slots_;
+};
+
+// Never destroyed: modules may forget their weights while the interpreter shuts down.
+Cache& cache() {
+  static Cache* const instance = new Cache;
+  return *instance;
+}
+
+std::vector<int32_t> checked_sums(const Check& check, const engines::Weights& weights) {
+  std::vector<int32_t> sums(weights.outputs);
+  for (int64_t output = 0; output < weights.outputs; ++output) {
+    const int8_t* row = weights.data + output * weights.depth();
+    int64_t sum = 0, magnitude = 0;
+    for (int64_t k = 0; k < weights.depth(); ++k) sum += row[k], magnitude += std::abs(row[k]);
+    // The larger of the positive and negative totals bounds the sum. The bias gets the other 2^30.
+    check.that(255 * (magnitude + std::abs(sum)) / 2 < (1 << 30), "the weights of output ", output,
+               " could overflow int32. Quantize them with a larger scale");
+    sums[output] = int32_t(sum);
+  }
+  return sums;
+}
+
+std::shared_ptr<const Packed> pack(const Check& check, const Tensor& weight, const Key& key) {
+  const Tensor rows = weight.movedim(1, -1).contiguous();
+  const int64_t outputs = weight.size(0), inputs = weight.size(1);
+  const engines::Weights weights{rows.const_data_ptr<int8_t>(), outputs,
+                                 weight.numel() / outputs / inputs, inputs, key.groups};
+  check.that(weights.depth() <= kMaxExtent / 128, "an output may have at most 2^23 weights");
+  std::vector<int32_t> sums = checked_sums(check, weights);
+  return std::make_shared<Packed>(Packed{key.engine->pack(weights), std::move(sums)});
+}
+
+}  // namespace
+
+std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight, int64_t groups,
+                                         std::string_view engine) {
+  const Key key{weight.const_data_ptr(), at::DimVector(weight.sizes()),
+                at::DimVector(weight.strides()), groups, engines::find(engine)};
+  check.that(key.engine != nullptr, "there is no engine '", engine,
+             "' on this machine. fxq.engines() lists the usable ones");
+  const int64_t version = weight.is_inference() ? 0 : weight._version();
+  if (auto packed = cache().find(weight.storage(), key, version)) return packed;
+  // Packing runs outside the lock. Threads that race here each pack, and get equal results.
+  auto packed = pack(check, weight, key);
+  cache().insert(weight.storage(), {key, version, packed});
+  return packed;
+}
+
+int64_t packed_count() { return cache().size(); }
+
+TORCH_LIBRARY_FRAGMENT(fxq, library) {
+  library.def("forget_packed(Tensor weight) -> ()", [](const Tensor& weight) {
+    if (weight.has_storage()) cache().forget(weight.storage());
+  });
+}
+
+}  // namespace fxq::ops

@@ -1,0 +1,27 @@
+// Packed weights, kept outside the model so that a model holds nothing specific to an engine.
+//
+// An entry belongs to a weight's storage, and does not keep it alive. It goes stale when the
+// weight's version counter moves. Inference tensors have none, so loaders call fxq::forget_packed.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "engines/engine.h"
+#include "ops/checks.h"
+
+namespace fxq::ops {
+
+struct Packed {
+  std::unique_ptr<engines::Conv> conv;
+  std::vector<int32_t> sums;  // of each output's weights
+};
+
+// `weight` is int8 [outputs, inputs / groups, kernel...], and `groups` divides its outputs.
+std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight, int64_t groups,
+                                         std::string_view engine);
+
+// How many live weights have a packed form.
+int64_t packed_count();
+
+}  // namespace fxq::ops

@@ -1,0 +1,62 @@
+"""Graph mode int8 quantization for PyTorch.
+
+The names here are the public API. Submodules are private.
+"""
+
+from importlib.metadata import version as _version
+
+from fxq.api import calibrate, convert_fx, fuse_fx, prepare_fx, quantize
+from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig, ObservationType
+from fxq.backends.native import get_native_backend_config, get_native_backend_config_dict
+from fxq.config.mapping import QConfigMapping, get_default_qconfig_mapping
+from fxq.config.qconfig import QConfig, default_qconfig, get_default_qconfig
+from fxq.errors import CalibrationError, CaptureError, ConfigError, FxqError, FxqWarning, InputError
+from fxq.inspection import qconfig_map, scope_map, summary
+from fxq.nn.facts import Scope
+from fxq.observers import (
+    HistogramObserver,
+    MinMaxObserver,
+    MovingAverageMinMaxObserver,
+    MovingAveragePerChannelMinMaxObserver,
+    ObserverBase,
+    PerChannelMinMaxObserver,
+)
+from fxq.ops.native import engines
+
+__version__ = _version("fxq")
+
+__all__ = [
+    "BackendConfig",
+    "BackendPatternConfig",
+    "CalibrationError",
+    "CaptureError",
+    "ConfigError",
+    "DTypeConfig",
+    "FxqError",
+    "FxqWarning",
+    "HistogramObserver",
+    "InputError",
+    "MinMaxObserver",
+    "MovingAverageMinMaxObserver",
+    "MovingAveragePerChannelMinMaxObserver",
+    "ObservationType",
+    "ObserverBase",
+    "PerChannelMinMaxObserver",
+    "QConfig",
+    "QConfigMapping",
+    "Scope",
+    "calibrate",
+    "convert_fx",
+    "default_qconfig",
+    "engines",
+    "fuse_fx",
+    "get_default_qconfig",
+    "get_default_qconfig_mapping",
+    "get_native_backend_config",
+    "get_native_backend_config_dict",
+    "prepare_fx",
+    "qconfig_map",
+    "quantize",
+    "scope_map",
+    "summary",
+]

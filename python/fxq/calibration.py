@@ -1,0 +1,80 @@
+"""Feeds batches to a model."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from fxq.capture.calls import Call, batch_call, signature_of
+from fxq.errors import CalibrationError
+
+Forward = Callable[[Any, Any], Any]
+
+
+class Batches:
+    """Batches whose first can be looked at without being used up."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        if isinstance(batches, Tensor | Mapping) or not (
+            isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+        ):
+            raise CalibrationError(
+                f"batches must be an iterable of batches, such as a DataLoader, not a "
+                f"{type(batches).__name__}. For a single batch, pass [batch]."
+            )
+        self.count = _count(batches)
+        self._rest = iter(batches)
+        try:
+            self.first = next(self._rest)
+        except StopIteration:
+            raise CalibrationError("batches is empty. Calibration needs at least one.") from None
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain([self.first], self._rest)
+
+
+def _count(batches: Iterable[Any]) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        return None
+
+
+class _Called(BaseException):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+def first_call(model: nn.Module, batch: Any, forward: Forward | None) -> Call:
+    """The arguments that the model gets for this batch. The model does not run."""
+    if forward is None:
+        return batch_call(signature_of(model), batch)
+
+    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise _Called(Call(args, kwargs))
+
+    with model.register_forward_pre_hook(stop, with_kwargs=True, prepend=True), torch.no_grad():
+        try:
+            forward(model, batch)
+        except _Called as called:
+            return called.call
+    raise CalibrationError("forward(model, batch) must call the model, as in model(batch['x']).")
+
+
+def run_batches(model: nn.Module, batches: Batches, forward: Forward | None) -> None:
+    signature = signature_of(model)
+    # disable=None shows the bar only on a terminal or in a notebook.
+    progress = tqdm(batches, "Calibrating", batches.count, leave=False, unit="batch", disable=None)
+    with torch.no_grad(), progress:
+        for number, batch in enumerate(progress):
+            try:
+                forward(model, batch) if forward else batch_call(signature, batch).on(model)
+            except Exception as error:
+                error.add_note(
+                    f"This was calibration batch {number}. A batch is a tensor, a tuple of arguments "
+                    "or a dict of keyword arguments; for others pass forward=lambda model, batch: ..."
+                )
+                raise

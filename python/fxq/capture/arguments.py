@@ -1,0 +1,70 @@
+"""The placeholders of a graph, which keep the signature of the `forward` that it replaces."""
+
+import inspect
+import operator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from fxq.capture.calls import Call
+from fxq.capture.proxy import Unknown
+from fxq.nn import guards
+
+if TYPE_CHECKING:
+    from fxq.capture.tracer import Tracer
+
+_STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+_EMPTY = inspect.Parameter.empty
+
+
+def takes_only_required(signature: inspect.Signature) -> bool:
+    return all(p.default is _EMPTY and p.kind not in _STARS for p in signature.parameters.values())
+
+
+def _annotation(parameter: inspect.Parameter, example: Any) -> Any:
+    """TorchScript takes an argument without one for a tensor."""
+    cls = type(example) if isinstance(example, bool | int | float | str) else Tensor
+    if parameter.default is None or example is None:
+        return cls | None
+    return None if cls is Tensor else cls
+
+
+def _example(parameter: inspect.Parameter, given: dict[str, Any] | None) -> Any:
+    if given is not None and parameter.name in given:
+        return given[parameter.name]
+    if parameter.kind in _STARS:
+        return () if _STARS[parameter.kind] == "*" else {}
+    return Unknown.TENSOR if parameter.default is _EMPTY else parameter.default
+
+
+def traced_arguments(tracer: "Tracer", signature: inspect.Signature, call: Call | None) -> Call:
+    """What to call `forward` with: proxies, and the values that the graph takes as fixed."""
+    given = None if call is None else call.on(signature.bind).arguments
+    inputs = {}
+    for name, parameter in signature.parameters.items():
+        example = _example(parameter, given)
+        default = () if parameter.default is _EMPTY else (parameter.default,)
+        target = _STARS.get(parameter.kind, "") + name
+        annotation = None if parameter.kind in _STARS else _annotation(parameter, example)
+        inputs[name] = tracer.placeholder(target, default, annotation, example)
+
+    bound = signature.bind_partial()
+    for name, proxy in inputs.items():
+        parameter, label, example = signature.parameters[name], f"Argument '{name}'", proxy._example
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            proxy._label = label
+            value = tuple(proxy)
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            tracer.guard(proxy.node, guards.expect_keywords, list(example))
+            items = {
+                k: tracer.record("call_function", operator.getitem, (proxy, k)) for k in example
+            }
+            value = {k: tracer.admit(item, f"Argument '{k}'") for k, item in items.items()}
+        else:
+            left_out = example is parameter.default
+            if parameter.default is None and isinstance(example, Tensor):
+                # The graph goes on with the guard's result, which TorchScript knows is not None.
+                proxy = tracer.record("call_function", guards.expect_tensor, (proxy, label))
+            value = tracer.admit(proxy, label, fixed=left_out)
+        bound.arguments[name] = value
+    return Call(bound.args, bound.kwargs)

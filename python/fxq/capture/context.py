@@ -1,0 +1,51 @@
+"""What one capture knows about the model's modules."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx, nn
+
+from fxq.capture.refusal import has_hooks
+from fxq.nn.graph_module import installed_graph
+from fxq.nn.module_index import ModuleIndex
+
+
+def graph_forward(module: nn.Module) -> fx.GraphModule | None:
+    return module if isinstance(module, fx.GraphModule) else installed_graph(module)
+
+
+def is_stock_leaf(module: nn.Module) -> bool:
+    """Whether a module is one op of torch's own, which a graph calls without looking inside."""
+    is_stock = type(module).__module__.startswith("torch.nn.modules.")
+    is_atomic = not module._modules or isinstance(module, nn.MultiheadAttention)
+    return (
+        is_stock
+        and is_atomic
+        and not isinstance(module, nn.Sequential)
+        and not graph_forward(module)
+    )
+
+
+@dataclass
+class Context:
+    index: ModuleIndex
+    refused: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
+    stateful: set[nn.Module] = field(default_factory=set)  # changed by running the model
+    macs: Counter[str] = field(default_factory=Counter)  # on the example, by innermost module
+
+    def why_untraceable(self, module: nn.Module) -> str | None:
+        """What keeps a module's own forward in Python."""
+        if isinstance(module, torch.jit.ScriptModule):
+            return "is a TorchScript module"
+        if "forward" in vars(module) and not installed_graph(module):
+            return "has had its forward replaced"
+        return self.refused.get(module)
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        """What keeps a module from becoming part of its caller's graph."""
+        return self.why_untraceable(module) or ("has hooks" if has_hooks(module) else None)
+
+    def mark_stateful(self, module: nn.Module) -> None:
+        self.stateful.add(module)
+        self.refused.setdefault(module, "changes, or is changed, while the model runs")

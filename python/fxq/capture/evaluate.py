@@ -1,0 +1,65 @@
+"""Runs one node on the example, and notes what it does."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxq.capture.calls import Call
+from fxq.capture.proxy import Unknown
+from fxq.capture.refusal import Refusal
+from fxq.capture.watching import AtenLog
+from fxq.nn.facts import Effect
+
+_GIVES_SIZE = {"shape", "size", "dim", "ndim", "numel", "item", len}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any
+    effect: Effect = Effect.PURE
+    macs: int = 0
+
+
+def evaluate(function: Callable[..., Any], call: Call) -> Outcome:
+    leaves = call.leaves()
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_inference()]
+    versions = [tensor._version for tensor in tensors]
+    with AtenLog() as log:
+        value = call.on(function)
+    changed = [t for t, version in zip(tensors, versions, strict=True) if t._version != version]
+    effect = Effect.PURE
+    if changed:
+        effect = (
+            Effect.IN_PLACE if call.args and value is call.args[0] is changed[0] else Effect.UNKNOWN
+        )
+    if list(map(id, call.leaves())) != list(map(id, leaves)):
+        raise Refusal.here("has one of its lists or dicts changed by a call that is not traced")
+    return Outcome(value, effect, sum(aten.macs for aten in log.calls))
+
+
+def guess(target: Any, call: Call) -> Outcome:
+    """The outcome when an input has no example: all that can be told is tensor or number."""
+    spelling = call.args[1] if target is getattr else target
+    has_tensor = any(leaf is Unknown.TENSOR or isinstance(leaf, Tensor) for leaf in call.leaves())
+    is_arithmetic = getattr(target, "__module__", "") in (operator.add.__module__, "math")
+    is_size = spelling in _GIVES_SIZE or (is_arithmetic and not has_tensor)
+    return Outcome(Unknown.SIZE if is_size else Unknown.TENSOR)
+
+
+def is_identity_in_eval(function: Any, call: Call, value: Any) -> bool:
+    """Whether a call is dropout or the like, switched off."""
+    if isinstance(function, nn.Module):
+        return type(function) is nn.Identity or (
+            isinstance(function, nn.modules.dropout._DropoutNd) and not function.training
+        )
+    if not inspect.isfunction(function) or "training" not in function.__code__.co_varnames:
+        return False
+    arguments = call.on(inspect.signature(function).bind).arguments
+    unchanged = (
+        "dropout" in function.__name__ if isinstance(value, Unknown) else value is call.args[0]
+    )
+    return arguments.get("training") is False and unchanged

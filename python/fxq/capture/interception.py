@@ -1,0 +1,91 @@
+"""Lets the tracer see what never touches a proxy's own methods."""
+
+import builtins
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
+
+from fxq.capture.proxy import STATE_QUERIES, Unknown, ValueProxy
+from fxq.capture.watching import intercepted, patched
+
+if TYPE_CHECKING:
+    from fxq.capture.tracer import Tracer
+
+
+class _RecordEverything(TorchFunctionMode):
+    """Without it, `torch.randn(4)` would run once and be baked into the graph."""
+
+    def __init__(self, tracer: "Tracer") -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        attribute = func.__self__.__name__ if name == "__get__" else None
+        is_query = (attribute or name) in STATE_QUERIES and args and isinstance(args[0], Tensor)
+        if self.tracer.is_paused() or is_query or func is torch.device:
+            return func(*args, **kwargs)
+        if name in ("_set_grad_enabled", "__set__"):
+            self.tracer.refuse("changes the grad mode")
+        if name in ("__bool__", "__int__", "__float__", "__index__", "__iter__", "__array__"):
+            self.tracer.refuse("reads a tensor's values in Python")
+        if attribute:
+            return self.tracer.create_proxy("call_function", getattr, (args[0], attribute), {})
+        if is_tensor_method_or_property(func):
+            return self.tracer.create_proxy("call_method", name, args, kwargs)
+        return self.tracer.create_proxy("call_function", func, args, kwargs)
+
+
+def traced_len(value: Any) -> Any:
+    if isinstance(value, ValueProxy) and not value.has_fixed_length():
+        return value.tracer.create_proxy("call_function", builtins.len, (value,), {})
+    return builtins.len(value)
+
+
+def _traced_isinstance(value: Any, types: Any) -> bool:
+    if isinstance(value, ValueProxy) and types is not fx.Proxy:
+        if isinstance(value._example, Unknown):
+            value.tracer.refuse("asks for the type of an input")
+        value = value._example
+    return isinstance(value, types)
+
+
+def _packing_sizes(original: Any, *args: Any, **kwargs: Any) -> Any:
+    # torch's parser takes zeros((n, 3)) with a proxy for n, but not zeros(n, 3).
+    packs = len(args) > 1 and isinstance(args[0], ValueProxy)
+    return original(args, **kwargs) if packs else original(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def intercepting(tracer: "Tracer", root: nn.Module) -> Iterator[None]:
+    def refusing(reason: str) -> Any:
+        def handler(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return original(*args, **kwargs) if tracer.is_paused() else tracer.refuse(reason)
+
+        return handler
+
+    with contextlib.ExitStack() as stack:
+        for block in (torch.autocast, torch.inference_mode):
+            stack.enter_context(intercepted(block, "__enter__", refusing(f"uses {block.__name__}")))
+        apply = inspect.getattr_static(torch.autograd.Function, "apply")
+        custom = refusing("calls a custom autograd function")
+        method = classmethod(lambda cls, *a, **k: custom(apply.__get__(None, cls), *a, **k))
+        stack.enter_context(patched(torch.autograd.Function, "apply", method))
+        for factory in ("zeros", "ones", "empty", "rand", "randn"):
+            stack.enter_context(intercepted(torch, factory, _packing_sizes))
+        stack.enter_context(patched(torch, "is_tensor", lambda x: _traced_isinstance(x, Tensor)))
+        # Builtins cannot be overridden by a proxy, so they are shadowed where the forwards live.
+        names = {cls.__module__ for module in root.modules() for cls in type(module).__mro__}
+        for home in filter(None, map(sys.modules.get, names - {"builtins", nn.Module.__module__})):
+            for name, shadow in (("len", traced_len), ("isinstance", _traced_isinstance)):
+                if name not in vars(home) and not home.__name__.startswith(("fxq.", "torch.fx.")):
+                    stack.enter_context(patched(home, name, shadow))
+        stack.enter_context(_RecordEverything(tracer))
+        yield

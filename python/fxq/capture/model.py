@@ -1,0 +1,197 @@
+"""Captures a whole model: as one graph if it can, and else as graphs in the user's own modules."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.capture.arguments import takes_only_required
+from fxq.capture.calls import Call, signature_of
+from fxq.capture.context import Context, is_stock_leaf
+from fxq.capture.normalise import op_of
+from fxq.capture.state import undone
+from fxq.capture.units import Unit, capture_unit, mismatch_of
+from fxq.capture.watching import AtenLog, call_stack, intercepted
+from fxq.errors import CaptureError
+from fxq.nn.graph_module import GraphModule
+from fxq.nn.module_index import ModuleIndex
+from fxq.ops.vocabulary import LAYER_KINDS, op_type_of
+
+# Tracing patches nn.Module for the whole process.
+_ONE_AT_A_TIME = threading.RLock()
+_CHECKED_CALLS = 4  # of a module that the example calls many times
+
+
+@dataclass
+class Survey:
+    """What `summary` needs to know about the parts of a model that are in no graph."""
+
+    macs: dict[str, int] = field(default_factory=dict)  # on the example, by innermost module
+    untraced: dict[str, str] = field(default_factory=dict)  # module path to reason
+    types: dict[str, str] = field(default_factory=dict)  # of the modules that have weights
+
+
+@contextlib.contextmanager
+def _capturing() -> Iterator[None]:
+    # The fused attention path would hide its products from the count.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    with _ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad():
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _survey(context: Context, model: nn.Module, example: Call) -> None:
+    """Runs the example, to count its work and to find the modules that change while it runs."""
+    touched: list[nn.Module] = []
+
+    def note_assignment(original: Any, module: nn.Module, name: str, value: Any) -> None:
+        touched.extend([module, *stack[-1:]] if module in context.index else [])
+        original(module, name, value)
+
+    with undone(model.modules()) as snapshot, call_stack() as stack:
+        running = lambda: [model, *(m for m in stack if m in context.index)][-1]  # noqa: E731
+        with intercepted(nn.Module, "__setattr__", note_assignment), AtenLog(running) as log:
+            try:
+                example.fresh().on(model)
+            except Exception as error:
+                raise CaptureError(
+                    f"The model cannot run on the example: {type(error).__name__}: {error}\n"
+                    "example_inputs and example_kwargs must be arguments for one call of it."
+                ) from error
+        touched += snapshot.changed()
+    for module in touched:
+        context.mark_stateful(module)
+    for op in log.calls:
+        context.macs[context.index.scope_of(op.place).module_path] += op.macs
+
+
+def _can_host(module: nn.Module) -> bool:
+    """Whether a graph could stand in for this forward on every call, and be of any use there."""
+    if is_stock_leaf(module):
+        op = op_type_of(type(module))
+        return op is not None and op.kind in LAYER_KINDS
+    has_weights = any(t.dim() > 1 for t in (*module.parameters(), *module.buffers()))
+    return has_weights and takes_only_required(signature_of(module))
+
+
+class _Descent:
+    """Runs the example, and captures each module at the moment that Python code calls it."""
+
+    def __init__(self, context: Context, root: Unit | None) -> None:
+        self.context, self.root = context, root
+        self.units: dict[nn.Module, Unit] = {}
+        self.checks: Counter[nn.Module] = Counter()
+        self.busy = False
+
+    def run(self, model: nn.Module, example: Call) -> list[Unit]:
+        while True:
+            # A unit that fails on a later call has hidden its children from this run.
+            self.lost_a_unit = False
+            self.covering: list[Unit | None] = []
+            with undone(model.modules()), call_stack(self._enter) as self.stack:
+                example.fresh().on(model)
+            if not self.lost_a_unit:
+                return list(self.units.values())
+
+    def _enter(self, module: nn.Module, call: Call) -> None:
+        if self.busy:
+            return
+        depth = len(self.stack) - 1
+        # Pre-hooks can call modules before their own is entered, which leaves gaps.
+        self.covering = (self.covering + [None] * depth)[:depth]
+        unit = self.covering[-1] if depth else self.root
+        if unit is None or module in unit.opaque:
+            self.busy = True
+            try:
+                with torch.inference_mode(False), torch.no_grad():
+                    unit = self._unit_for(module, call)
+            finally:
+                self.busy = False
+        self.covering.append(unit)
+
+    def _unit_for(self, module: nn.Module, call: Call) -> Unit | None:
+        context = self.context
+        if module not in context.index or context.why_untraceable(module) or not _can_host(module):
+            return None
+        unit = self.units.get(module)
+        self.checks[module] += 1
+        if not all(isinstance(value, Tensor) for value in (*call.args, *call.kwargs.values())):
+            context.refused[module] = "is called with arguments that are not tensors"
+        elif unit is None:
+            unit = capture_unit(context, module, call)
+            self.units.update({module: unit} if unit else {})
+        elif self.checks[module] <= _CHECKED_CALLS and mismatch_of(context, unit, call):
+            context.refused[module] = "acts differently from one call to the next"
+        if module in context.refused:
+            self.lost_a_unit |= self.units.pop(module, None) is not None
+            return None
+        return unit
+
+
+def _descend_blindly(context: Context, modules: list[nn.Module]) -> list[Unit]:
+    """Without an example there is no telling what Python calls, so children are tried in turn."""
+    units, seen = [], set()
+    while modules:
+        module = modules.pop()
+        if module in seen or is_stock_leaf(module):
+            continue
+        seen.add(module)
+        unit = capture_unit(context, module, None) if _can_host(module) else None
+        modules += unit.opaque if unit else module.children()
+        units += [unit] if unit else []
+    return units
+
+
+def _install(context: Context, unit: Unit) -> None:
+    view = unit.as_view(context)
+    ops = (op_of(view, node) for node in unit.graph.nodes)
+    if any(op and op.type.kind in LAYER_KINDS for op in ops):
+        view.tidy({})
+        vars(unit.module)["forward"] = view
+
+
+def _as_model(context: Context, unit: Unit) -> GraphModule:
+    vars(unit.module).update(unit.constants)
+    model = GraphModule.replacing(unit.module, unit.graph, context.index.scopes)
+    model.tidy({})
+    return model
+
+
+def _report(context: Context, model: nn.Module) -> Survey:
+    survey = Survey({path: macs for path, macs in context.macs.items() if macs})
+    for module in model.modules():
+        path, cls = context.index.scope_of(module)
+        if obstacle := context.obstacle(module):
+            survey.untraced[path] = obstacle
+        if path in survey.macs or isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+            survey.types[path] = cls.__name__
+    return survey
+
+
+def capture(model: nn.Module, index: ModuleIndex, example: Call | None) -> tuple[nn.Module, Survey]:
+    """Turns a working copy into a model with graphs. Without an example, they go unchecked."""
+    context = Context(index)
+    with _capturing():
+        if example:
+            _survey(context, model, example)
+        # generate() calls forward in ways that no one graph covers.
+        replaceable = not hasattr(model, "generate") and not context.obstacle(model)
+        root = capture_unit(context, model, example) if replaceable else None
+        if root and not root.opaque:
+            units = []
+        elif example:
+            units = _Descent(context, root).run(model, example)
+        else:
+            units = _descend_blindly(context, list(root.opaque) if root else [model])
+        survey = _report(context, model)
+        for unit in units:
+            _install(context, unit)
+        return (_as_model(context, root) if root else model), survey

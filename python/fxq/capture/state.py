@@ -1,0 +1,103 @@
+"""Notices and undoes what a forward does besides returning a value."""
+
+import contextlib
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_CONTAINERS = (dict, list, set, deque)
+_DEPTH = 4  # how far into nested containers and plain objects to look
+
+
+def _items(container: Any) -> list[Any]:
+    return (
+        [x for pair in container.items() for x in pair]
+        if isinstance(container, dict)
+        else [*container]
+    )
+
+
+class _ModuleState:
+    def __init__(self, module: nn.Module) -> None:
+        self.containers: list[tuple[Any, list[Any]]] = []
+        self.tensors: list[tuple[Tensor, int, Tensor | None]] = []
+        self._visit(vars(module), _DEPTH)
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            if not value.is_inference():
+                # Parameters are too large to keep twice, and inference does not train them.
+                saved = None if isinstance(value, nn.Parameter) else value.detach().clone()
+                self.tensors.append((value, value._version, saved))
+        elif depth and isinstance(value, (*_CONTAINERS, tuple)):
+            if not isinstance(value, tuple):
+                self.containers.append((value, _items(value)))
+            for item in value.values() if isinstance(value, dict) else value:
+                self._visit(item, depth - 1)
+        elif depth and not callable(value) and type(getattr(value, "__dict__", None)) is dict:
+            if not isinstance(value, type(torch) | torch.fx.Graph):
+                self._visit(vars(value), depth - 1)
+
+    def _changed_containers(self) -> Iterator[tuple[Any, list[Any]]]:
+        for container, items in self.containers:
+            if list(map(id, _items(container))) != list(map(id, items)):
+                yield container, items
+
+    def changed(self) -> bool:
+        moved = any(tensor._version != version for tensor, version, _ in self.tensors)
+        return moved or any(True for _ in self._changed_containers())
+
+    def restore(self) -> None:
+        for container, items in self._changed_containers():
+            container.clear()
+            if isinstance(container, dict):
+                container.update(zip(items[::2], items[1::2], strict=True))
+            else:
+                (container.update if isinstance(container, set) else container.extend)(items)
+        # Whatever the version says: batch norm kernels and `.data` write without moving it.
+        for tensor, _, saved in self.tensors:
+            if saved is not None and not _holds(tensor, saved):
+                tensor.data = saved.clone()
+
+
+def _holds(tensor: Tensor, saved: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta and torch.equal(tensor, saved)
+
+
+class Snapshot:
+    """The attributes of some modules, each apart from its children's."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._states = {module: _ModuleState(module) for module in modules}
+
+    def changed(self) -> list[nn.Module]:
+        return [module for module, state in self._states.items() if state.changed()]
+
+    def restore(self) -> None:
+        for state in self._states.values():
+            state.restore()
+
+
+def python_randomness() -> Any:
+    """A value that changes whenever `random` or `numpy.random` is drawn from."""
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+@contextlib.contextmanager
+def undone(modules: Iterable[nn.Module]) -> Iterator[Snapshot]:
+    """Afterwards the modules and the random generators are as they were."""
+    snapshot = Snapshot(modules)
+    generators = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield snapshot
+    finally:
+        snapshot.restore()
+        torch.set_rng_state(generators[0])
+        random.setstate(generators[1])
+        np.random.set_state(generators[2])

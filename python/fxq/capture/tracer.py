@@ -1,0 +1,327 @@
+"""Traces one module, running the example alongside.
+
+A child that cannot be traced is blamed alone: what it recorded is rolled back, and it becomes one
+opaque call in its parent's graph.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import operator
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
+
+from fxq.capture.arguments import traced_arguments
+from fxq.capture.calls import Call, signature_of
+from fxq.capture.context import Context, graph_forward, is_stock_leaf
+from fxq.capture.evaluate import Outcome, evaluate, guess, is_identity_in_eval
+from fxq.capture.interception import intercepting
+from fxq.capture.proxy import Source, Unknown, ValueProxy
+from fxq.capture.refusal import Refusal
+from fxq.capture.retrace import Retracer
+from fxq.capture.state import python_randomness, undone
+from fxq.nn import guards
+from fxq.nn.facts import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
+from fxq.nn.graph_module import fetch, join
+
+_CONSTANTS = (type(None), bool, str, torch.dtype)
+_VALUES = (
+    *_CONSTANTS,
+    Tensor,
+    int,
+    float,
+    complex,
+    torch.device,
+    torch.layout,
+    tuple,
+    list,
+    dict,
+    Unknown,
+)
+_LIBRARIES = ("torch", "_operator", "math", "builtins", "fxq")
+
+
+class Tracer(fx.Tracer):
+    def __init__(self, context: Context, module: nn.Module, call: Call | None) -> None:
+        super().__init__()
+        self.context, self.call = context, call
+        self.current_scope = context.index.scope_of(module)
+        self.opaque: set[nn.Module] = set()  # called by the graph, with their Python forward
+        self.constants: dict[str, Tensor] = {}
+        self._state = _state_paths(module)
+        self._attributes: dict[int, ValueProxy] = {}
+        self._guards: list[tuple[fx.Node, Callable[..., Any], tuple[Any, ...]]] = []
+        self._moved: list[tuple[ValueProxy, fx.Node]] = []
+        self._refusal: Refusal | None = None
+        self._paused, self._thread = False, threading.get_ident()
+
+    def capture(self, module: nn.Module) -> fx.Graph:
+        """Raises Refusal if `module`'s own forward cannot be traced."""
+        try:
+            graph = self.trace(module)
+        except Exception as error:
+            raise self._refusal or Refusal.of(error) from error
+        for node, guard, args in reversed(self._guards):
+            last = graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
+            with graph.inserting_after(last):
+                set_facts(graph.call_function(guard, (node, *args)), Facts(facts_of(node).scope))
+        for node in graph.nodes:
+            set_facts(node, facts_of(node))
+        graph.output_node().type = None
+        return graph
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        def run() -> Any:
+            with intercepting(self, self.root), self._checked():
+                call = traced_arguments(self, signature_of(self.root), self.call)
+                return self.create_arg(call.on(self._forward_of(self.root, self.root.forward)))
+
+        return run, []
+
+    # ---- Refusing
+
+    def refuse(self, reason: str) -> NoReturn:
+        self._raise(Refusal.here(reason))
+
+    def _raise(self, refusal: Refusal) -> NoReturn:
+        # Remembered, because a bare `except:` in the model can swallow even a BaseException.
+        self._refusal = self._refusal or refusal
+        raise refusal
+
+    @contextlib.contextmanager
+    def _checked(self) -> Iterator[None]:
+        randomness = python_randomness()
+        yield
+        if self._refusal:
+            raise self._refusal
+        if python_randomness() != randomness:
+            raise Refusal("draws from Python's or NumPy's random numbers")
+
+    def is_paused(self) -> bool:
+        return self._paused or threading.get_ident() != self._thread
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    # ---- Modules
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        outer, self.current_scope = self.current_scope, scope
+        try:
+            yield
+        finally:
+            self.current_scope = outer
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return is_stock_leaf(m) or self.context.obstacle(m) is not None
+
+    def _forward_of(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        graph = graph_forward(module)
+        return forward if graph is None else Retracer(self, graph)
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_paused():
+            return forward(*args, **kwargs)
+        if m not in (self.submodule_paths or {}):
+            self.refuse(f"calls a {type(m).__name__} that is not one of its submodules")
+        if not self.is_leaf_module(m, "") and self._refusal is None:
+            roll_back = self._checkpoint()
+            try:
+                with self.inside(self.context.index.scope_of(m)), self._checked():
+                    return super().call_module(m, self._forward_of(m, forward), args, kwargs)
+            except (Refusal, Exception) as error:
+                self.context.refused[m] = (self._refusal or Refusal.of(error)).reason
+                roll_back()
+        return super().call_module(m, forward, args, kwargs)
+
+    def _checkpoint(self) -> Callable[[], None]:
+        last, opaque = next(iter(reversed(self.graph.nodes)), None), set(self.opaque)
+        guard_count, moved_count = len(self._guards), len(self._moved)
+        stack = OrderedDict(self.module_stack)
+
+        def roll_back() -> None:
+            for proxy, node in reversed(self._moved[moved_count:]):
+                proxy.node = node
+            del self._guards[guard_count:], self._moved[moved_count:]
+            for node in reversed(self.graph.nodes):
+                if node is last:
+                    break
+                self.graph.erase_node(node)
+            self.opaque, self.module_stack, self._refusal = opaque, stack, None
+
+        return roll_back
+
+    # ---- Values
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        if self.is_paused() or not isinstance(attr_val, Tensor) or id(attr_val) not in self._state:
+            return attr_val
+        return self._attribute(attr_val)
+
+    def _attribute(self, tensor: Tensor) -> ValueProxy:
+        proxy = self._attributes.get(id(tensor))
+        if proxy is None or proxy.node._erased:
+            if id(tensor) not in self._state:
+                self._state[id(tensor)] = f"_fxq_constant{len(self.constants)}"
+                self.constants[self._state[id(tensor)]] = tensor
+            node = self.create_node("get_attr", self._state[id(tensor)], (), {})
+            proxy = self._attributes[id(tensor)] = self._proxy(node, Outcome(tensor))
+        return proxy
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, ValueProxy | fx.Node):
+            return a.node if isinstance(a, ValueProxy) else a
+        if isinstance(a, Tensor):
+            return self._attribute(a).node
+        if isinstance(a, nn.Module):
+            self.refuse("passes a module as an argument")
+        if isinstance(a, dict) and type(a) is not dict and not dataclasses.is_dataclass(a):
+            items = [tuple(self.create_arg(item)) for item in a.items()]
+            return self.create_node("call_function", type(a), (items,), {})
+        return super().create_arg(a)
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        return set_facts(super().create_node(*args, **kwargs), Facts(self.current_scope))
+
+    def _proxy(self, node: fx.Node, outcome: Outcome) -> ValueProxy:
+        facts, value = facts_of(node), outcome.value
+        facts.effect, facts.macs = outcome.effect, outcome.macs
+        with self._pause():
+            if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+                facts.tensor = TensorFacts.of(value)
+        return ValueProxy(node, self, value)
+
+    def placeholder(self, target: str, default: Any, annotation: Any, example: Any) -> ValueProxy:
+        if any(isinstance(value, Tensor) or callable(value) for value in default):
+            self.refuse(f"has a default for '{target}' that a graph cannot hold")
+        node = self.create_node(
+            "placeholder", target, self.create_arg(default), {}, None, annotation
+        )
+        return self._proxy(node, Outcome(example))
+
+    def guard(self, node: fx.Node, guard: Callable[..., Any], *args: Any) -> None:
+        if (node, guard, args) not in self._guards:
+            self._guards.append((node, guard, args))
+
+    def admit(self, proxy: ValueProxy, label: str, fixed: bool = False) -> Any:
+        """Takes in a value from outside the graph, and guards what Python can tell about it."""
+        value, node, proxy._label = proxy._example, proxy.node, label
+        if fixed or isinstance(value, _CONSTANTS):
+            self.guard(node, guards.expect_constant, value, label)
+            return value
+        if not isinstance(value, _VALUES):
+            self.refuse(f"takes a {type(value).__name__}, which a graph cannot follow")
+        if isinstance(value, Tensor) or value is Unknown.TENSOR:
+            if node.target is not guards.expect_tensor:
+                self.guard(node, guards.expect_tensor, label)
+            tensor = facts_of(node).tensor
+            sources = [Source(node, label, len(tensor.shape), tensor.dtype)] if tensor else []
+            proxy._sources, proxy._rank_varies = frozenset(sources), False
+        else:
+            self.guard(node, guards.expect_type, type(value).__name__, label)
+        return proxy
+
+    # ---- Calls
+
+    def _function(self, kind: str, target: Any) -> Callable[..., Any]:
+        if kind == "call_method":
+            return lambda owner, /, *args, **kwargs: getattr(owner, target)(*args, **kwargs)
+        return fetch(self.root, target) if kind == "call_module" else target
+
+    def _is_opaque(self, function: Any, kind: str) -> bool:
+        if kind == "call_module":
+            return not is_stock_leaf(function) or self.context.obstacle(function) is not None
+        # A function of the user's gets here through torch.fx.wrap.
+        return kind == "call_function" and inspect.isfunction(function) and (
+            function.__module__.partition(".")[0] not in _LIBRARIES
+        )  # fmt: skip
+
+    def _run(self, target: Any, function: Any, call: Call, opaque: bool) -> Outcome:
+        if any(isinstance(leaf, Unknown) for leaf in call.leaves()):
+            return guess(target, call)
+        try:
+            with (
+                self._pause(),
+                undone(self.context.stateful) if opaque else contextlib.nullcontext(),
+            ):
+                outcome = evaluate(function, call)
+        except (Refusal, Exception) as error:
+            self._raise(Refusal.of(error))
+        return dataclasses.replace(outcome, effect=Effect.UNKNOWN) if opaque else outcome
+
+    def record(self, kind: str, target: Any, args: Any, kwargs: Any = None) -> ValueProxy:
+        """Adds a node, and runs it on the example."""
+        kwargs, function = kwargs or {}, self._function(kind, target)
+        inputs: list[ValueProxy] = []
+        call = Call(*_examples((args, kwargs), inputs))
+        opaque = self._is_opaque(function, kind)
+        outcome = self._run(target, function, call, opaque)
+        if not (opaque and kind == "call_module") and is_identity_in_eval(
+            function, call, outcome.value
+        ):
+            return args[0] if args else next(iter(kwargs.values()))
+        node = self.create_node(kind, target, *self.create_arg((args, kwargs)))
+        proxy = self._proxy(node, outcome)
+        if kind == "call_module":
+            facts_of(node).called = self.context.index.scope_of(function)
+        proxy._sources = frozenset().union(*(p._sources for p in inputs))
+        squeezes = str(getattr(target, "__name__", target)).startswith("squeeze")
+        proxy._rank_varies = squeezes or any(p._rank_varies for p in inputs)
+        if opaque:
+            proxy._label = f"The result of '{getattr(target, '__name__', target)}'"
+            self.opaque.update([function] if kind == "call_module" else [])
+        elif target in (operator.getitem, getattr, "get", "pop") and inputs and inputs[0]._label:
+            if not isinstance(inputs[0]._example, Tensor | Unknown):
+                proxy._label = f"{inputs[0]._label}, item {args[1:2] and args[1]!r},"
+        elif outcome.effect is Effect.IN_PLACE and isinstance(args[0], ValueProxy):
+            # Later uses of the tensor read this node, as if the model had written `x = x.relu_()`.
+            self._moved.append((args[0], args[0].node))
+            args[0].node = node
+        return proxy
+
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
+    ) -> Any:
+        proxy = self.record(kind, target, args, kwargs)
+        if not isinstance(proxy, ValueProxy) or any(proxy is arg for arg in args[:1]):
+            return proxy
+        if proxy._label:
+            return self.admit(proxy, proxy._label)
+        if not isinstance(proxy._example, _VALUES):
+            self.refuse(f"computes a {type(proxy._example).__name__}, which a graph cannot follow")
+        return None if proxy._example is None else proxy
+
+
+def _examples(value: Any, found: list[ValueProxy]) -> Any:
+    """`value` with each proxy replaced by its example, and added to `found`."""
+    if isinstance(value, ValueProxy):
+        found.append(value)
+        return value._example
+    if type(value) in (tuple, list):
+        return type(value)(_examples(item, found) for item in value)
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _examples(item, found)) for key, item in value.items())
+    if isinstance(value, tuple | list | dict | slice) and not isinstance(value, torch.Size):
+        return map_aggregate(value, lambda item: _examples(item, found))
+    return value
+
+
+def _state_paths(root: nn.Module) -> dict[int, str]:
+    paths: dict[int, str] = {}
+    for prefix, module in root.named_modules():
+        for name, value in {**module._parameters, **module._buffers, **vars(module)}.items():
+            if isinstance(value, Tensor):
+                paths.setdefault(id(value), join(prefix, name))
+    return paths

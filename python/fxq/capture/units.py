@@ -1,0 +1,85 @@
+"""A unit is a module whose forward has become a checked graph."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, fx, nn
+
+from fxq.capture.calls import Call
+from fxq.capture.context import Context
+from fxq.capture.refusal import Refusal
+from fxq.capture.state import undone
+from fxq.capture.tracer import Tracer
+from fxq.capture.verify import Mismatch, find_mismatch
+from fxq.nn.graph_module import GraphModule
+
+
+@dataclass
+class Unit:
+    module: nn.Module
+    graph: fx.Graph
+    opaque: set[nn.Module]
+    constants: dict[str, Tensor]
+
+    def as_view(self, context: Context) -> GraphModule:
+        view = GraphModule.view_of(self.module, self.graph, context.index.scope_of(self.module))
+        vars(view).update(self.constants)
+        return view
+
+
+def _trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
+    while True:
+        tracer = Tracer(context, module, call and call.fresh())
+        with undone(module.modules()) as snapshot:
+            graph = tracer.capture(module)
+            changed = snapshot.changed()
+        if not changed:
+            return Unit(module, graph, tracer.opaque, tracer.constants)
+        if module in changed or context.stateful.issuperset(changed):
+            raise Refusal("changes the model's state")
+        for other in changed:
+            context.mark_stateful(other)
+
+
+def mismatch_of(context: Context, unit: Unit, call: Call) -> Mismatch | None:
+    try:
+        view = unit.as_view(context)
+    except Exception as error:  # the generated code does not compile
+        raise Refusal.of(error) from error
+    return find_mismatch(context, unit.module, view, call)
+
+
+def _blame(context: Context, module: nn.Module, call: Call, mismatch: Mismatch) -> Unit | None:
+    """Finds the innermost suspect without which the graph gets further, and refuses it."""
+    paths = {path for suspect in mismatch.suspects for path in context.index.enclosing(suspect)}
+    inner = {context.index.scope_of(m).module_path: m for m in module.modules() if m is not module}
+    for path in sorted(paths & inner.keys(), key=lambda path: (-path.count("."), path)):
+        if context.obstacle(inner[path]):
+            continue
+        context.refused[inner[path]] = "acts differently when it is traced"
+        unit = _trace(context, module, call)
+        remaining = mismatch_of(context, unit, call)
+        if remaining is None or remaining.position > mismatch.position:
+            return unit
+        del context.refused[inner[path]]
+    return None
+
+
+def _checked_trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
+    unit = _trace(context, module, call)
+    while call and (mismatch := mismatch_of(context, unit, call)):
+        retried = _blame(context, module, call, mismatch)
+        if retried is None:
+            raise Refusal("acts differently when it is traced")
+        unit = retried
+    return unit
+
+
+def capture_unit(context: Context, module: nn.Module, call: Call | None) -> Unit | None:
+    """None if the module is refused, in which case `context` has the reason."""
+    if context.why_untraceable(module):
+        return None
+    try:
+        return _checked_trace(context, module, call)
+    except Refusal as refusal:
+        context.refused[module] = refusal.reason
+        return None

@@ -1,0 +1,85 @@
+"""Checks a graph by running it and the module's own forward on the same call."""
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from fxq.capture.calls import Call, signature_of
+from fxq.capture.context import Context
+from fxq.capture.state import undone
+from fxq.capture.watching import AtenLog, call_stack
+from fxq.nn.facts import facts_of
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    position: int  # how many aten ops agreed
+    suspects: tuple[str, ...]  # the paths of the modules in which the two runs parted
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        if (a.shape, a.dtype, a.layout) != (b.shape, b.dtype, b.layout):
+            return False
+        a, b = a.to_dense(), b.to_dense()
+        return bool(((a == b) | ((a != a) & (b != b))).all())
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, dict):
+        return list(a) == list(b) and _same(list(a.values()), list(b.values()))
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if hasattr(a, "__dict__") and a is not b:
+        return _same(vars(a), vars(b))
+    return a is b or bool(a == b) or (a != a and b != b)
+
+
+class _Locator(fx.Interpreter):
+    """Runs a graph a node at a time, so that each aten op can be told its scope."""
+
+    path = ""
+
+    def run_node(self, n: fx.Node) -> Any:
+        self.path = facts_of(n).scope.module_path
+        return super().run_node(n)
+
+    def place_of(self, position: int, call: Call) -> tuple[str, ...]:
+        bound = call.on(signature_of(self.module).bind)
+        bound.apply_defaults()
+        inputs = self.graph.find_nodes(op="placeholder")
+        with AtenLog(lambda: self.path) as log:
+            try:
+                self.run(
+                    initial_env={n: bound.arguments[str(n.target).lstrip("*")] for n in inputs}
+                )
+            except Exception:
+                return (self.path,)
+        return tuple(op.place for op in log.calls[position : position + 1])
+
+
+def find_mismatch(
+    context: Context, module: nn.Module, graph: fx.GraphModule, call: Call
+) -> Mismatch | None:
+    """Compares aten ops as well as results, which a branch behind a zero weight does not change."""
+    own, replayed = call.fresh(), call.fresh()
+    with undone(context.stateful), call_stack() as stack:
+        with AtenLog(lambda: [module, *(m for m in stack if m in context.index)][-1]) as expected:
+            wanted = own.on(module.forward)
+    with undone(context.stateful), AtenLog() as actual:
+        try:
+            got = replayed.on(graph.forward)
+        except Exception as error:
+            got = error
+    pairs = enumerate(zip_longest(expected.calls, actual.calls))
+    position = next(
+        (i for i, (a, b) in pairs if not (a and b and a.signature == b.signature)), None
+    )
+    if position is None:
+        # The arguments too, in case the forward changes them.
+        agree = _same((wanted, own.args, own.kwargs), (got, replayed.args, replayed.kwargs))
+        return None if agree else Mismatch(len(expected.calls), ())
+    python = [context.index.scope_of(op.place).module_path for op in expected.calls[position:][:1]]
+    with undone(context.stateful):
+        return Mismatch(position, (*python, *_Locator(graph).place_of(position, call.fresh())))

@@ -1,0 +1,140 @@
+"""Watches a real run: which modules are called, and which aten ops they run."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fxq.capture.calls import Call
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Sets an attribute of a class or module, which may so far have only inherited it."""
+    missing = object()
+    original = vars(owner).get(name, missing)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if original is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def intercepted(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
+    """Sends this thread's calls of a function to `handler(original, *args, **kwargs)`."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return handler(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    with patched(owner, name, replacement):
+        yield
+
+
+@contextlib.contextmanager
+def call_stack(
+    on_enter: Callable[[nn.Module, Call], None] | None = None,
+) -> Iterator[list[nn.Module]]:
+    """Keeps a list of the running modules, outermost first. It adds no hooks to them."""
+    stack: list[nn.Module] = []
+
+    def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        stack.append(module)
+        handle = None
+        if on_enter is not None and not isinstance(module, torch.jit.ScriptModule):
+            handle = _before_forward(module, on_enter, Call(args, kwargs))
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            stack.pop()
+            if handle is not None:
+                handle.remove()
+
+    with intercepted(nn.Module, "_call_impl", call):
+        yield stack
+
+
+def _before_forward(
+    module: nn.Module, action: Callable[[nn.Module, Call], None], call: Call
+) -> Any:
+    """Runs `action` on the arguments that `forward` will get, which the user's hooks may change."""
+    if not module._forward_pre_hooks:
+        return action(module, call)
+
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        handle.remove()
+        action(module, Call(args, kwargs))
+
+    handle = module.register_forward_pre_hook(hook, with_kwargs=True)
+    return handle
+
+
+def _matmul_macs(args: tuple[Any, ...], out: Tensor) -> int:
+    return out.numel() * [a for a in args if isinstance(a, Tensor)][-2].size(-1)
+
+
+def _conv_macs(args: tuple[Any, ...], out: Tensor) -> int:
+    x, weight, transposed = args[0], args[1], args[6]
+    return (x if transposed else out).numel() * math.prod(weight.shape[1:])
+
+
+def _rnn_macs(args: tuple[Any, ...], out: Any) -> int:
+    return math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
+
+
+# Batched products are left out: they multiply activations by activations, not by weights.
+_MACS: dict[str, Callable[[tuple[Any, ...], Any], int]] = {
+    "convolution": _conv_macs,
+    "mm": _matmul_macs,
+    "addmm": _matmul_macs,
+    "mv": _matmul_macs,
+    "addmv": _matmul_macs,
+    "mkldnn_rnn_layer": _rnn_macs,
+}
+
+
+def _macs(name: str, args: tuple[Any, ...], out: Any) -> int:
+    shared_weight = name == "bmm" and 0 in (args[0].stride(0), args[1].stride(0))
+    count = _matmul_macs if shared_weight else _MACS.get(name)
+    return count(args, out) if count else 0
+
+
+@dataclass(frozen=True)
+class AtenCall:
+    signature: str  # the op, its tensors' shapes, and its other arguments
+    macs: int
+    place: Any
+
+
+class AtenLog(TorchDispatchMode):
+    """Lists the aten ops that run, each with what `place` returns at the time."""
+
+    def __init__(self, place: Callable[[], Any] = lambda: None) -> None:
+        super().__init__()
+        self.calls: list[AtenCall] = []
+        self.place = place
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        leaves = tree_leaves((args, kwargs or {}))
+        shapes = [a.shape if isinstance(a, Tensor) and not a.is_nested else a for a in leaves]
+        macs = _macs(func.overloadpacket.__name__, args, out)
+        self.calls.append(AtenCall(f"{func}{shapes}", macs, self.place()))
+        return out

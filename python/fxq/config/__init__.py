@@ -1,0 +1,1 @@
+"""What the user asks for, and how it resolves for each node."""

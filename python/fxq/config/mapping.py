@@ -1,0 +1,121 @@
+"""Which ops get which qconfig."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+from fxq.config.qconfig import QConfig, get_default_qconfig
+from fxq.errors import ConfigError, check_choice, check_type
+from fxq.ops.vocabulary import Spelling
+
+# The keys of the dict form, and what one entry under each holds.
+_RULES = {
+    "object_type": ("object_type", "qconfig"),
+    "module_name_regex": ("regex", "qconfig"),
+    "module_name": ("module_name", "qconfig"),
+    "module_name_object_type_order": ("module_name", "object_type", "index", "qconfig"),
+}
+
+
+def _checked(qconfig: QConfig | None) -> QConfig | None:
+    check_type("A qconfig", qconfig, (QConfig, type(None)), "a QConfig or None")
+    return qconfig
+
+
+def _checked_type(object_type: Spelling) -> Spelling:
+    if not (callable(object_type) or isinstance(object_type, str)) or hasattr(
+        type(object_type), "forward"
+    ):
+        raise ConfigError(
+            "An object type must be a module class, a function or a method name, not "
+            f"an instance of {type(object_type).__name__}."
+        )
+    return object_type
+
+
+class QConfigMapping:
+    """Rules that give each op a qconfig, or None to leave it in float.
+
+    From the weakest rule to the strongest: global, object type, module name regex, module name, and
+    module name with type and call order. A rule on a module reaches everything inside it, and of
+    two rules of one kind the innermost wins.
+    """
+
+    def __init__(self) -> None:
+        self.global_qconfig: QConfig | None = None
+        self.object_type_qconfigs: dict[Spelling, QConfig | None] = {}
+        self.module_name_regex_qconfigs: dict[str, QConfig | None] = {}
+        self.module_name_qconfigs: dict[str, QConfig | None] = {}
+        self.module_name_object_type_order_qconfigs: dict[
+            tuple[str, Spelling, int], QConfig | None
+        ] = {}
+
+    def set_global(self, global_qconfig: QConfig | None) -> Self:
+        self.global_qconfig = _checked(global_qconfig)
+        return self
+
+    def set_object_type(self, object_type: Spelling, qconfig: QConfig | None) -> Self:
+        """For a module class and its subclasses, a function, or the name of a tensor method."""
+        self.object_type_qconfigs[_checked_type(object_type)] = _checked(qconfig)
+        return self
+
+    def set_module_name_regex(self, module_name_regex: str, qconfig: QConfig | None) -> Self:
+        """For modules whose path `re.match` accepts. Of two that match, the first set wins."""
+        try:
+            re.compile(module_name_regex)
+        except (re.error, TypeError) as error:
+            raise ConfigError(f"{module_name_regex!r} is not a valid regex: {error}.") from None
+        self.module_name_regex_qconfigs[module_name_regex] = _checked(qconfig)
+        return self
+
+    def set_module_name(self, module_name: str, qconfig: QConfig | None) -> Self:
+        """For the module at this path, as in `named_modules()`."""
+        check_type("A module name", module_name, str, "a string")
+        self.module_name_qconfigs[module_name] = _checked(qconfig)
+        return self
+
+    def set_module_name_object_type_order(
+        self, module_name: str, object_type: Spelling, index: int, qconfig: QConfig | None
+    ) -> Self:
+        """For call number `index`, from 0, of `object_type` in that module's `forward`."""
+        check_type("A module name", module_name, str, "a string")
+        check_type("A call index", index, int, "an integer")
+        key = (module_name, _checked_type(object_type), index)
+        self.module_name_object_type_order_qconfigs[key] = _checked(qconfig)
+        return self
+
+    @classmethod
+    def from_dict(cls, qconfig_dict: Mapping[str, Any]) -> Self:
+        for key in qconfig_dict:
+            check_choice("qconfig mapping key", key, ["", *_RULES])
+        mapping = cls().set_global(qconfig_dict.get(""))
+        for key, fields in _RULES.items():
+            entries = qconfig_dict.get(key, ())
+            if not isinstance(entries, list | tuple) or not all(
+                isinstance(entry, list | tuple) and len(entry) == len(fields) for entry in entries
+            ):
+                raise ConfigError(f"{key!r} must be a list of ({', '.join(fields)}) tuples.")
+            for entry in entries:
+                getattr(mapping, f"set_{key}")(*entry)
+        return mapping
+
+    def to_dict(self) -> dict[str, Any]:
+        result: dict[str, Any] = {"": self.global_qconfig}
+        for key, fields in _RULES.items():
+            rules = getattr(self, f"{key}_qconfigs").items()
+            result[key] = [(*k, q) if len(fields) > 2 else (k, q) for k, q in rules]
+        return result
+
+    def __repr__(self) -> str:
+        return f"QConfigMapping.from_dict({self.to_dict()})"
+
+
+def get_default_qconfig_mapping(backend: str = "native") -> QConfigMapping:
+    """Static int8 for every conv and linear, and for the ops between them."""
+    return QConfigMapping().set_global(get_default_qconfig(backend))
+
+
+def as_mapping(value: QConfigMapping | Mapping[str, Any]) -> QConfigMapping:
+    wanted = "a QConfigMapping or its dict form, such as fxq.get_default_qconfig_mapping()"
+    check_type("qconfig_mapping", value, (QConfigMapping, Mapping), wanted)
+    return value if isinstance(value, QConfigMapping) else QConfigMapping.from_dict(value)

@@ -1,0 +1,91 @@
+"""Applies a QConfigMapping to the nodes of a model's graphs."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx, nn
+
+from fxq.config.mapping import QConfigMapping
+from fxq.config.qconfig import QConfig
+from fxq.errors import ConfigError, suggestion
+from fxq.nn.facts import facts_of
+from fxq.nn.graph_module import graphs_in
+from fxq.nn.module_index import ModuleIndex
+from fxq.ops.vocabulary import Spelling
+
+# A rule on `+` is meant for `+=` too.
+_OUT_OF_PLACE: dict[Any, Any] = {
+    operator.iadd: operator.add,
+    operator.isub: operator.sub,
+    operator.imul: operator.mul,
+}
+
+
+def check_module_name(name: str, index: ModuleIndex) -> None:
+    if name not in index.scopes:
+        raise ConfigError(
+            f"The model has no module named {name!r}. {suggestion(name, filter(None, index.scopes))}"
+        )
+
+
+def check_names(mapping: QConfigMapping, index: ModuleIndex) -> None:
+    ordered = [name for name, _, _ in mapping.module_name_object_type_order_qconfigs]
+    for name in [*mapping.module_name_qconfigs, *ordered]:
+        check_module_name(name, index)
+    for regex in mapping.module_name_regex_qconfigs:
+        if not any(re.match(regex, path) for path in index.scopes):
+            raise ConfigError(
+                f"The regex {regex!r} matches no module of the model. It is matched from the start "
+                "of the names in model.named_modules()."
+            )
+
+
+class _Resolver:
+    def __init__(self, mapping: QConfigMapping, index: ModuleIndex) -> None:
+        self.mapping, self.index = mapping, index
+        self.calls: Counter[tuple[str, Spelling]] = Counter()
+
+    def rules_for(self, node: fx.Node) -> Iterator[QConfig | None]:
+        """The qconfigs of the rules that reach a node, strongest first, less the global one."""
+        mapping, facts = self.mapping, facts_of(node)
+        spellings: list[Any] = [node.target, _OUT_OF_PLACE.get(node.target, node.target)]
+        if facts.called:
+            spellings = [facts.called.module_type]
+        caller = (facts.scope.module_path, spellings[-1])
+        order = (*caller, self.calls[caller])
+        self.calls[caller] += 1
+        if order in mapping.module_name_object_type_order_qconfigs:
+            yield mapping.module_name_object_type_order_qconfigs[order]
+
+        enclosing = self.index.enclosing(facts.owner.module_path)
+        names, regexes = mapping.module_name_qconfigs, mapping.module_name_regex_qconfigs
+        yield from (names[p] for p in enclosing if p in names)
+        yield from (q for p in enclosing for regex, q in regexes.items() if re.match(regex, p))
+        types = [cls for p in enclosing for cls in self.index.scopes[p].module_type.__mro__]
+        by_type = mapping.object_type_qconfigs
+        yield from (by_type[t] for t in spellings + types if t in by_type)
+
+    def check_orders_were_used(self) -> None:
+        for name, spelling, number in self.mapping.module_name_object_type_order_qconfigs:
+            count = self.calls[name, spelling]
+            if not 0 <= number < count:
+                raise ConfigError(
+                    f"A rule names call {number} of {getattr(spelling, '__name__', spelling)} in "
+                    f"{name!r}, whose traced forward makes {count}. Calls count from 0; in a module "
+                    "that is not traced, use set_module_name."
+                )
+
+
+def resolve_qconfigs(model: nn.Module, mapping: QConfigMapping, index: ModuleIndex) -> None:
+    resolver = _Resolver(mapping, index)
+    for _, graph_module in graphs_in(model):
+        for node in graph_module.graph.nodes:
+            if node.op.startswith("call_"):
+                rules = list(resolver.rules_for(node))
+                facts = facts_of(node)
+                facts.qconfig = rules[0] if rules else mapping.global_qconfig
+                facts.excluded = bool(rules) and rules[0] is None
+    resolver.check_orders_were_used()

@@ -1,0 +1,49 @@
+"""Every error and warning of fxq's own."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FxqError(Exception):
+    """The base of all fxq errors."""
+
+
+class ConfigError(FxqError, ValueError):
+    """An argument or a configuration is malformed, or does not fit the model."""
+
+
+class CaptureError(FxqError, ValueError):
+    """The model or its example cannot be used."""
+
+
+class CalibrationError(FxqError, RuntimeError):
+    """Calibration data is missing or unusable."""
+
+
+class InputError(FxqError, ValueError):
+    """A traced model was called in a way that its graph does not cover."""
+
+
+class FxqWarning(UserWarning):
+    """The result is usable, but probably not what was wanted."""
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or else the first few."""
+    words = list(known)
+    nearest = difflib.get_close_matches(str(word), words, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    listed = ", ".join(map(repr, words[:12])) + (", ..." if len(words) > 12 else "")
+    return f"Choose from {listed}." if words else "There are none to choose from."
+
+
+def check_choice(what: str, word: object, known: Iterable[str]) -> None:
+    words = list(known)
+    if word not in words:
+        raise ConfigError(f"Unknown {what}: {word!r}. {suggestion(word, words)}")
+
+
+def check_type(what: str, value: object, expected: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, expected):
+        raise ConfigError(f"{what} must be {wanted}, not {type(value).__name__} {value!r:.60}.")

@@ -1,0 +1,82 @@
+"""What fxq knows about each node of a graph."""
+
+import enum
+import sys
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, fx, nn
+
+
+def _restore_scope(path: str, module: str, qualname: str) -> "Scope":
+    # A traced model runs without the user's classes, so it must load without them too.
+    found = reduce(
+        lambda at, name: getattr(at, name, None), qualname.split("."), sys.modules.get(module)
+    )
+    if not isinstance(found, type):
+        names = {"__module__": module, "__qualname__": qualname}
+        found = type(qualname.rpartition(".")[2], (nn.Module,), names)
+    return Scope(path, found)
+
+
+class Scope(NamedTuple):
+    """The module whose `forward` holds a node. The root's path is `""`."""
+
+    module_path: str
+    module_type: type
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls = self.module_type
+        return _restore_scope, (self.module_path, cls.__module__, cls.__qualname__)
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    dim_order: tuple[int, ...]  # outermost in memory first; empty if contiguous
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        order = () if tensor.is_contiguous() else tuple(by_stride)
+        return cls(tensor.dtype, tuple(tensor.shape), order)
+
+
+class Effect(enum.Enum):
+    PURE = enum.auto()
+    IN_PLACE = enum.auto()  # changes its first input and returns it
+    UNKNOWN = enum.auto()  # may change or keep any input
+
+
+@dataclass
+class Facts:
+    scope: Scope
+    called: Scope | None = None  # the user's module that a call_module node stands for
+    tensor: TensorFacts | None = None  # what the example gave here, if it was a dense tensor
+    effect: Effect = Effect.PURE
+    macs: int = 0  # multiply-accumulates with weights, on the example
+    qconfig: Any = None  # a QConfig, which is defined a layer above
+    excluded: bool = False  # a rule other than the global one set the qconfig to None
+
+    @property
+    def owner(self) -> Scope:
+        return self.called or self.scope
+
+    @property
+    def is_float(self) -> bool:
+        return self.tensor is not None and self.tensor.dtype.is_floating_point
+
+
+def facts_of(node: fx.Node) -> Facts:
+    return node.meta["fxq"]
+
+
+def set_facts(node: fx.Node, facts: Facts) -> fx.Node:
+    node.meta = {"fxq": facts}
+    return node

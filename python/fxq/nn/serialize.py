@@ -1,0 +1,76 @@
+"""A graph as plain records, which is how graphs are copied and pickled.
+
+torch's own GraphModule pickles as source code and is traced again on load, which loses `node.meta`.
+"""
+
+import importlib
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+
+@dataclass(frozen=True)
+class NodeName:
+    name: str
+
+
+@dataclass(frozen=True)
+class FunctionName:
+    """For functions that pickle cannot find by itself, such as `F.max_pool2d` and torch ops."""
+
+    module: str
+    path: str
+
+    def resolve(self) -> Any:
+        return reduce(getattr, self.path.split("."), importlib.import_module(self.module))
+
+
+@dataclass(frozen=True)
+class NodeRecord:
+    name: str
+    op: str
+    target: Any
+    args: Any
+    kwargs: Any
+    type: Any
+    meta: dict[str, Any]
+
+
+def _by_name(target: Any) -> Any:
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return FunctionName("torch", f"ops.{target}")
+    name = FunctionName(getattr(target, "__module__", None) or "", getattr(target, "__name__", ""))
+    try:
+        return name if name.resolve() is target else target
+    except (AttributeError, ImportError, ValueError):
+        return target
+
+
+def to_records(graph: fx.Graph) -> list[NodeRecord]:
+    def record(node: fx.Node) -> NodeRecord:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda input: NodeName(input.name))  # type: ignore[arg-type,return-value]
+        target = _by_name(node.target) if node.op == "call_function" else node.target
+        return NodeRecord(node.name, node.op, target, args, kwargs, node.type, node.meta)
+
+    return [record(node) for node in graph.nodes]
+
+
+def from_records(records: list[NodeRecord]) -> fx.Graph:
+    graph = fx.Graph()
+    nodes: dict[str, fx.Node] = {}
+
+    def restore(value: Any) -> Any:
+        return nodes[value.name] if isinstance(value, NodeName) else value
+
+    for record in records:
+        args, kwargs = fx.node.map_aggregate((record.args, record.kwargs), restore)
+        target = (
+            record.target.resolve() if isinstance(record.target, FunctionName) else record.target
+        )
+        node = graph.create_node(record.op, target, args, kwargs, record.name, record.type)
+        node.name, node.meta = record.name, record.meta
+        nodes[record.name] = node
+    return graph

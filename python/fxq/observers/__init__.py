@@ -1,0 +1,19 @@
+"""Modules that watch float tensors and choose a scale and a zero point for them."""
+
+from fxq.observers.base import ObserverBase
+from fxq.observers.histogram import HistogramObserver
+from fxq.observers.min_max import (
+    MinMaxObserver,
+    MovingAverageMinMaxObserver,
+    MovingAveragePerChannelMinMaxObserver,
+    PerChannelMinMaxObserver,
+)
+
+__all__ = [
+    "HistogramObserver",
+    "MinMaxObserver",
+    "MovingAverageMinMaxObserver",
+    "MovingAveragePerChannelMinMaxObserver",
+    "ObserverBase",
+    "PerChannelMinMaxObserver",
+]

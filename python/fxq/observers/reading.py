@@ -1,0 +1,104 @@
+"""Turns what an observer has learned into the numbers that the int8 ops take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.errors import CalibrationError, ConfigError
+from fxq.observers.base import RangeObserver
+from fxq.ops.dtypes import name_of, plain_dtype
+from fxq.ops.weights import SMALLEST_SCALE
+
+
+def _make(factory: Callable[[], nn.Module], role: str) -> Any:
+    try:
+        observer = factory()
+    except TypeError as error:
+        raise ConfigError(f"The {role} factory {factory!r} cannot be called: {error}.") from error
+    if not (isinstance(observer, nn.Module) and hasattr(observer, "calculate_qparams")):
+        raise ConfigError(
+            f"The {role} factory made a {type(observer).__name__}, but an observer is an nn.Module "
+            "with a calculate_qparams method. Subclass fxq.ObserverBase."
+        )
+    return observer
+
+
+def _scheme(observer: nn.Module) -> str:
+    return name_of(getattr(observer, "qscheme", ""))
+
+
+def _code_range(observer: nn.Module) -> tuple[torch.dtype, int, int]:
+    what = f"The dtype of {type(observer).__name__}"
+    dtype = plain_dtype(what, getattr(observer, "dtype", torch.uint8), torch.uint8, torch.int8)
+    low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
+    limits = torch.iinfo(dtype)
+    return dtype, limits.min if low is None else low, limits.max if high is None else high
+
+
+def activation_observer(factory: Callable[[], nn.Module]) -> nn.Module:
+    observer = _make(factory, "activation")
+    _code_range(observer)
+    if _scheme(observer).startswith("per_channel"):
+        raise ConfigError(
+            f"Activations have one scale for each tensor, so {type(observer).__name__} cannot "
+            "observe them. Use MinMaxObserver or HistogramObserver."
+        )
+    return observer
+
+
+def weight_observer(factory: Callable[[], nn.Module]) -> nn.Module:
+    observer = _make(factory, "weight")
+    if isinstance(observer, RangeObserver):
+        observer.prefer_symmetric()
+    off_axis = _scheme(observer).startswith("per_channel") and getattr(observer, "ch_axis", 0) != 0
+    if off_axis or "affine" in _scheme(observer):
+        raise ConfigError(
+            f"Weights are symmetric, per tensor or along axis 0, but {type(observer).__name__} has "
+            f"qscheme {_scheme(observer)} and ch_axis {getattr(observer, 'ch_axis', None)}. Use "
+            "PerChannelMinMaxObserver.with_args(qscheme='per_channel_symmetric')."
+        )
+    return observer
+
+
+def _qparams(observer: Any, where: str) -> tuple[Tensor, Tensor]:
+    scale, zero_point = (
+        torch.as_tensor(v).detach().reshape(-1) for v in observer.calculate_qparams()
+    )
+    if not (scale.isfinite() & (scale > 0)).all():
+        raise CalibrationError(f"The observer of {where} gave the scale {scale.tolist()!s:.60}.")
+    return scale.float().clamp(min=SMALLEST_SCALE), zero_point
+
+
+def grid_of(observer: nn.Module, where: str) -> Tensor:
+    """`[scale, zero_point, quant_min, quant_max]`, with signed codes moved up into uint8."""
+    scale, zero_point = _qparams(observer, where)
+    dtype, low, high = _code_range(observer)
+    if len(scale) != 1 or not low <= zero_point.item() <= high:
+        raise CalibrationError(
+            f"The observer of {where} must give one scale, and one zero point from {low} to {high}."
+        )
+    shift = 128 if dtype == torch.int8 else 0
+    values = [scale.item(), round(zero_point.item()) + shift, low + shift, high + shift]
+    return torch.tensor(values, dtype=torch.float32)
+
+
+@dataclass(frozen=True)
+class WeightRange:
+    scale: Tensor  # one, or one for each output
+    limit: int  # codes are within -limit..limit
+
+
+def weight_range(factory: Callable[[], nn.Module], weight: Tensor, where: str) -> WeightRange:
+    observer = weight_observer(factory)
+    observer(weight)
+    scale, zero_point = _qparams(observer, f"the weight of {where}")
+    _, low, high = _code_range(observer)
+    middle = (low + high + 1) // 2
+    if len(scale) not in (1, len(weight)) or not ((zero_point == 0) | (zero_point == middle)).all():
+        raise ConfigError(f"The weight observer of {where} must be symmetric, and along axis 0.")
+    # An all-zero channel's placeholder scale would round its bias away.
+    used = weight.flatten(1).any(1) if len(scale) > 1 else weight.any()
+    return WeightRange(torch.where(used, scale, SMALLEST_SCALE), max(1, high - middle))

@@ -1,0 +1,214 @@
+"""What each int8 op means, in plain PyTorch. `convert_fx(debug=True)` runs these.
+
+Each function takes the arguments of the `torch.ops.fxq` op of its name, and that op must equal it
+bit for bit. A grid is a float32 tensor of `[scale, zero_point, quant_min, quant_max]`. Integer sums
+are taken in float64, where they are exact. The code keeps to what TorchScript accepts.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _centred(x: Tensor, grid: Tensor) -> Tensor:
+    return x.float() - grid[1]
+
+
+def _round_onto(steps: Tensor, grid: Tensor) -> Tensor:
+    steps = torch.where(steps.isnan(), 0.0, steps)
+    return (steps.round() + grid[1]).clamp(grid[2], grid[3]).to(torch.uint8)
+
+
+def _activation_bounds(activation: str) -> tuple[float, float]:
+    low = -float("inf") if activation == "none" else 0.0
+    return low, 6.0 if activation == "relu6" else float("inf")
+
+
+def quantize(x: Tensor, grid: Tensor) -> Tensor:
+    return _round_onto(x.float() * grid[0].reciprocal(), grid)
+
+
+def dequantize(x: Tensor, grid: Tensor) -> Tensor:
+    return _centred(x, grid) * grid[0]
+
+
+def activate(x: Tensor, grid: Tensor, activation: str) -> Tensor:
+    low, high = _activation_bounds(activation)
+    bounds = quantize(torch.tensor([low, high], dtype=torch.float32), grid)
+    return x.clamp(bounds[0], bounds[1])
+
+
+def add(
+    a: Tensor, a_grid: Tensor, b: Tensor, b_grid: Tensor, grid: Tensor, activation: str
+) -> Tensor:
+    steps = _centred(a, a_grid) * (a_grid[0] / grid[0]) + _centred(b, b_grid) * (
+        b_grid[0] / grid[0]
+    )
+    return activate(_round_onto(steps, grid), grid, activation)
+
+
+def _finish(
+    sums: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    residual_grid: Tensor | None,
+    grid: Tensor | None,
+    activation: str,
+) -> Tensor:
+    """From exact sums to a layer's output. `scale` is x_scale * w_scale, shaped like `bias`."""
+    bias = torch.zeros_like(scale) if bias is None else bias.reshape(scale.shape)
+    if grid is None:
+        y = sums.float() * scale + bias
+        if residual is not None:
+            y = y + (
+                residual.float() if residual_grid is None else dequantize(residual, residual_grid)
+            )
+        low, high = _activation_bounds(activation)
+        return y.clamp(low, high)
+    integer_bias = torch.where(bias == 0, 0.0, bias / scale).round()
+    steps = (sums + integer_bias.double()).float() * (scale / grid[0])
+    if residual is not None:
+        if residual_grid is None:
+            steps = steps + residual.float() * grid[0].reciprocal()
+        else:
+            steps = steps + _centred(residual, residual_grid) * (residual_grid[0] / grid[0])
+    return activate(_round_onto(steps, grid), grid, activation)
+
+
+def linear(
+    x: Tensor,
+    x_grid: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    residual_grid: Tensor | None,
+    grid: Tensor | None,
+    activation: str,
+    engine: str,
+) -> Tensor:
+    sums = F.linear(_centred(x, x_grid).double(), weight.double())
+    scale = x_grid[0] * weight_scale
+    return _finish(sums, scale, bias, residual, residual_grid, grid, activation)
+
+
+def pad_order(padding: list[int]) -> list[int]:
+    """From before and after each axis in turn to `F.pad`'s order, which is last axis first."""
+    count = len(padding)
+    return [padding[count - 2 - i // 2 * 2 + i % 2] for i in range(count)]
+
+
+def conv(
+    x: Tensor,
+    x_grid: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    residual_grid: Tensor | None,
+    grid: Tensor | None,
+    activation: str,
+    engine: str,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    channels_last: bool,
+) -> Tensor:
+    rank = weight.dim() - 2
+    batched = x.dim() == rank + 2
+    image = F.pad(_centred(x if batched else x.unsqueeze(0), x_grid).double(), pad_order(padding))
+    zeros = [0] * rank
+    sums = torch.convolution(
+        image, weight.double(), None, stride, zeros, dilation, False, zeros, groups
+    )
+    scale = (x_grid[0] * weight_scale).reshape([-1] + [1] * rank)
+    y = _finish(
+        sums if batched else sums[0], scale, bias, residual, residual_grid, grid, activation
+    )
+    if not channels_last:
+        return y.contiguous()
+    return y.movedim(-rank - 1, -1).contiguous().movedim(-1, -rank - 1)
+
+
+def _as_volume(x: Tensor, rank: int) -> Tensor:
+    """Any pooling as three-dimensional pooling of single-channel images."""
+    return x.double().reshape([-1, 1] + [1] * (3 - rank) + list(x.shape[-rank:]))
+
+
+def _like_input(volume: Tensor, x: Tensor, rank: int) -> Tensor:
+    return volume.reshape(list(x.shape[:-rank]) + list(volume.shape[-rank:]))
+
+
+def _in_3d(values: list[int], fill: int) -> list[int]:
+    return [fill] * (3 - len(values)) + values
+
+
+def max_pool(
+    x: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Tensor:
+    rank = len(kernel_size)
+    window = (_in_3d(kernel_size, 1), _in_3d(stride, 1), _in_3d(padding, 0), _in_3d(dilation, 1))
+    y = torch.max_pool3d(_as_volume(x, rank), *window, ceil_mode)
+    # A dilated window can miss the image altogether, which float reports as -inf.
+    return _like_input(y, x, rank).clamp(min=0).to(torch.uint8)
+
+
+def adaptive_max_pool(x: Tensor, output_size: list[int]) -> Tensor:
+    rank = len(output_size)
+    y = F.adaptive_max_pool3d(_as_volume(x, rank), _in_3d(output_size, 1))
+    return _like_input(y, x, rank).to(torch.uint8)
+
+
+def _average(sums: Tensor, divisors: Tensor, x_grid: Tensor, grid: Tensor) -> Tensor:
+    return _round_onto(sums.float() * ((x_grid[0] / grid[0]) / divisors.float()), grid)
+
+
+def _window_sums(x: Tensor, dim: int, starts: Tensor, ends: Tensor) -> Tensor:
+    totals = F.pad(x.movedim(dim, -1).cumsum(-1), [1, 0])
+    return (totals.index_select(-1, ends) - totals.index_select(-1, starts)).movedim(-1, dim)
+
+
+def avg_pool(
+    x: Tensor,
+    x_grid: Tensor,
+    grid: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    sums, divisors = _centred(x, x_grid).double(), torch.tensor(1)
+    for axis in range(len(kernel_size)):
+        dim = axis - len(kernel_size)
+        size, step, pad = x.size(dim), stride[axis], padding[axis]
+        last = size + pad - kernel_size[axis]
+        starts = torch.arange(
+            -pad, (min(last + step - 1, size - 1) if ceil_mode else last) + 1, step
+        )
+        ends = (starts + kernel_size[axis]).clamp(max=size + pad)
+        first, stop = starts.clamp(min=0), ends.clamp(max=size)
+        sums = _window_sums(sums, dim, first, stop)
+        divisors = divisors.unsqueeze(-1) * (ends - starts if count_include_pad else stop - first)
+    if divisor_override is not None:
+        divisors = torch.tensor(divisor_override)
+    return _average(sums, divisors, x_grid, grid)
+
+
+def adaptive_avg_pool(x: Tensor, x_grid: Tensor, grid: Tensor, output_size: list[int]) -> Tensor:
+    sums, divisors = _centred(x, x_grid).double(), torch.tensor(1)
+    for axis, count in enumerate(output_size):
+        dim = axis - len(output_size)
+        starts = torch.arange(count) * x.size(dim) // count
+        ends = (torch.arange(1, count + 1) * x.size(dim) + count - 1) // count
+        sums = _window_sums(sums, dim, starts, ends)
+        divisors = divisors.unsqueeze(-1) * (ends - starts)
+    return _average(sums, divisors, x_grid, grid)

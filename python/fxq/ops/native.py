@@ -1,0 +1,63 @@
+"""Loads the extension, which registers `torch.ops.fxq.*`, and selects among its code paths."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from fxq.errors import check_choice
+
+_REBUILD = (
+    "Rebuild it beside this torch, in a checkout: pip install --no-build-isolation --no-deps ."
+)
+
+
+def check_torch_version(built_for: str, running: str) -> None:
+    """libtorch has no stable ABI, so the extension only loads beside the minor version it saw."""
+    if built_for.split(".")[:2] != running.split(".")[:2]:
+        raise ImportError(f"fxq was built for torch {built_for}, but this is {running}. {_REBUILD}")
+
+
+def _torch_version_at_build() -> str:
+    spec = importlib.util.find_spec("fxq._C")
+    if spec is None or spec.origin is None:
+        raise ImportError(f"fxq's extension has not been built. {_REBUILD}")
+    return Path(spec.origin).with_name("_C.torch").read_text().strip()
+
+
+check_torch_version(_torch_version_at_build(), torch.__version__)
+
+import fxq._C as _C  # noqa: E402
+
+
+def engines() -> list[str]:
+    """The int8 engines that can run on this machine, best first. All give the same bits."""
+    return _C.engines()
+
+
+def instruction_sets() -> list[str]:
+    """The instruction sets that fxq's own kernels can use on this machine, best first."""
+    return _C.instruction_sets()
+
+
+def _force(name: str) -> None:
+    check_choice("instruction set on this machine", name, instruction_sets())
+    _C.force_instruction_set(name)
+
+
+@contextlib.contextmanager
+def instruction_set(name: str) -> Iterator[None]:
+    """Runs fxq's own kernels on this instruction set, in all threads."""
+    before = _C.instruction_set()
+    _force(name)
+    try:
+        yield
+    finally:
+        _force(before)
+
+
+if os.environ.get("FXQ_INSTRUCTION_SET"):
+    _force(os.environ["FXQ_INSTRUCTION_SET"])

@@ -1,0 +1,50 @@
+"""Small edits to a graph that several passes make."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx, nn
+
+from fxq.nn.facts import Effect, facts_of, set_facts
+from fxq.nn.graph_module import GraphModule
+
+
+def call_new_module(
+    graph_module: GraphModule, name: str, module: nn.Module, args: tuple[Any, ...], like: fx.Node
+) -> fx.Node:
+    """Adds a call at the graph's insertion point, whose result is like that of `like`."""
+    target = graph_module.add_private(name, module)
+    node = graph_module.graph.create_node("call_module", target, args, name=name)
+    facts = dataclasses.replace(
+        facts_of(like), called=None, effect=Effect.PURE, macs=0, qconfig=None
+    )
+    return set_facts(node, facts)
+
+
+def replace_chain(
+    graph_module: GraphModule,
+    chain: Sequence[fx.Node],
+    module: nn.Module,
+    args: tuple[Any, ...],
+    at: fx.Node,
+) -> fx.Node:
+    """Puts one call of `module` in place of the chain, before `at`, under the first node's name."""
+    graph, head = graph_module.graph, chain[0]
+    with graph.inserting_before(at):
+        node = call_new_module(graph_module, head.name, module, args, head)
+    result = facts_of(chain[-1]).tensor
+    set_facts(node, dataclasses.replace(facts_of(head), tensor=result, effect=Effect.PURE))
+    chain[-1].replace_all_uses_with(node)
+    for old in reversed(chain):
+        graph.erase_node(old)
+    node.name = head.name
+    return node
+
+
+def home_of(node: fx.Node, weight_path: str | None = None) -> str | None:
+    """Where the user would look for what replaces this node."""
+    if node.op == "call_module":
+        return str(node.target)
+    owner, _, name = (weight_path or "").rpartition(".")
+    return owner if owner and name == "weight" else None
