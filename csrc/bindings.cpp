@@ -31,5 +31,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_set", [] { return fxq::kernels::active().name; }, "The one in use.");
   module.def("force_instruction_set", fxq::kernels::force, pybind11::arg("name"),
              "Use this one in the whole process. False if it is not usable here.");
+  module.def("forget_packed", fxq::ops::forget_packed, pybind11::arg("storage"),
+             "Drop what was packed from the storage at this address.");
   module.def("packed_count", fxq::ops::packed_count, "How many live weights have a packed form.");
 }

@@ -3,7 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
-#include <limits>
+#include <atomic>
 
 #include "engines/support.h"
 #include "kernels/dispatch.h"
@@ -34,25 +34,36 @@ struct Block {
   std::unique_ptr<Gemm> gemm;
 };
 
-// How many parts the pixels and the blocks are each cut into, one pair of parts to a thread.
-struct Split {
-  int64_t pixel_parts = 1;
-  int64_t block_parts = 1;
-};
-
-// Threads that share pixels each gather them, and threads that share blocks each read the weights.
-Split choose_split(int64_t pixels, int64_t blocks, int64_t threads) {
-  constexpr double kGatherInBlocks = 0.06, kWeightsInPixels = 4;
-  Split best;
-  double least = std::numeric_limits<double>::infinity();
-  for (int64_t parts = 1; parts <= std::min(threads, blocks); ++parts) {
-    const Split split{std::min(pixels, threads / parts), parts};
-    const double cost = (double(divide_up(pixels, split.pixel_parts)) + kWeightsInPixels) *
-                        (double(divide_up(blocks, parts)) + kGatherInBlocks);
-    if (cost < least) least = cost, best = split;
+// A call cut into items of one tile of pixels by some blocks. Threads take them as they come free,
+// so that a core that is slow or shared does not hold up the others.
+class Schedule {
+ public:
+  Schedule(int64_t pixels, int64_t blocks, int64_t depth, int64_t threads) : blocks_(blocks) {
+    const bool plenty = pixels / kMaxRows * blocks >= 8 * threads;
+    tile_rows_ = plenty && kMaxRows * depth <= kTileBytes ? kMaxRows : kRowStep;
+    tile_rows_ = std::min(tile_rows_, divide_up(pixels, divide_up(threads, blocks)));
+    const int64_t tiles = divide_up(pixels, tile_rows_);
+    // Threads that share a tile each have to gather it, so they share only when tiles are few.
+    item_blocks_ = tiles >= 8 * threads ? blocks : 1;
+    steps_ = tiles * blocks;
   }
-  return best;
-}
+
+  int64_t tile_rows() const { return tile_rows_; }
+
+  // Calls visit(first pixel, block) until no item is left.
+  template <typename Visit>
+  void work(Visit visit) {
+    for (int64_t first; (first = next_.fetch_add(item_blocks_)) < steps_;) {
+      for (int64_t step = first; step < first + item_blocks_; ++step) {
+        visit(step / blocks_ * tile_rows_, step % blocks_);
+      }
+    }
+  }
+
+ private:
+  int64_t blocks_, tile_rows_, item_blocks_, steps_;
+  std::atomic<int64_t> next_{0};
+};
 
 class TiledConv final : public Conv {
  public:
@@ -80,15 +91,8 @@ class TiledConv final : public Conv {
     const double macs = double(pixels + 8) * double(blocks * blocks_[0].outputs * depth_);
     const auto threads =
         int64_t(std::clamp<double>(macs / kMacsPerThread, 1, at::get_num_threads()));
-    const auto [pixel_parts, block_parts] = choose_split(pixels, blocks, threads);
-    at::parallel_for(0, pixel_parts * block_parts, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t part = begin; part < end; ++part) {
-        const int64_t p = part / block_parts, b = part % block_parts;
-        run_part(call, pixels * p / pixel_parts, pixels * (p + 1) / pixel_parts,
-                 {blocks_.data() + blocks * b / block_parts,
-                  blocks_.data() + blocks * (b + 1) / block_parts});
-      }
-    });
+    Schedule schedule(pixels, blocks, depth_, threads);
+    at::parallel_for(0, threads, 1, [&](int64_t, int64_t) { work(call, schedule); });
   }
 
  private:
@@ -114,32 +118,29 @@ class TiledConv final : public Conv {
            });
   }
 
-  void run_part(const Call& call, int64_t begin, int64_t end, std::span<const Block> blocks) const {
+  void work(const Call& call, Schedule& schedule) const {
     const bool in_place = reads_in_place(call.windows);
+    // An odd number of cache lines, so that the rows of a tile do not compete for one set.
     const int64_t stride = in_place ? call.windows.channels : round_up(depth_, 64) | 64;
-    const int64_t tile_rows = kMaxRows * depth_ <= kTileBytes ? kMaxRows : kRowStep;
     thread_local Buffer<uint8_t> gathered;
     thread_local Buffer<int32_t> sums;
+    uint8_t* tile = in_place ? nullptr : gathered.reserve(schedule.tile_rows() * stride);
     int32_t* acc = sums.reserve((kMaxRows + 1) * kBlockColumns);
-    for (int64_t first = begin; first < end; first += tile_rows) {
-      const int64_t rows = std::min(tile_rows, end - first);
-      const uint8_t* a = nullptr;
-      int64_t a_input = -1;
-      for (const Block& block : blocks) {
-        if (in_place) {
-          a = call.image + first * stride + block.first_input;
-        } else if (block.first_input != a_input) {
-          // Bytes between the window's end and depth_ are stale, and meet zero weights.
-          uint8_t* tile = gathered.reserve(rows * stride);
-          kernels::active().gather(call.windows, {call.image + block.first_input, inputs_,
-                                                  call.zero_point, first, rows, tile, stride});
-          a = tile;
-          a_input = block.first_input;
-        }
-        block.gemm->multiply(a, stride, rows, acc, kBlockColumns);
-        call.sink.write(acc, kBlockColumns, first, rows, block.first_output, block.outputs);
+    std::pair<int64_t, int64_t> in_tile{-1, -1};
+    schedule.work([&](int64_t first, int64_t index) {
+      const Block& block = blocks_[index];
+      const uint8_t* image = call.image + block.first_input;
+      const int64_t rows = std::min(schedule.tile_rows(), call.pixels() - first);
+      if (!in_place && in_tile != std::pair{first, block.first_input}) {
+        // Bytes between the window's end and depth_ are stale, and meet zero weights.
+        kernels::active().gather(call.windows,
+                                 {image, inputs_, call.zero_point, first, rows, tile, stride});
+        in_tile = {first, block.first_input};
       }
-    }
+      block.gemm->multiply(in_place ? image + first * stride : tile, stride, rows, acc,
+                           kBlockColumns);
+      call.sink.write(acc, kBlockColumns, first, rows, block.first_output, block.outputs);
+    });
   }
 
   int64_t inputs_;  // channels that one block reads

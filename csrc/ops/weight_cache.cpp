@@ -1,7 +1,5 @@
 #include "ops/weight_cache.h"
 
-#include <torch/library.h>
-
 #include <mutex>
 #include <unordered_map>
 
@@ -51,9 +49,9 @@ class Cache {
     entries.push_back(std::move(entry));
   }
 
-  void forget(const c10::Storage& storage) {
+  void forget(const c10::StorageImpl* storage) {
     const std::lock_guard lock(mutex_);
-    slots_.erase(storage.unsafeGetStorageImpl());
+    slots_.erase(storage);
   }
 
   int64_t size() {
@@ -119,10 +117,8 @@ std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weigh
 
 int64_t packed_count() { return cache().size(); }
 
-TORCH_LIBRARY_FRAGMENT(fxq, library) {
-  library.def("forget_packed(Tensor weight) -> ()", [](const Tensor& weight) {
-    if (weight.has_storage()) cache().forget(weight.storage());
-  });
+void forget_packed(uintptr_t storage) {
+  cache().forget(reinterpret_cast<const c10::StorageImpl*>(storage));
 }
 
 }  // namespace fxq::ops

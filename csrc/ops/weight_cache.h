@@ -1,7 +1,7 @@
 // Packed weights, kept outside the model so that a model holds nothing specific to an engine.
 //
 // An entry belongs to a weight's storage, and does not keep it alive. It goes stale when the
-// weight's version counter moves. Inference tensors have none, so loaders call fxq::forget_packed.
+// weight's version counter moves. Inference tensors have none, so loaders call `forget_packed`.
 #pragma once
 
 #include <memory>
@@ -20,6 +20,9 @@ struct Packed {
 // `weight` is int8 [outputs, inputs / groups, kernel...], and `groups` divides its outputs.
 std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight, int64_t groups,
                                          std::string_view engine);
+
+// Drops what was packed from the storage at this address, which is only compared.
+void forget_packed(uintptr_t storage);
 
 // How many live weights have a packed form.
 int64_t packed_count();

@@ -74,7 +74,8 @@ def run_batches(model: nn.Module, batches: Batches, forward: Forward | None) -> 
                 forward(model, batch) if forward else batch_call(signature, batch).on(model)
             except Exception as error:
                 error.add_note(
-                    f"This was calibration batch {number}. A batch is a tensor, a tuple of arguments "
-                    "or a dict of keyword arguments; for others pass forward=lambda model, batch: ..."
+                    f"This was calibration batch {number}. A batch is a tensor, a tuple of "
+                    "arguments or a dict of keyword arguments. For others, pass "
+                    "forward=lambda model, batch: ..."
                 )
                 raise

@@ -38,18 +38,20 @@ inline int64_t sum_lanes(I32 v) {
   return sum;
 }
 
-inline constexpr int kStreams = 4;  // independent chains, to hide the latency of min and max
+// A run is read in this many far-apart places at once. That hides the latency of min and max, and
+// keeps more loads from memory in flight than one stream does.
+inline constexpr int kStreams = 4;
 
 // Assumes that the values are finite, and lets their sum tell whether they were. If it returns
-// false it has changed nothing. `n` is a multiple of kStreams * kLanes.
+// false it has changed nothing. It reads n values, a multiple of kLanes, from each stream.
 template <typename T>
-FXQ_INLINE inline bool widen_if_all_finite(const T* x, int64_t n, LaneRanges& ranges) {
+FXQ_INLINE inline bool widen_if_all_finite(const T* x, int64_t n, int64_t gap, LaneRanges& ranges) {
   LaneRanges streams[kStreams];
   F32 sums[kStreams] = {};
-  for (int64_t i = 0; i < n; i += kStreams * kLanes) {
+  for (int64_t i = 0; i < n; i += kLanes) {
     FXQ_UNROLL
     for (int s = 0; s < kStreams; ++s) {
-      const F32 v = load_floats(x + i + s * kLanes);
+      const F32 v = load_floats(x + s * gap + i);
       streams[s].widen(v, v);
       sums[s] += v;
     }
@@ -59,21 +61,30 @@ FXQ_INLINE inline bool widen_if_all_finite(const T* x, int64_t n, LaneRanges& ra
   return true;
 }
 
+// Returns how many values it skipped.
+template <typename T>
+FXQ_INLINE inline int64_t widen_carefully(const T* x, int64_t n, LaneRanges& ranges) {
+  I32 skipped{};
+  for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
+    skipped += ranges.widen_by_finite(load_floats(x + i, lanes), lanes);
+  });
+  return sum_lanes(skipped);
+}
+
 template <typename T>
 void min_max(const void* data, int64_t n, Range& range) {
-  constexpr int64_t kBlock = 4096;  // small enough to read again from L1
+  constexpr int64_t kBlock = 2048;  // small enough to read again from cache
+  const T* x = static_cast<const T*>(data);
+  const int64_t gap = n / (kStreams * kLanes) * kLanes;
   LaneRanges ranges;
-  for (int64_t start = 0; start < n; start += kBlock) {
-    const T* x = static_cast<const T*>(data) + start;
-    const int64_t size = lesser(kBlock, n - start), whole = size - size % (kStreams * kLanes);
-    const int64_t done = widen_if_all_finite(x, whole, ranges) ? whole : 0;
-    if (done == size) continue;
-    I32 skipped{};
-    for_each_vector(size - done, [&](int64_t i, int lanes) FXQ_INLINE {
-      skipped += ranges.widen_by_finite(load_floats(x + done + i, lanes), lanes);
-    });
-    range.skipped += sum_lanes(skipped);
+  for (int64_t start = 0; start < gap; start += kBlock) {
+    const int64_t size = lesser(kBlock, gap - start);
+    if (widen_if_all_finite(x + start, size, gap, ranges)) continue;
+    for (int s = 0; s < kStreams; ++s) {
+      range.skipped += widen_carefully(x + s * gap + start, size, ranges);
+    }
   }
+  range.skipped += widen_carefully(x + kStreams * gap, n - kStreams * gap, ranges);
   for (int i = 0; i < kLanes; ++i) {
     range.min = ranges.low[i] < range.min ? ranges.low[i] : range.min;
     range.max = ranges.high[i] > range.max ? ranges.high[i] : range.max;

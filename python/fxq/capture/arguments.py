@@ -13,7 +13,10 @@ from fxq.nn import guards
 if TYPE_CHECKING:
     from fxq.capture.tracer import Tracer
 
-_STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+_STARS: dict[object, str] = {
+    inspect.Parameter.VAR_POSITIONAL: "*",
+    inspect.Parameter.VAR_KEYWORD: "**",
+}
 _EMPTY = inspect.Parameter.empty
 
 
@@ -53,7 +56,7 @@ def traced_arguments(tracer: "Tracer", signature: inspect.Signature, call: Call 
         parameter, label, example = signature.parameters[name], f"Argument '{name}'", proxy._example
         if parameter.kind is parameter.VAR_POSITIONAL:
             proxy._label = label
-            value = tuple(proxy)
+            value: Any = tuple(proxy)
         elif parameter.kind is parameter.VAR_KEYWORD:
             tracer.guard(proxy.node, guards.expect_keywords, list(example))
             items = {

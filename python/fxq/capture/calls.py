@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxq.errors import CaptureError
@@ -47,6 +47,13 @@ def example_call(example_inputs: Any, example_kwargs: Mapping[str, Any] | None) 
 def signature_of(module: nn.Module) -> inspect.Signature:
     forward = module.forward
     return inspect.signature(forward.forward if isinstance(forward, nn.Module) else forward)
+
+
+def placeholder_values(graph_module: Any, call: Call) -> dict[fx.Node, Any]:
+    bound = call.on(signature_of(graph_module).bind)
+    bound.apply_defaults()
+    placeholders = graph_module.graph.find_nodes(op="placeholder")
+    return {node: bound.arguments[node.target.lstrip("*")] for node in placeholders}
 
 
 def _binds(signature: inspect.Signature, call: Call) -> bool:

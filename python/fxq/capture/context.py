@@ -7,6 +7,7 @@ import torch
 from torch import fx, nn
 
 from fxq.capture.refusal import has_hooks
+from fxq.capture.watching import AtenLog
 from fxq.nn.graph_module import installed_graph
 from fxq.nn.module_index import ModuleIndex
 
@@ -45,6 +46,15 @@ class Context:
     def obstacle(self, module: nn.Module) -> str | None:
         """What keeps a module from becoming part of its caller's graph."""
         return self.why_untraceable(module) or ("has hooks" if has_hooks(module) else None)
+
+    def log(self, outermost: nn.Module, stack: list[nn.Module]) -> AtenLog:
+        """A log that places each op at the path of the innermost running module."""
+
+        def place() -> str:
+            running = next((m for m in reversed(stack) if m in self.index), outermost)
+            return self.index.scope_of(running).module_path
+
+        return AtenLog(place)
 
     def mark_stateful(self, module: nn.Module) -> None:
         self.stateful.add(module)

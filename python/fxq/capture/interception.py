@@ -26,11 +26,14 @@ class _RecordEverything(TorchFunctionMode):
         self.tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, first = kwargs or {}, args[0] if args else None
         name = getattr(func, "__name__", "")
         attribute = func.__self__.__name__ if name == "__get__" else None
-        is_query = (attribute or name) in STATE_QUERIES and args and isinstance(args[0], Tensor)
-        if self.tracer.is_paused() or is_query or func is torch.device:
+        is_query = (attribute or name) in STATE_QUERIES and isinstance(first, Tensor)
+        is_plain = func in (torch.device, torch._assert) and not isinstance(
+            first, fx.Proxy | Tensor
+        )
+        if self.tracer.is_paused() or is_query or is_plain:
             return func(*args, **kwargs)
         if name in ("_set_grad_enabled", "__set__"):
             self.tracer.refuse("changes the grad mode")

@@ -16,7 +16,7 @@ from fxq.capture.context import Context, is_stock_leaf
 from fxq.capture.normalise import op_of
 from fxq.capture.state import undone
 from fxq.capture.units import Unit, capture_unit, mismatch_of
-from fxq.capture.watching import AtenLog, call_stack, intercepted
+from fxq.capture.watching import call_stack, intercepted
 from fxq.errors import CaptureError
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.module_index import ModuleIndex
@@ -57,8 +57,8 @@ def _survey(context: Context, model: nn.Module, example: Call) -> None:
         original(module, name, value)
 
     with undone(model.modules()) as snapshot, call_stack() as stack:
-        running = lambda: [model, *(m for m in stack if m in context.index)][-1]  # noqa: E731
-        with intercepted(nn.Module, "__setattr__", note_assignment), AtenLog(running) as log:
+        assignments = intercepted(nn.Module, "__setattr__", note_assignment)
+        with assignments, context.log(model, stack) as log:
             try:
                 example.fresh().on(model)
             except Exception as error:
@@ -70,7 +70,7 @@ def _survey(context: Context, model: nn.Module, example: Call) -> None:
     for module in touched:
         context.mark_stateful(module)
     for op in log.calls:
-        context.macs[context.index.scope_of(op.place).module_path] += op.macs
+        context.macs[op.place] += op.macs
 
 
 def _can_host(module: nn.Module) -> bool:

@@ -58,7 +58,7 @@ def _from_function(op: OpType, node: fx.Node) -> Op:
     values = _bind({**dict.fromkeys(op.inputs, REQUIRED), **op.state, **op.options}, node)
     state = {name: _state_path(values[name]) for name in op.state}
     options = {name: values[name] for name in op.options}
-    fx.map_arg(tuple(options.values()), lambda _: _require(False))  # type: ignore[arg-type,return-value]
+    fx.map_arg(tuple(options.values()), lambda _: _require(False))
     return Op(op, tuple(values[name] for name in op.inputs), state, options)
 
 
@@ -121,7 +121,7 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
     _require(node.op.startswith("call_") and facts_of(node).effect is not Effect.UNKNOWN)
     module = fetch(owner, str(node.target)) if node.op == "call_module" else None
     _require(module is None or not (has_hooks(module) or "forward" in vars(module)))
-    reads_sizes = node.target is getattr and node.args[1] in ("shape", "device")
+    reads_sizes = node.target is getattr and node.args[1] in ("shape", "ndim", "device")
     if reads_sizes or (node.target in (expect_rank, expect_tensor) and not node.users):
         return _first_input_only(BY_NAME["size"], node)
     op = op_type_of(node.target if module is None else type(module))

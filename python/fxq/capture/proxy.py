@@ -1,7 +1,7 @@
 """A proxy that carries the example's value.
 
 Whatever a proxy tells the model's Python code becomes fixed in the graph. So it tells only what a
-guard can check (dtype, rank, None-ness, a tuple's length), and refuses the rest. Sizes stay proxies.
+guard can check (dtype, rank, None-ness, a tuple's length), and refuses the rest.
 """
 
 import dis
@@ -10,7 +10,7 @@ import operator
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import torch
 from torch import Tensor, fx
@@ -106,7 +106,7 @@ class ValueProxy(fx.Proxy):
         example = self._example
         if isinstance(example, Tensor):
             return self.node.op == "get_attr"
-        # Modules return tuples of a set length. Functions such as unbind do not, unless it is named.
+        # Named tuples and those from modules have a set length. Those from unbind or split do not.
         structured = type(example) is not tuple or self._label or self.node.op == "call_module"
         return isinstance(example, tuple) and bool(structured)
 
@@ -128,7 +128,7 @@ class ValueProxy(fx.Proxy):
             count = len(self)
         else:
             self.tracer.refuse("loops over a tensor, or over something of varying length")
-        return iter([self[i] for i in range(count)])
+        return iter([cast(Any, self)[i] for i in range(count)])
 
     def __bool__(self) -> NoReturn:
         self.tracer.refuse("branches on a value or a size")

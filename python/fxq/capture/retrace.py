@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from fxq.capture.calls import Call, signature_of
+from fxq.capture.calls import Call, placeholder_values
 from fxq.capture.interception import traced_len
 from fxq.nn.facts import Scope
 from fxq.nn.graph_module import join
@@ -23,10 +23,7 @@ class Retracer(fx.Interpreter):
         self.tracer, self.base = tracer, tracer.current_scope
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = Call(args, kwargs).on(signature_of(self.module).bind)
-        bound.apply_defaults()
-        inputs = self.graph.find_nodes(op="placeholder")
-        return self.run(initial_env={n: bound.arguments[str(n.target).lstrip("*")] for n in inputs})
+        return self.run(initial_env=placeholder_values(self.module, Call(args, kwargs)))
 
     def run_node(self, n: fx.Node) -> Any:
         scope = self.base

@@ -3,7 +3,8 @@
 import contextlib
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,11 @@ def _items(container: Any) -> list[Any]:
         if isinstance(container, dict)
         else [*container]
     )
+
+
+def _is_plain_object(value: Any) -> bool:
+    is_code = callable(value) or isinstance(value, ModuleType | torch.fx.Graph)
+    return not is_code and type(getattr(value, "__dict__", None)) is dict
 
 
 class _ModuleState:
@@ -39,17 +45,16 @@ class _ModuleState:
                 self.containers.append((value, _items(value)))
             for item in value.values() if isinstance(value, dict) else value:
                 self._visit(item, depth - 1)
-        elif depth and not callable(value) and type(getattr(value, "__dict__", None)) is dict:
-            if not isinstance(value, type(torch) | torch.fx.Graph):
-                self._visit(vars(value), depth - 1)
+        elif depth and _is_plain_object(value):
+            self._visit(vars(value), depth - 1)
 
     def _changed_containers(self) -> Iterator[tuple[Any, list[Any]]]:
         for container, items in self.containers:
             if list(map(id, _items(container))) != list(map(id, items)):
                 yield container, items
 
-    def changed(self) -> bool:
-        moved = any(tensor._version != version for tensor, version, _ in self.tensors)
+    def changed(self, watch_tensors: bool) -> bool:
+        moved = watch_tensors and any(t._version != version for t, version, _ in self.tensors)
         return moved or any(True for _ in self._changed_containers())
 
     def restore(self) -> None:
@@ -75,29 +80,41 @@ class Snapshot:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._states = {module: _ModuleState(module) for module in modules}
 
-    def changed(self) -> list[nn.Module]:
-        return [module for module, state in self._states.items() if state.changed()]
+    def changed(self, restored: Container[nn.Module] = ()) -> list[nn.Module]:
+        """The tensors of `restored` do not count, since restoring cannot turn a version back."""
+        return [m for m, state in self._states.items() if state.changed(m not in restored)]
 
     def restore(self) -> None:
         for state in self._states.values():
             state.restore()
 
 
-def python_randomness() -> Any:
-    """A value that changes whenever `random` or `numpy.random` is drawn from."""
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
+class PythonRandomness:
+    """The state of `random` and `numpy.random`."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state()
+
+    def _summary(self) -> Any:
+        return self._python, self._numpy[1].tobytes(), self._numpy[2:]
+
+    def changed(self) -> bool:
+        return PythonRandomness()._summary() != self._summary()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
 
 
 @contextlib.contextmanager
 def undone(modules: Iterable[nn.Module]) -> Iterator[Snapshot]:
     """Afterwards the modules and the random generators are as they were."""
     snapshot = Snapshot(modules)
-    generators = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    torch_state, python = torch.get_rng_state(), PythonRandomness()
     try:
         yield snapshot
     finally:
         snapshot.restore()
-        torch.set_rng_state(generators[0])
-        random.setstate(generators[1])
-        np.random.set_state(generators[2])
+        torch.set_rng_state(torch_state)
+        python.restore()

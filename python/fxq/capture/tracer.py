@@ -25,7 +25,7 @@ from fxq.capture.interception import intercepting
 from fxq.capture.proxy import Source, Unknown, ValueProxy
 from fxq.capture.refusal import Refusal
 from fxq.capture.retrace import Retracer
-from fxq.capture.state import python_randomness, undone
+from fxq.capture.state import PythonRandomness, undone
 from fxq.nn import guards
 from fxq.nn.facts import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
 from fxq.nn.graph_module import fetch, join
@@ -96,12 +96,15 @@ class Tracer(fx.Tracer):
 
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
-        randomness = python_randomness()
-        yield
-        if self._refusal:
-            raise self._refusal
-        if python_randomness() != randomness:
-            raise Refusal("draws from Python's or NumPy's random numbers")
+        randomness = PythonRandomness()
+        try:
+            yield
+            if self._refusal:
+                raise self._refusal
+            if randomness.changed():
+                raise Refusal("draws from Python's or NumPy's random numbers")
+        finally:
+            randomness.restore()  # or the parent would be blamed too
 
     def is_paused(self) -> bool:
         return self._paused or threading.get_ident() != self._thread
@@ -235,7 +238,7 @@ class Tracer(fx.Tracer):
 
     # ---- Calls
 
-    def _function(self, kind: str, target: Any) -> Callable[..., Any]:
+    def _function(self, kind: str, target: Any) -> Any:
         if kind == "call_method":
             return lambda owner, /, *args, **kwargs: getattr(owner, target)(*args, **kwargs)
         return fetch(self.root, target) if kind == "call_module" else target

@@ -31,7 +31,7 @@ def _trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
         tracer = Tracer(context, module, call and call.fresh())
         with undone(module.modules()) as snapshot:
             graph = tracer.capture(module)
-            changed = snapshot.changed()
+            changed = snapshot.changed(restored=context.stateful)
         if not changed:
             return Unit(module, graph, tracer.opaque, tracer.constants)
         if module in changed or context.stateful.issuperset(changed):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxq.capture.calls import Call, signature_of
+from fxq.capture.calls import Call, placeholder_values
 from fxq.capture.context import Context
 from fxq.capture.state import undone
 from fxq.capture.watching import AtenLog, call_stack
@@ -46,14 +46,9 @@ class _Locator(fx.Interpreter):
         return super().run_node(n)
 
     def place_of(self, position: int, call: Call) -> tuple[str, ...]:
-        bound = call.on(signature_of(self.module).bind)
-        bound.apply_defaults()
-        inputs = self.graph.find_nodes(op="placeholder")
         with AtenLog(lambda: self.path) as log:
             try:
-                self.run(
-                    initial_env={n: bound.arguments[str(n.target).lstrip("*")] for n in inputs}
-                )
+                self.run(initial_env=placeholder_values(self.module, call))
             except Exception:
                 return (self.path,)
         return tuple(op.place for op in log.calls[position : position + 1])
@@ -64,9 +59,8 @@ def find_mismatch(
 ) -> Mismatch | None:
     """Compares aten ops as well as results, which a branch behind a zero weight does not change."""
     own, replayed = call.fresh(), call.fresh()
-    with undone(context.stateful), call_stack() as stack:
-        with AtenLog(lambda: [module, *(m for m in stack if m in context.index)][-1]) as expected:
-            wanted = own.on(module.forward)
+    with undone(context.stateful), call_stack() as stack, context.log(module, stack) as expected:
+        wanted = own.on(module.forward)
     with undone(context.stateful), AtenLog() as actual:
         try:
             got = replayed.on(graph.forward)
@@ -80,6 +74,6 @@ def find_mismatch(
         # The arguments too, in case the forward changes them.
         agree = _same((wanted, own.args, own.kwargs), (got, replayed.args, replayed.kwargs))
         return None if agree else Mismatch(len(expected.calls), ())
-    python = [context.index.scope_of(op.place).module_path for op in expected.calls[position:][:1]]
+    python = [op.place for op in expected.calls[position : position + 1]]
     with undone(context.stateful):
         return Mismatch(position, (*python, *_Locator(graph).place_of(position, call.fresh())))

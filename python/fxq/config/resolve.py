@@ -26,9 +26,8 @@ _OUT_OF_PLACE: dict[Any, Any] = {
 
 def check_module_name(name: str, index: ModuleIndex) -> None:
     if name not in index.scopes:
-        raise ConfigError(
-            f"The model has no module named {name!r}. {suggestion(name, filter(None, index.scopes))}"
-        )
+        hint = suggestion(name, filter(None, index.scopes))
+        raise ConfigError(f"The model has no module named {name!r}. {hint}")
 
 
 def check_names(mapping: QConfigMapping, index: ModuleIndex) -> None:
@@ -74,8 +73,8 @@ class _Resolver:
             if not 0 <= number < count:
                 raise ConfigError(
                     f"A rule names call {number} of {getattr(spelling, '__name__', spelling)} in "
-                    f"{name!r}, whose traced forward makes {count}. Calls count from 0; in a module "
-                    "that is not traced, use set_module_name."
+                    f"{name!r}, whose traced forward makes {count}. Calls count from 0; in a "
+                    "module that is not traced, use set_module_name."
                 )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 def _restore_scope(path: str, module: str, qualname: str) -> "Scope":
     # A traced model runs without the user's classes, so it must load without them too.
-    found = reduce(
+    found: Any = reduce(
         lambda at, name: getattr(at, name, None), qualname.split("."), sys.modules.get(module)
     )
     if not isinstance(found, type):

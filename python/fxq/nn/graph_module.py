@@ -155,8 +155,8 @@ class GraphModule(fx.GraphModule):
         super().__setstate__(attributes)
         self.graph = from_records(records)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        result = memo[id(self)] = type(self)(self._fxq_scope)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphModule":
+        result = memo[id(self)] = GraphModule(self._fxq_scope)
         result.__setstate__(copy.deepcopy(self.__reduce__()[2], memo))
         return result
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fxq.nn.int8 import Int8Module
 from fxq.nn.stand_in import DequantizedWeight
 from fxq.ops import definitions
+from fxq.ops.native import forget_packed
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,12 @@ class Int8Layer(Int8Module):
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
-        torch.ops.fxq.forget_packed(self.weight_int8)
+        forget_packed(self.weight_int8)
 
     def __del__(self) -> None:
         # Otherwise the packed copy would stay until another weight is packed.
         with contextlib.suppress(Exception):
-            torch.ops.fxq.forget_packed(self.weight_int8)
+            forget_packed(self.weight_int8)
 
     def extra_repr(self) -> str:
         output = "float" if self.output_grid is None else "uint8"
@@ -99,12 +100,12 @@ class Int8Linear(Int8Layer):
         self.out_features, self.in_features = state.weight_int8.shape
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weights = (self.weight_int8, self.weight_scale, self.bias)
+        operands = (x, self.input_grid, self.weight_int8, self.weight_scale, self.bias)
         output = (residual, self.residual_grid, self.output_grid, self.activation, self.engine)
         if self.debug:
-            y = definitions.linear(x, self.input_grid, *weights, *output)
+            y = definitions.linear(*operands, *output)
         else:
-            y = torch.ops.fxq.linear(x, self.input_grid, *weights, *output)
+            y = torch.ops.fxq.linear(*operands, *output)
         return self._as_float_was(y)
 
 
@@ -125,11 +126,11 @@ class Int8Conv(Int8Layer):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.pads_first:
             x = F.pad(x, self.edge_padding, self.padding_mode)
-        weights = (self.weight_int8, self.weight_scale, self.bias)
+        operands = (x, self.input_grid, self.weight_int8, self.weight_scale, self.bias)
         output = (residual, self.residual_grid, self.output_grid, self.activation, self.engine)
         geometry = (self.stride, self.zero_padding, self.dilation, self.groups, self.channels_last)
         if self.debug:
-            y = definitions.conv(x, self.input_grid, *weights, *output, *geometry)
+            y = definitions.conv(*operands, *output, *geometry)
         else:
-            y = torch.ops.fxq.conv(x, self.input_grid, *weights, *output, *geometry)
+            y = torch.ops.fxq.conv(*operands, *output, *geometry)
         return self._as_float_was(y)

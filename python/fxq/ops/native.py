@@ -43,6 +43,13 @@ def instruction_sets() -> list[str]:
     return _C.instruction_sets()
 
 
+def forget_packed(weight: torch.Tensor) -> None:
+    """Drops the engines' packed copies of a weight."""
+    # This runs from finalizers, which may fire in the middle of a trace.
+    with torch._C.DisableTorchFunction():
+        _C.forget_packed(weight.untyped_storage()._cdata)
+
+
 def _force(name: str) -> None:
     check_choice("instruction set on this machine", name, instruction_sets())
     _C.force_instruction_set(name)

@@ -102,7 +102,7 @@ OP_TYPES = (
     OpType("relu6", Kind.ACTIVATION, (nn.ReLU6, F.relu6), options={"inplace": False}),
     OpType("flatten", Kind.SHAPE, (nn.Flatten, torch.flatten, "flatten")),
     OpType("reshape", Kind.SHAPE, (torch.reshape, "reshape", "view")),
-    OpType("size", Kind.METADATA, ("size", "numel", torch.numel, len)),
+    OpType("size", Kind.METADATA, ("size", "dim", "numel", torch.numel, len)),
 )
 
 BY_NAME = {op.name: op for op in OP_TYPES}

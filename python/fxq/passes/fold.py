@@ -11,6 +11,7 @@ from fxq.nn.folded import LinearNorm
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.guards import expect_rank
 from fxq.ops.vocabulary import LAYER_KINDS, Kind
+from fxq.passes.aliasing import data_readers
 from fxq.passes.match import Match
 from fxq.passes.rewrite import home_of, replace_chain
 
@@ -86,7 +87,7 @@ def fold_all_norms(graph_module: GraphModule) -> None:
     """Folds every norm that is a layer's only reader. It needs no example."""
     ops, homes = normalise(graph_module), {}
     for head, layer in ops.items():
-        readers = list(head.users)
+        readers = data_readers(head, ops)
         norm = ops.get(readers[0]) if len(readers) == 1 else None
         if layer.type.kind not in LAYER_KINDS or norm is None or norm.type.kind is not Kind.NORM:
             continue

@@ -64,7 +64,7 @@ def _layer_state(site: _Site) -> LayerState:
     bias = None if bias is None else bias.to("cpu", torch.float32, copy=True).contiguous()
     if not all(tensor.isfinite().all() for tensor in (weight, bias) if tensor is not None):
         raise CalibrationError(f"The weight or bias of {where} has NaN or infinite values.")
-    input_grid, residual_grid = [*map(site.grid, step.inputs), None][:2]
+    input_grid, residual_grid = map(site.grid, [*step.inputs, None][:2])
     chosen = weight_range(step.weight.factory, weight, where)
     scale = chosen.scale
     if bias is not None and step.output is not None:

@@ -9,7 +9,7 @@ from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig
 from fxq.capture.normalise import Op
 from fxq.nn.facts import Effect, TensorFacts, facts_of
 from fxq.ops.vocabulary import LAYER_KINDS, Kind
-from fxq.passes.aliasing import Aliasing
+from fxq.passes.aliasing import Aliasing, data_readers
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _LONGEST = 4
@@ -93,11 +93,14 @@ class Matcher:
 
     def _chain_from(self, head: fx.Node) -> list[fx.Node]:
         chain = [head]
-        while len(chain) < _LONGEST and len(chain[-1].users) == 1:
-            (reader,) = chain[-1].users
-            if not self._continues(chain, reader):
+        while len(chain) < _LONGEST:
+            readers = data_readers(chain[-1], self.ops)
+            if len(readers) != 1 or not self._continues(chain, readers[0]):
                 break
-            chain.append(reader)
+            # A norm is folded where its layer is, so readers of the layer's size can stay.
+            if len(chain[-1].users) > 1 and self.ops[readers[0]].type.kind is not Kind.NORM:
+                break
+            chain += readers
         return chain
 
     def _match_from(self, head: fx.Node) -> None:

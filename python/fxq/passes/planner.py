@@ -1,9 +1,9 @@
 """Decides which edges are 8-bit.
 
 Conv and linear always run in int8, and regions grow outward from them. An edge is 8-bit when its
-writer can write int8, all its readers can read int8, and one of them gains by it. Any other op joins
-a region only with 8-bit edges on both sides. So a region is always left through a layer that writes
-float directly, and nothing is rounded only to be turned back into float.
+writer can write int8, all its readers can read int8, and one of them gains by it. Any other op
+joins a region only with 8-bit edges on both sides. So a region is always left through a layer that
+writes float directly, and nothing is rounded only to be turned back into float.
 """
 
 import torch

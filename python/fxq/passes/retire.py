@@ -26,7 +26,7 @@ def _weights_in_use(model: nn.Module) -> set[tuple[nn.Module, int]]:
 
 
 def _is_faithful(stand_in: DequantizedWeight, weight: Tensor) -> bool:
-    """A norm that multiplies a channel by nearly zero leaves nothing to recover its weights from."""
+    """A norm that multiplies a channel by nearly zero leaves too little of its weights."""
     if stand_in.gain is None:
         return True
     error = (stand_in.dequantize() - weight).flatten(1).abs().amax(1)

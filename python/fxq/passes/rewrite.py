@@ -35,8 +35,8 @@ def replace_chain(
         node = call_new_module(graph_module, head.name, module, args, head)
     result = facts_of(chain[-1]).tensor
     set_facts(node, dataclasses.replace(facts_of(head), tensor=result, effect=Effect.PURE))
-    chain[-1].replace_all_uses_with(node)
     for old in reversed(chain):
+        old.replace_all_uses_with(node)  # inner values may have readers of their size
         graph.erase_node(old)
     node.name = head.name
     return node

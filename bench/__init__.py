@@ -1,0 +1,1 @@
+"""Measurements of fxq beside its peers. Run `python -m bench --help`."""

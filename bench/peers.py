@@ -1,0 +1,24 @@
+"""torch.ao's FX mode, with its defaults for this machine."""
+
+import copy
+import platform
+
+import torch
+from torch import Tensor, nn
+from torch.ao import quantization as ao
+from torch.ao.quantization import quantize_fx
+
+ENGINE = "x86" if platform.machine() == "x86_64" else "qnnpack"
+
+
+def ao_prepare(model: nn.Module, example: Tensor) -> nn.Module:
+    torch.backends.quantized.engine = ENGINE
+    mapping = ao.get_default_qconfig_mapping(ENGINE)
+    return quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (example,))
+
+
+def ao_quantize(model: nn.Module, batches: list[Tensor]) -> nn.Module:
+    prepared = ao_prepare(model, batches[0])
+    for batch in batches:
+        prepared(batch)
+    return quantize_fx.convert_fx(prepared)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Runnable examples, as in `python -m examples.demo`."""

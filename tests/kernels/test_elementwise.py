@@ -1,0 +1,73 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fxq.ops import definitions
+from helpers import SIZES, assert_same, codes, float_tensors, grid, grids, restride, seeds
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+ops = torch.ops.fxq
+
+
+def test_quantize_rounds_half_to_even_and_clamps():
+    x = torch.tensor([0.25, 0.75, 1.25, -0.25, -0.75, 1e30, -1e30, math.inf, -math.inf, math.nan])
+    for library in (ops, definitions):
+        assert library.quantize(x, grid(0.5, 11)).tolist() == [
+            11,
+            13,
+            13,
+            11,
+            9,
+            255,
+            0,
+            255,
+            0,
+            11,
+        ]
+
+
+@given(float_tensors(), grids(1e-8, 1e3))
+def test_quantize(x, onto):
+    assert_same(ops.quantize(x, onto), definitions.quantize(x, onto))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scale", [2**-24, 2**-10, 1, 512])
+def test_quantize_reads_every_16_bit_float(dtype, scale):
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    assert_same(ops.quantize(x, grid(scale, 128)), definitions.quantize(x, grid(scale, 128)))
+
+
+@given(st.data(), seeds(), st.lists(st.sampled_from(SIZES), max_size=3), grids(1e-30, 1e30))
+def test_dequantize(data, seed, shape, source):
+    x = restride(data.draw, codes(*shape))
+    assert_same(ops.dequantize(x, source), (x.float() - source[1]) * source[0])
+
+
+@given(st.data(), seeds(), grids(), grids(), grids(), st.sampled_from(["none", "relu", "relu6"]))
+def test_add_with_broadcasting(data, seed, a_grid, b_grid, onto, activation):
+    shape = data.draw(st.lists(st.sampled_from(SIZES[:12]), max_size=4))
+    shapes = [[n if data.draw(st.integers(0, 4)) else 1 for n in shape] for _ in "ab"]
+    a, b = (restride(data.draw, codes(*s)) for s in shapes)
+    arguments = (a, a_grid, b, b_grid, onto, activation)
+    assert_same(ops.add(*arguments), definitions.add(*arguments))
+
+
+def test_add_is_the_rounded_sum_of_the_real_values():
+    a, b, onto = codes(999), codes(999), grid(0.04, 60)
+    got = ops.dequantize(ops.add(a, grid(0.02, 9), b, grid(0.03, 200), onto, "relu6"), onto)
+    want = ((a.double() - 9) * 0.02 + (b.double() - 200) * 0.03).clamp(0, 6)
+    assert (got - want).abs().max() <= 0.02001
+
+
+def test_large_and_empty_tensors_and_memory_order():
+    x = torch.randn(3, 17, 64, 65).to(memory_format=torch.channels_last)
+    q = ops.quantize(x, grid(0.02, 100))
+    assert_same(q, definitions.quantize(x, grid(0.02, 100)))
+    assert q.stride() == ops.dequantize(q, grid(0.02, 100)).stride() == x.stride()
+    arguments = (q, grid(0.02, 100), q.contiguous(), grid(0.1, 3), grid(0.2, 9), "none")
+    assert_same(ops.add(*arguments), definitions.add(*arguments))
+    assert ops.quantize(torch.empty(0, 3), grid(1, 0)).shape == (0, 3)

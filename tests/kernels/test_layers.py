@@ -1,0 +1,163 @@
+import gc
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fxq
+from fxq import _C
+from fxq.ops import definitions
+from fxq.ops.weights import quantize_weight
+from helpers import SIZES, assert_same, codes, grid, grids, restride, seeds
+
+ops = torch.ops.fxq
+on_every_path = pytest.mark.usefixtures("instruction_set")
+on_every_engine = pytest.mark.parametrize("engine", fxq.engines())
+
+
+def weights(draw, *shape):
+    if draw(st.booleans()):
+        return torch.randint(-128, 128, shape, dtype=torch.int8)
+    return quantize_weight(torch.randn(shape), torch.tensor([0.02]), 127, pair_limit=True)[0]
+
+
+def layer_arguments(draw, x, weight, output_shape):
+    """Scales that spread the output over its grid, with any kind of residual and output."""
+    x_grid, onto = draw(grids()), draw(grids())
+    spread = 100 * 60 * math.sqrt(weight[0].numel()) * x_grid[0]
+    weight_scale = (torch.rand(len(weight)) + 0.5) * 60 * onto[0] / spread
+    bias = torch.randn(len(weight)) * 20 * onto[0] if draw(st.booleans()) else None
+    shape = draw(st.sampled_from([output_shape] * 3 + [output_shape[-1:], (2, *output_shape)]))
+    residual, residual_grid = draw(
+        st.sampled_from(
+            [
+                (None, None),
+                (codes(*shape), grid(onto[0] / 3, 99)),
+                (torch.randn(shape) * onto[0], None),
+            ]
+        )
+    )
+    residual = None if residual is None else restride(draw, residual)
+    output = (
+        draw(st.sampled_from([onto, onto, None])),
+        draw(st.sampled_from(["none", "relu", "relu6"])),
+    )
+    return restride(draw, x), x_grid, weight, weight_scale, bias, residual, residual_grid, *output
+
+
+@on_every_path
+@on_every_engine
+@given(st.data(), seeds())
+def test_linear(engine, data, seed):
+    inputs, outputs = (data.draw(st.sampled_from([*SIZES, 130, 515])) for _ in "io")
+    lead = data.draw(st.sampled_from([(), (0,), (1,), (4,), (5,), (6,), (2, 7), (61,), (250,)]))
+    weight = weights(data.draw, outputs, inputs)
+    arguments = layer_arguments(data.draw, codes(*lead, inputs), weight, (*lead, outputs))
+    assert_same(ops.linear(*arguments, engine), definitions.linear(*arguments, engine))
+
+
+@on_every_path
+@on_every_engine
+@pytest.mark.parametrize("kind", ["dense", "grouped", "depthwise"])
+@given(st.data(), seeds())
+def test_conv(engine, kind, data, seed):
+    draw, size = data.draw, st.sampled_from(SIZES)
+    groups = {"dense": 1, "grouped": draw(st.sampled_from([2, 3, 8])), "depthwise": draw(size)}[
+        kind
+    ]
+    inputs, outputs = (1, 1) if kind == "depthwise" else (draw(size), draw(size))
+    rank = draw(st.integers(1, 3))
+    kernel, stride, dilation = (
+        [draw(st.integers(1, most)) for _ in range(rank)] for most in (3, 3, 2)
+    )
+    padding = [draw(st.integers(0, 3)) for _ in range(2 * rank)]
+    reach = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    image = [r + draw(st.integers(0, 6 - rank)) for r in reach]
+    result = [
+        (image[d] + sum(padding[2 * d : 2 * d + 2]) - reach[d]) // stride[d] + 1
+        for d in range(rank)
+    ]
+    lead = draw(st.sampled_from([(), (0,), (1,), (1,), (2,), (3,)]))
+    x, weight = (
+        codes(*lead, inputs * groups, *image),
+        weights(draw, outputs * groups, inputs, *kernel),
+    )
+    common = layer_arguments(draw, x, weight, (*lead, outputs * groups, *result))
+    arguments = (*common, engine, stride, padding, dilation, groups, draw(st.booleans()))
+    got = ops.conv(*arguments)
+    assert_same(got, definitions.conv(*arguments))
+    assert got.movedim(-rank - 1, -1).is_contiguous() if arguments[-1] else got.is_contiguous()
+
+
+def test_the_definition_is_the_formula_of_the_docs():
+    x, weight = codes(3, 40), torch.randint(-127, 128, (5, 40), dtype=torch.int8)
+    weight_scale, bias = torch.rand(5) / 100, torch.randn(5)
+    x_grid, onto = grid(0.02, 77), grid(0.07, 130)
+    acc = (x.long() - 77) @ weight.long().T
+    scale = x_grid[0] * weight_scale
+    want = ((acc + (bias / scale).round().long()).float() * (scale / onto[0])).round() + 130
+    common = (x, x_grid, weight, weight_scale, bias, None, None)
+    assert_same(definitions.linear(*common, onto, "none", ""), want.clamp(0, 255).byte())
+    assert_same(definitions.linear(*common, None, "none", ""), acc.float() * scale + bias)
+
+
+def raw_sums(x, weight, engine=""):
+    ones = torch.ones(len(weight))
+    return ops.linear(x, grid(1, 0), weight, ones, None, None, None, None, "none", engine)
+
+
+@on_every_path
+@on_every_engine
+@pytest.mark.parametrize(
+    "pair", [(64, 64), (-64, -64), (127, 1), (65, 64), (127, 127), (-128, -128)]
+)
+def test_full_scale_inputs_never_saturate(engine, pair):
+    weight = torch.tensor(pair, dtype=torch.int8).repeat(20, 100)
+    x = torch.full((7, 200), 255, dtype=torch.uint8)
+    assert raw_sums(x, weight, engine).unique().tolist() == [255 * 100 * sum(pair)]
+
+
+@on_every_engine
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 3, 64, 7, 1, 70), (1, 96, 200, 3, 1, 9), (4, 32, 24, 1, 1, 40), (2, 48, 48, 3, 48, 33)],
+)
+def test_threads_do_not_change_the_result(engine, shape, set_threads):
+    n, inputs, outputs, kernel, groups, size = shape
+    weight = torch.randint(-64, 65, (outputs, inputs // groups, kernel, kernel), dtype=torch.int8)
+    common = (
+        codes(n, inputs, size, size),
+        grid(0.1, 9),
+        weight,
+        torch.full((outputs,), 1e-3),
+        None,
+    )
+    output = (None, None, grid(0.05, 128), "none", engine)
+    arguments = (*common, *output, [1, 1], [kernel // 2] * 4, [1, 1], groups, False)
+    for threads in (1, 2, 3, 7):
+        set_threads(threads)
+        assert_same(ops.conv(*arguments), definitions.conv(*arguments))
+
+
+def test_nan_in_a_float_residual_reaches_a_float_output():
+    residual = torch.tensor([[math.nan, -math.inf, math.inf]])
+    common = (codes(1, 4), grid(1, 0), torch.ones(3, 4, dtype=torch.int8), torch.ones(3), None)
+    got = ops.linear(*common, residual, None, None, "relu", "")
+    assert_same(got, residual.relu())
+
+
+def test_packed_weights_follow_their_storage():
+    gc.collect()
+    before = _C.packed_count()
+    x, weight = codes(2, 8), torch.ones(4, 8, dtype=torch.int8)
+    first = raw_sums(x, weight)
+    assert _C.packed_count() == before + 1
+    assert_same(raw_sums(x, weight.mul_(2)), 2 * first)
+    assert_same(
+        raw_sums(x[:, :4], weight[1:, :4]), F.linear(x[:, :4].float(), weight[1:, :4].float())
+    )
+    del weight
+    assert _C.packed_count() == before
