@@ -24,12 +24,21 @@ else()
   target_compile_options(fxq_torch INTERFACE -fopenmp)
 endif()
 
+# An engine is built only if this torch has its header and exports its functions.
 include(CheckCXXSourceCompiles)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(CMAKE_REQUIRED_INCLUDES "${torch_root}/include")
-  set(CMAKE_REQUIRED_LIBRARIES ${torch_libraries})
+set(missing_headers "${PROJECT_SOURCE_DIR}/csrc/engines/missing_headers")
+target_include_directories(fxq_torch INTERFACE "${missing_headers}")
+set(CMAKE_REQUIRED_INCLUDES "${torch_root}/include" "${missing_headers}")
+set(CMAKE_REQUIRED_LIBRARIES ${torch_libraries})
+if(NOT APPLE)
   set(CMAKE_REQUIRED_LINK_OPTIONS "LINKER:--allow-shlib-undefined")
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   check_cxx_source_compiles(
     "#include <fbgemm/Fbgemm.h>
      int main() { return fbgemm::PackAMatrix<uint8_t>::packedBufferSize(); }" FXQ_HAS_FBGEMM)
 endif()
+check_cxx_source_compiles(
+  "#include <qnnpack_func.h>
+   auto* volatile linear = qnnpack::qnnpackLinearDynamic;
+   int main() { return pytorch_qnnp_initialize(); }" FXQ_HAS_QNNPACK)

@@ -16,12 +16,31 @@ std::unique_ptr<Conv> pack_on(const Weights& weights) {
   return weights.is_depthwise() ? pack_depthwise(weights) : pack_tiled(weights, kPack);
 }
 
+template <PackGemm kPack>
+std::unique_ptr<Gemm> exactly(const int8_t* weights, int64_t columns, int64_t depth) {
+  return pack_exactly(kPack, weights, columns, depth);
+}
+
+#if FXQ_HAS_QNNPACK
+std::unique_ptr<Gemm> qnnpack_or_native(const int8_t* weights, int64_t columns, int64_t depth) {
+  // With fewer than eight inputs, QNNPACK reads bytes before the start of a row.
+  return (depth < 8 ? exactly<pack_native_gemm> : pack_qnnpack_gemm)(weights, columns, depth);
+}
+#endif
+
 std::vector<Engine> detect() {
   std::vector<Engine> found;
 #if FXQ_HAS_FBGEMM
-  if (fbgemm_is_usable()) found.push_back({"fbgemm", pack_on<pack_fbgemm_gemm>});
+  if (fbgemm_is_usable()) found.push_back({"fbgemm", pack_on<exactly<pack_fbgemm_gemm>>});
 #endif
-  found.push_back({"native", pack_on<pack_native_gemm>});
+#if FXQ_HAS_QNNPACK
+  if (qnnpack_is_usable()) found.push_back({"qnnpack", pack_on<qnnpack_or_native>});
+#endif
+  found.push_back({"native", pack_on<exactly<pack_native_gemm>>});
+#if defined(__x86_64__)
+  // QNNPACK stops at SSE2 on x86, so it is never the default there.
+  if (std::string_view(found.front().name) == "qnnpack") std::swap(found.front(), found.back());
+#endif
   return found;
 }
 
@@ -47,6 +66,7 @@ void Sink::write(const int32_t* acc, int64_t acc_stride, int64_t first_pixel, in
   advance(tile.offset, first_output);
   advance(tile.multiplier, first_output);
   advance(tile.float_bias, first_output);
+  advance(tile.row_grids, first_pixel);
   advance(tile.residual.data, at);
   advance(tile.float_residual, at);
   advance(tile.bytes, at);

@@ -1,4 +1,4 @@
-// The one thing that the fbgemm and native engines do differently: multiply two matrices.
+// The one thing that the engines do differently: multiply two matrices.
 #pragma once
 
 #include <cstdint>
@@ -16,13 +16,17 @@ class Gemm {
                         int64_t acc_stride) const = 0;
 };
 
-// `weights` is [columns][depth], obeys the pair limit, and has a depth that kDepthStep divides.
+// `weights` is [columns][depth], with a depth that kDepthStep divides.
 using PackGemm = std::unique_ptr<Gemm> (*)(const int8_t* weights, int64_t columns, int64_t depth);
 
+// These two need weights that obey the pair limit.
 std::unique_ptr<Gemm> pack_native_gemm(const int8_t* weights, int64_t columns, int64_t depth);
+std::unique_ptr<Gemm> pack_fbgemm_gemm(const int8_t* weights, int64_t columns, int64_t depth);
+
+std::unique_ptr<Gemm> pack_qnnpack_gemm(const int8_t* weights, int64_t columns, int64_t depth);
 
 bool fbgemm_is_usable();
-std::unique_ptr<Gemm> pack_fbgemm_gemm(const int8_t* weights, int64_t columns, int64_t depth);
+bool qnnpack_is_usable();
 
 // As `pack`, but for any weights: those past the pair limit take two multiplies.
 std::unique_ptr<Gemm> pack_exactly(PackGemm pack, const int8_t* weights, int64_t columns,

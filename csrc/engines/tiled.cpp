@@ -81,7 +81,7 @@ class TiledConv final : public Conv {
     at::parallel_for(0, std::ssize(blocks_), 1, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         Block& block = blocks_[i];
-        block.gemm = pack_exactly(pack, matrix_of(weights, block).data(), block.outputs, depth_);
+        block.gemm = pack(matrix_of(weights, block).data(), block.outputs, depth_);
       }
     });
   }
@@ -114,7 +114,8 @@ class TiledConv final : public Conv {
   // Whether the image already is the matrix that gathering would build.
   bool reads_in_place(const kernels::Windows& windows) const {
     return inputs_ == depth_ && std::ranges::all_of(windows.axes, [](const kernels::Axis& axis) {
-             return axis.kernel == 1 && axis.stride == 1 && axis.input == axis.output;
+             return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 &&
+                    axis.input == axis.output;
            });
   }
 

@@ -114,9 +114,16 @@ struct Depthwise {
   int64_t acc_stride;  // at least kChannelBlock
 };
 
+// The grid of one dynamically quantized row.
+struct RowGrid {
+  float scale;
+  int32_t zero_point;
+};
+
 // Turns a tile of accumulators into output:
 //   v = float32(acc + offset) * multiplier [+ float_bias] [+ residual]
 // which is rounded onto `target` for bytes, or clamped to [float_min, float_max] for floats.
+// A row's own grid multiplies `offset` by its zero point, and `multiplier` by its scale.
 // `acc` and the per-column arrays must be readable for kPanelColumns past their last column.
 struct Epilogue {
   const int32_t* acc;
@@ -127,7 +134,8 @@ struct Epilogue {
 
   const int32_t* offset;
   const float* multiplier;
-  const float* float_bias;  // read for float output only
+  const float* float_bias;   // read for float output only
+  const RowGrid* row_grids;  // or null; only with float output
 
   Operand residual;             // `data` is null unless the residual is 8-bit
   const float* float_residual;  // or null; scaled by residual.multiplier
@@ -161,8 +169,9 @@ struct FloatKernels {
   // Widens mins[c] and maxs[c] by column c, and returns how many values it skipped.
   int64_t (*min_max_columns)(const void* x, int64_t rows, int64_t columns, int64_t stride,
                              float* mins, float* maxs);
-  // `counters` is [bins.count + 1][kCountersPerBin].
-  void (*histogram)(const void* x, int64_t n, Bins bins, uint32_t* counters);
+  // `counters` is [bins.count + 1][kCountersPerBin]. `range` is widened on the way, but is right
+  // only if no value fell outside the bins.
+  void (*histogram)(const void* x, int64_t n, Bins bins, uint32_t* counters, Range& range);
   // NaN becomes the zero point.
   void (*quantize)(const void* x, int64_t n, float inverse_scale, Target target, uint8_t* y);
 };
@@ -172,6 +181,11 @@ struct Kernels {
   FloatKernels of[kFloatTypes];
   void (*dequantize)(Operand x, int64_t n, float* y);
   void (*add)(Operand a, Operand b, int64_t n, Target target, uint8_t* y);
+  // Rounds float32((a - a.zero_point) * (b - b.zero_point)) * a.multiplier.
+  void (*multiply)(Operand a, Operand b, int64_t n, Target target, uint8_t* y);
+  void (*lookup)(const uint8_t* x, int64_t n, const uint8_t* table, uint8_t* y);
+  // Rounds the sum of pixel * weight, taken in order. The weights are positive, and sum to 1.
+  void (*blend)(Taps taps, const float* weights, uint8_t* y);
   void (*max_pool)(Taps taps, uint8_t* y);
   // Rounds float32(sum(x - zero_point)) * multiplier.
   void (*average_pool)(Taps taps, int32_t zero_point, float multiplier, Target target, uint8_t* y);

@@ -1,8 +1,10 @@
-// quantize, dequantize and add. Results keep the memory order of their input.
-#include <ATen/ExpandUtils.h>
+// Ops that treat every element alike. Results keep the memory order of their input.
 #include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
+
+#include <cstring>
 
 #include "kernels/dispatch.h"
 #include "ops/layout.h"
@@ -44,43 +46,89 @@ Tensor dequantize(const Tensor& input, const Tensor& grid) {
   return y;
 }
 
-Tensor add(const Tensor& a, const Tensor& a_grid, const Tensor& b, const Tensor& b_grid,
-           const Tensor& grid, std::string_view activation) {
-  constexpr Check check("add");
-  check.tensor("a", a, at::kByte);
-  check.tensor("b", b, at::kByte);
-  const Grid first = check.grid("a_grid", a_grid), second = check.grid("b_grid", b_grid);
-  const Grid to = check.grid("grid", grid);
-  const kernels::Target target = check.activation(activation).onto(to);
-  const float a_multiplier = check.multiplier(first.scale / to.scale);
-  const float b_multiplier = check.multiplier(second.scale / to.scale);
-
-  const Tensor x = dense(a.expand(at::infer_size_dimvector(a.sizes(), b.sizes())));
-  const Tensor other = laid_out_like(b, x), y = empty_in_order_of(x, at::kByte);
-  const uint8_t *left = x.const_data_ptr<uint8_t>(), *right = other.const_data_ptr<uint8_t>();
-  uint8_t* codes = y.mutable_data_ptr<uint8_t>();
+Tensor lookup(const Tensor& input, const Tensor& table) {
+  constexpr Check check("lookup");
+  check.tensor("x", input, at::kByte);
+  check.array("table", table, at::kByte, 256);
+  const Tensor x = dense(input), y = empty_in_order_of(x, at::kByte);
+  const uint8_t *from = x.const_data_ptr<uint8_t>(), *entries = table.const_data_ptr<uint8_t>();
+  uint8_t* to = y.mutable_data_ptr<uint8_t>();
   at::parallel_for(0, x.numel(), kGrain, [&](int64_t begin, int64_t end) {
-    kernels::active().add({left + begin, first.zero_point(), a_multiplier},
-                          {right + begin, second.zero_point(), b_multiplier}, end - begin, target,
-                          codes + begin);
+    kernels::active().lookup(from + begin, end - begin, entries, to + begin);
   });
   return y;
 }
 
+constexpr int64_t kPiece = 1024;
+
+// `count` codes that are `stride` apart, side by side.
+const uint8_t* adjacent(const char* data, int64_t stride, int64_t count, uint8_t* piece) {
+  if (stride == 1) return reinterpret_cast<const uint8_t*>(data);
+  if (stride == 0) return static_cast<uint8_t*>(std::memset(piece, *data, count));
+  for (int64_t i = 0; i < count; ++i) piece[i] = uint8_t(data[i * stride]);
+  return piece;
+}
+
+using BinaryKernel = decltype(kernels::Kernels::add);
+
+// A broadcast operand is read where it lies: a gate of [N, C, 1, 1] is one short run for each
+// pixel.
+Tensor binary(BinaryKernel kernel, const Tensor& a, kernels::Operand first, const Tensor& b,
+              kernels::Operand second, kernels::Target target) {
+  Tensor y;
+  auto iterator =
+      at::TensorIteratorConfig().add_output(y).add_const_input(a).add_const_input(b).build();
+  iterator.for_each([&](char** data, const int64_t* strides, int64_t size, int64_t runs) {
+    uint8_t pieces[2][kPiece];
+    kernels::Operand operands[2] = {first, second};
+    for (int64_t run = 0; run < runs; ++run) {
+      for (int64_t start = 0; start < size; start += kPiece) {
+        const int64_t count = std::min(kPiece, size - start);
+        const auto at = [&](int i) { return data[i] + run * strides[3 + i] + start * strides[i]; };
+        for (int i : {0, 1})
+          operands[i].data = adjacent(at(i + 1), strides[i + 1], count, pieces[i]);
+        kernel(operands[0], operands[1], count, target, reinterpret_cast<uint8_t*>(at(0)));
+      }
+    }
+  });
+  return iterator.output();
+}
+
+template <bool kMultiplies>
+Tensor arithmetic(const Tensor& a, const Tensor& a_grid, const Tensor& b, const Tensor& b_grid,
+                  const Tensor& grid, std::string_view activation) {
+  constexpr Check check(kMultiplies ? "mul" : "add");
+  check.tensor("a", a, at::kByte);
+  check.tensor("b", b, at::kByte);
+  const Grid first = check.grid("a_grid", a_grid), second = check.grid("b_grid", b_grid);
+  const Grid to = check.grid("grid", grid);
+  const float a_scale = kMultiplies ? first.scale * second.scale : first.scale;
+  const float b_multiplier = kMultiplies ? 1 : check.multiplier(second.scale / to.scale);
+  return binary(kMultiplies ? kernels::active().multiply : kernels::active().add, a,
+                {nullptr, first.zero_point(), check.multiplier(a_scale / to.scale)}, b,
+                {nullptr, second.zero_point(), b_multiplier},
+                check.activation(activation).onto(to));
+}
+
 }  // namespace
+
+#define FXQ_BINARY_SIGNATURE \
+  "(Tensor a, Tensor a_grid, Tensor b, Tensor b_grid, Tensor grid, str activation) -> Tensor"
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def("quantize(Tensor x, Tensor grid) -> Tensor");
   library.def("dequantize(Tensor x, Tensor grid) -> Tensor");
-  library.def(
-      "add(Tensor a, Tensor a_grid, Tensor b, Tensor b_grid, Tensor grid, str activation) "
-      "-> Tensor");
+  library.def("lookup(Tensor x, Tensor table) -> Tensor");
+  library.def("add" FXQ_BINARY_SIGNATURE);
+  library.def("mul" FXQ_BINARY_SIGNATURE);
 }
 
 TORCH_LIBRARY_IMPL(fxq, CPU, library) {
   library.impl("quantize", quantize);
   library.impl("dequantize", dequantize);
-  library.impl("add", add);
+  library.impl("lookup", lookup);
+  library.impl("add", arithmetic<false>);
+  library.impl("mul", arithmetic<true>);
 }
 
 }  // namespace fxq::ops

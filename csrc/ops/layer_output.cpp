@@ -57,12 +57,20 @@ LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, c
   }
 }
 
+// With a scale and a zero point of 1, the per-column terms are what each row's grid multiplies.
+LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments,
+                         std::vector<kernels::RowGrid> rows, std::span<const int32_t> weight_sums)
+    : LayerOutput(check, arguments, Grid{1, {1, 0, 255}}, weight_sums) {
+  rows_ = std::move(rows);
+}
+
 engines::Sink LayerOutput::sink_for(const Tensor& y, const Tensor& residual) const {
   kernels::Epilogue e{};
   e.stride = channels_;
   e.offset = offset_.data();
   e.multiplier = multiplier_.data();
   e.float_bias = float_bias_.data();
+  e.row_grids = rows_.empty() ? nullptr : rows_.data();
   e.residual = residual_terms_;
   if (residual.defined() && residual.scalar_type() == at::kByte) {
     e.residual.data = residual.const_data_ptr<uint8_t>();

@@ -9,6 +9,11 @@
 
 namespace fxq::ops {
 
+// How the schemas of conv and linear start.
+#define FXQ_LAYER_ARGUMENTS                                                                       \
+  "Tensor x, Tensor x_grid, Tensor weight, Tensor weight_scale, Tensor? bias, Tensor? residual, " \
+  "Tensor? residual_grid, Tensor? grid, str activation, str engine"
+
 struct OutputArguments {
   const Tensor& weight_scale;
   const OptionalTensor& bias;
@@ -22,6 +27,10 @@ class LayerOutput {
  public:
   LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
               std::span<const int32_t> weight_sums);
+
+  // For inputs with a grid for each row. The output is float.
+  LayerOutput(const Check& check, const OutputArguments& arguments,
+              std::vector<kernels::RowGrid> rows, std::span<const int32_t> weight_sums);
 
   at::ScalarType dtype() const { return grid_ ? at::kByte : at::kFloat; }
 
@@ -40,6 +49,7 @@ class LayerOutput {
   Activation activation_;
   std::vector<int32_t> offset_;
   std::vector<float> multiplier_, float_bias_;
+  std::vector<kernels::RowGrid> rows_;
   Tensor residual_;
   kernels::Operand residual_terms_{nullptr, 0, 1};
 };

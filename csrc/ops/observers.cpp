@@ -98,11 +98,14 @@ void observe_histogram(const Tensor& x, const Tensor& min, const Tensor& max, co
   kernels::Histogram batch = read_histogram(check, min, max, counts);
   lock.unlock();
 
-  // Bins for the range so far, not the batch's own, so that the merge rarely has to join any.
-  const kernels::Range range = range_of(x, type);
+  // Most batches fit the bins of the ones before, and then one pass over the data is enough.
+  std::optional<Counts> found;
+  if (batch.min <= batch.max) found = counts_of(x, type, bins_of(batch));
+  const bool fits = found && found->outside == 0;
+  const kernels::Range range = fits ? found->range : range_of(x, type);
   widen(batch.min, batch.max, range.min, range.max, std::nullopt);
-  const std::vector<int64_t> batch_counts = counts_of(x, type, bins_of(batch));
-  batch.counts = batch_counts;
+  if (!fits) found = counts_of(x, type, bins_of(batch));
+  batch.counts = found->in_bin;
 
   lock.lock();
   merge(check, min, max, counts, batch);

@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <mutex>
+#include <numeric>
 
 #include "engines/support.h"
 #include "kernels/dispatch.h"
@@ -98,6 +99,10 @@ void widen(const kernels::FloatKernels& kernel, const Sheet& sheet, ChannelRange
   }
 }
 
+kernels::Range joined(kernels::Range a, kernels::Range b) {
+  return {std::min(a.min, b.min), std::max(a.max, b.max), a.skipped + b.skipped};
+}
+
 }  // namespace
 
 ChannelRanges::ChannelRanges(int64_t channels)
@@ -110,10 +115,7 @@ kernels::Range range_of(const Tensor& x, kernels::FloatType type) {
     walk.over(begin, end, [&](const char* data, int64_t count) { kernel(data, count, range); });
     return range;
   };
-  const auto join = [](kernels::Range a, kernels::Range b) {
-    return kernels::Range{std::min(a.min, b.min), std::max(a.max, b.max), a.skipped + b.skipped};
-  };
-  return at::parallel_reduce(0, x.numel(), kGrain, kernels::Range{}, part, join);
+  return at::parallel_reduce(0, x.numel(), kGrain, kernels::Range{}, part, joined);
 }
 
 ChannelRanges channel_ranges_of(const Tensor& x, kernels::FloatType type, int64_t axis) {
@@ -147,25 +149,27 @@ ChannelRanges channel_ranges_of(const Tensor& x, kernels::FloatType type, int64_
   return total;
 }
 
-std::vector<int64_t> counts_of(const Tensor& x, kernels::FloatType type, kernels::Bins bins) {
+Counts counts_of(const Tensor& x, kernels::FloatType type, kernels::Bins bins) {
   constexpr int64_t kBeforeOverflow = int64_t{1} << 31, kCopies = kernels::kCountersPerBin;
   const auto kernel = kernels::active().of[type].histogram;
   const Walk walk(x);
-  std::vector<int64_t> total(bins.count);
+  Counts total{std::vector<int64_t>(bins.count), 0, {}};
   std::mutex mutex;
   at::parallel_for(0, x.numel(), kGrain, [&](int64_t begin, int64_t end) {
     thread_local Buffer<uint32_t> scratch;
     uint32_t* counters = scratch.reserve((bins.count + 1) * kCopies);
     for (int64_t first = begin; first < end; first += kBeforeOverflow) {
       std::fill_n(counters, (bins.count + 1) * kCopies, 0);
+      kernels::Range range;
       walk.over(first, std::min(end, first + kBeforeOverflow),
-                [&](const char* data, int64_t count) { kernel(data, count, bins, counters); });
+                [&](const char* data, int64_t n) { kernel(data, n, bins, counters, range); });
+      const auto count = [&](int64_t bin) {
+        return std::accumulate(counters + bin * kCopies, counters + (bin + 1) * kCopies, 0u);
+      };
       const std::lock_guard lock(mutex);
-      for (int64_t bin = 0; bin < bins.count; ++bin) {
-        uint32_t sum = 0;
-        for (int64_t copy = 0; copy < kCopies; ++copy) sum += counters[bin * kCopies + copy];
-        total[bin] += sum;
-      }
+      for (int64_t bin = 0; bin < bins.count; ++bin) total.in_bin[bin] += count(bin);
+      total.outside += count(bins.count);
+      total.range = joined(total.range, range);
     }
   });
   return total;

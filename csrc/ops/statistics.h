@@ -18,7 +18,12 @@ kernels::Range range_of(const Tensor& x, kernels::FloatType type);
 
 ChannelRanges channel_ranges_of(const Tensor& x, kernels::FloatType type, int64_t axis);
 
-// Values outside the bins are not counted.
-std::vector<int64_t> counts_of(const Tensor& x, kernels::FloatType type, kernels::Bins bins);
+struct Counts {
+  std::vector<int64_t> in_bin;
+  int64_t outside = 0;
+  kernels::Range range;  // right only if nothing was outside
+};
+
+Counts counts_of(const Tensor& x, kernels::FloatType type, kernels::Bins bins);
 
 }  // namespace fxq::ops

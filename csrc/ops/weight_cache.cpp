@@ -1,5 +1,7 @@
 #include "ops/weight_cache.h"
 
+#include <ATen/ops/arange.h>
+
 #include <mutex>
 #include <unordered_map>
 
@@ -9,7 +11,7 @@ namespace {
 // One way of reading a storage.
 struct Key {
   const void* data;
-  at::DimVector sizes, strides;
+  at::DimVector sizes, strides, taps;
   int64_t groups;
   const engines::Engine* engine;
 
@@ -89,7 +91,18 @@ std::vector<int32_t> checked_sums(const Check& check, const engines::Weights& we
   return sums;
 }
 
-std::shared_ptr<const Packed> pack(const Check& check, const Tensor& weight, const Key& key) {
+Tensor select_taps(Tensor weight, at::IntArrayRef taps) {
+  for (size_t axis = 0; axis < taps.size() / 3; ++axis) {
+    const int64_t first = taps[3 * axis], step = taps[3 * axis + 1], count = taps[3 * axis + 2];
+    const int64_t dim = int64_t(axis) + 2;
+    weight = count == 0 ? weight.narrow(dim, 0, 1).mul(0)
+                        : weight.index_select(dim, at::arange(count).mul(step).add(first));
+  }
+  return weight;
+}
+
+std::shared_ptr<const Packed> pack(const Check& check, const Tensor& whole, const Key& key) {
+  const Tensor weight = select_taps(whole, key.taps);
   const Tensor rows = weight.movedim(1, -1).contiguous();
   const int64_t outputs = weight.size(0), inputs = weight.size(1);
   const engines::Weights weights{rows.const_data_ptr<int8_t>(), outputs,
@@ -102,9 +115,13 @@ std::shared_ptr<const Packed> pack(const Check& check, const Tensor& weight, con
 }  // namespace
 
 std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight, int64_t groups,
-                                         std::string_view engine) {
-  const Key key{weight.const_data_ptr(), at::DimVector(weight.sizes()),
-                at::DimVector(weight.strides()), groups, engines::find(engine)};
+                                         std::string_view engine, at::IntArrayRef taps) {
+  const Key key{weight.const_data_ptr(),
+                at::DimVector(weight.sizes()),
+                at::DimVector(weight.strides()),
+                at::DimVector(taps),
+                groups,
+                engines::find(engine)};
   check.that(key.engine != nullptr, "there is no engine '", engine,
              "' on this machine. fxq.engines() lists the usable ones");
   const int64_t version = weight.is_inference() ? 0 : weight._version();

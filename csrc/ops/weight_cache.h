@@ -18,8 +18,10 @@ struct Packed {
 };
 
 // `weight` is int8 [outputs, inputs / groups, kernel...], and `groups` divides its outputs.
+// With `taps`, only those are packed: for each axis the first tap, the step to the next, which may
+// be negative, and their count. An axis with none gives a kernel of one zero.
 std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight, int64_t groups,
-                                         std::string_view engine);
+                                         std::string_view engine, at::IntArrayRef taps = {});
 
 // Drops what was packed from the storage at this address, which is only compared.
 void forget_packed(uintptr_t storage);

@@ -26,4 +26,20 @@ inline void add(Operand a, Operand b, int64_t n, Target target, uint8_t* y) {
   });
 }
 
+inline void multiply(Operand a, Operand b, int64_t n, Target target, uint8_t* y) {
+  const Rounder round(target);
+  for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
+    const I32 product = (load_bytes(a.data + i, lanes) - a.zero_point) *
+                        (load_bytes(b.data + i, lanes) - b.zero_point);
+    store_bytes(y + i, round(to_float(product) * a.multiplier), lanes);
+  });
+}
+
+inline void lookup(const uint8_t* x, int64_t n, const uint8_t* table, uint8_t* y) {
+  const ByteTable vectors(table);
+  int64_t i = 0;
+  for (; i + kVectorBytes <= n; i += kVectorBytes) store(y + i, vectors(load<U8>(x + i)));
+  for (; i < n; ++i) y[i] = table[x[i]];
+}
+
 }  // namespace fxq::kernels::FXQ_ISA

@@ -8,17 +8,19 @@ namespace fxq::kernels::FXQ_ISA {
 enum class Residual { kNone, kBytes, kFloats };
 
 // `e` is a copy, so that the compiler knows that stores to the output do not change it.
-template <Residual kResidual, bool kFloatOutput>
+template <Residual kResidual, bool kFloatOutput, bool kRowGrids = false>
 void finish_tile(const Epilogue e) {
   const Rounder round(e.target);
   const F32 low = splat(e.float_min), high = splat(e.float_max);
   for (int64_t row = 0; row < e.rows; ++row) {
     const int32_t* acc = e.acc + row * e.acc_stride;
+    const RowGrid own = kRowGrids ? e.row_grids[row] : RowGrid{1, 1};
     for_each_vector(e.columns, [&](int64_t c, int lanes) FXQ_INLINE {
       const int64_t at = row * e.stride + c;
       // Either term may have wrapped around; their sum has not.
-      const I32 sum = (I32)(load<U32>(acc + c) + load<U32>(e.offset + c));
-      F32 v = to_float(sum) * load<F32>(e.multiplier + c);
+      const I32 sum =
+          (I32)(load<U32>(acc + c) + load<U32>(e.offset + c) * uint32_t(own.zero_point));
+      F32 v = to_float(sum) * (load<F32>(e.multiplier + c) * own.scale);
       if constexpr (kFloatOutput) v += load<F32>(e.float_bias + c);
       if constexpr (kResidual == Residual::kBytes) v += load_operand(e.residual, at, lanes);
       if constexpr (kResidual == Residual::kFloats) {
@@ -37,6 +39,7 @@ void finish_tile(const Epilogue e) {
 
 template <Residual kResidual>
 void finish_tile(const Epilogue& e) {
+  if (e.row_grids) return finish_tile<kResidual, true, true>(e);
   e.floats ? finish_tile<kResidual, true>(e) : finish_tile<kResidual, false>(e);
 }
 

@@ -24,6 +24,13 @@ struct LaneRanges {
     high = max(other_high, high);
   }
 
+  void add_to(Range& range) const {
+    for (int i = 0; i < kLanes; ++i) {
+      range.min = low[i] < range.min ? low[i] : range.min;
+      range.max = high[i] > range.max ? high[i] : range.max;
+    }
+  }
+
   // Returns 1 in each of the first `lanes` lanes that it skipped.
   I32 widen_by_finite(F32 v, int lanes) {
     const I32 present = lane_numbers() < lanes, usable = is_finite(v) & present;
@@ -85,10 +92,7 @@ void min_max(const void* data, int64_t n, Range& range) {
     }
   }
   range.skipped += widen_carefully(x + kStreams * gap, n - kStreams * gap, ranges);
-  for (int i = 0; i < kLanes; ++i) {
-    range.min = ranges.low[i] < range.min ? ranges.low[i] : range.min;
-    range.max = ranges.high[i] > range.max ? ranges.high[i] : range.max;
-  }
+  ranges.add_to(range);
 }
 
 template <typename T>
@@ -116,23 +120,26 @@ int64_t min_max_columns(const void* data, int64_t rows, int64_t columns, int64_t
 // No instruction set here can scatter, so vectors compute a block of addresses, and a second loop
 // does nothing but increment them.
 template <typename T>
-void histogram(const void* data, int64_t n, Bins bins, uint32_t* counters) {
+void histogram(const void* data, int64_t n, Bins bins, uint32_t* counters, Range& range) {
   constexpr int64_t kBlock = 256;
   const U32 outside = (U32)splat(bins.count), lane = (U32)lane_numbers();
   alignas(64) uint32_t slots[kBlock];
+  LaneRanges ranges;
   for (int64_t start = 0; start < n; start += kBlock) {
     const T* x = static_cast<const T*>(data) + start;
     const int64_t size = lesser(kBlock, n - start);
     for_each_vector(size, [&](int64_t i, int lanes) FXQ_INLINE {
       __builtin_prefetch(x + i + 2 * kBlock);
-      const U32 bin =
-          (U32)truncate(load_floats(x + i, lanes) * bins.inverse_width) - uint32_t(bins.first);
+      const F32 v = load_floats(x + i, lanes);
+      lanes == kLanes ? ranges.widen(v, v) : void(ranges.widen_by_finite(v, lanes));
+      const U32 bin = (U32)truncate(v * bins.inverse_width) - uint32_t(bins.first);
       const U32 counter = kLanes == kCountersPerBin ? lane : lane + uint32_t(i % kCountersPerBin);
       store(slots + i, (bin < outside ? bin : outside) * kCountersPerBin + counter);
     });
     FXQ_UNROLL
     for (int64_t i = 0; i < size; ++i) ++counters[slots[i]];
   }
+  ranges.add_to(range);
 }
 
 }  // namespace fxq::kernels::FXQ_ISA

@@ -1,4 +1,4 @@
-// One pooling window, across channels.
+// One window of pooling or upsampling, across channels.
 #pragma once
 
 #include "kernels/simd/simd.h"
@@ -33,6 +33,17 @@ inline void average_pool(Taps taps, int32_t zero_point, float multiplier, Target
     I32 sum = splat(-zero_point * int32_t(taps.count));
     for (int64_t t = 0; t < taps.count; ++t) sum += load_bytes(taps.pixels[t] + c, lanes);
     store_bytes(y + c, round(to_float(sum) * multiplier), lanes);
+  });
+}
+
+inline void blend(Taps taps, const float* weights, uint8_t* y) {
+  const Rounder round({0, 0, 255});
+  for_each_vector(taps.channels, [&](int64_t c, int lanes) FXQ_INLINE {
+    F32 sum{};
+    for (int64_t t = 0; t < taps.count; ++t) {
+      sum += to_float(load_bytes(taps.pixels[t] + c, lanes)) * weights[t];
+    }
+    store_bytes(y + c, round(sum), lanes);
   });
 }
 

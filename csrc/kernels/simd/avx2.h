@@ -50,4 +50,31 @@ inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int
   acc[1] += (I32)_mm256_madd_epi16(high, load<__m256i>(weights + 16));
 }
 
+// A shuffle reads 16 entries, and gives zero for a negative index. Counting the index down by 16
+// therefore hits every row up to the byte's own, and with rows stored as differences from the one
+// before, their XOR is the entry. Each half of the table is searched that way.
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* table) {
+    for (int row = 0; row < 16; ++row) {
+      const __m128i before = row % 8 ? load<__m128i>(table + 16 * (row - 1)) : __m128i{};
+      rows_[row] = _mm256_broadcastsi128_si256(load<__m128i>(table + 16 * row) ^ before);
+    }
+  }
+
+  U8 operator()(U8 x) const {
+    U8 index = x & 0x7f;
+    __m256i low{}, high{};
+#pragma GCC unroll 8
+    for (int row = 0; row < 8; ++row, index -= 16) {
+      low ^= _mm256_shuffle_epi8(rows_[row], (__m256i)index);
+      high ^= _mm256_shuffle_epi8(rows_[row + 8], (__m256i)index);
+    }
+    return (U8)_mm256_blendv_epi8(low, high, (__m256i)x);
+  }
+
+ private:
+  __m256i rows_[16];
+};
+
 }  // namespace fxq::kernels::FXQ_ISA

@@ -57,4 +57,24 @@ inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int
   }
 }
 
+// One instruction reads 64 entries, and leaves the lanes whose index is past them.
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* table) {
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      quarters_[quarter] = load<uint8x16x4_t>(table + 64 * quarter);
+    }
+  }
+
+  U8 operator()(U8 x) const {
+    uint8x16_t y = vqtbl4q_u8(quarters_[0], x);
+    y = vqtbx4q_u8(y, quarters_[1], x - 64);
+    y = vqtbx4q_u8(y, quarters_[2], x - 128);
+    return vqtbx4q_u8(y, quarters_[3], x - 192);
+  }
+
+ private:
+  uint8x16x4_t quarters_[4];
+};
+
 }  // namespace fxq::kernels::FXQ_ISA

@@ -69,4 +69,18 @@ inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int
   }
 }
 
+// Maps each byte through a table of 256.
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* table) : table_(table) {}
+
+  U8 operator()(U8 x) const {
+    for (int i = 0; i < kVectorBytes; ++i) x[i] = table_[x[i]];
+    return x;
+  }
+
+ private:
+  const uint8_t* table_;
+};
+
 }  // namespace fxq::kernels::FXQ_ISA

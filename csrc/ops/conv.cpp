@@ -1,0 +1,169 @@
+// int8 conv, plain and transposed. Both take weights as [outputs, inputs / groups, kernel...].
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include <numeric>
+
+#include "engines/support.h"
+#include "ops/layer_output.h"
+#include "ops/layout.h"
+#include "ops/weight_cache.h"
+
+namespace fxq::ops {
+namespace {
+
+struct Operands {
+  int64_t rank;
+  bool batched;
+  Tensor image;  // batched, and channels-last
+  Grid grid;
+
+  engines::Call call(const kernels::Windows& windows) const {
+    return {windows, image.const_data_ptr<uint8_t>(), uint8_t(grid.zero_point()), {}};
+  }
+};
+
+// `padding` holds the amounts before and after each axis in turn.
+struct Geometry {
+  at::IntArrayRef stride, padding, dilation;
+  int64_t groups;
+};
+
+Operands checked(const Check& check, const Tensor& x, const Tensor& x_grid, const Tensor& weight,
+                 const Geometry& geometry, int64_t least_padding) {
+  check.tensor("x", x, at::kByte);
+  check.tensor("weight", weight, at::kChar);
+  const int64_t rank = weight.dim() - 2, groups = geometry.groups;
+  check.that(1 <= rank && rank <= 3, "weight must have 3 to 5 dimensions, not ", weight.dim());
+  check.sizes("weight's shape", weight.sizes(), rank + 2, 1);
+  check.that(groups >= 1 && weight.size(0) % groups == 0, "groups is ", groups,
+             ", which does not divide ", weight.size(0), " output channels");
+  const bool batched = x.dim() == rank + 2;
+  check.that((batched || x.dim() == rank + 1) && x.size(batched) == weight.size(1) * groups,
+             "x must have ", weight.size(1) * groups, " channels and ", rank,
+             " spatial dimensions, but has shape ", x.sizes());
+  check.sizes("the image's size", x.sizes().slice(x.dim() - rank), rank, 0);
+  check.sizes("stride", geometry.stride, rank, 1);
+  check.sizes("padding", geometry.padding, 2 * rank, least_padding);
+  check.sizes("dilation", geometry.dilation, rank, 1);
+  return {rank, batched, in_layout(batched ? x : x.unsqueeze(0), /*channels_last=*/true),
+          check.grid("x_grid", x_grid)};
+}
+
+Tensor output_for(const kernels::Windows& windows, int64_t rank, int64_t channels,
+                  at::ScalarType dtype) {
+  at::DimVector sizes{windows.batch, channels};
+  for (int64_t d = 3 - rank; d < 3; ++d) sizes.push_back(windows.axes[d].output);
+  return empty_image(sizes, dtype, /*channels_last=*/true);
+}
+
+Tensor conv(const Tensor& x, const Tensor& x_grid, const Tensor& weight, const Tensor& weight_scale,
+            const OptionalTensor& bias, const OptionalTensor& residual,
+            const OptionalTensor& residual_grid, const OptionalTensor& grid,
+            std::string_view activation, std::string_view engine, at::IntArrayRef stride,
+            at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups, bool channels_last) {
+  constexpr Check check("conv");
+  const Operands in = checked(check, x, x_grid, weight, {stride, padding, dilation, groups}, 0);
+  kernels::Windows windows{in.image.size(0), in.image.size(1), {}};
+  for (int64_t d = 0; d < in.rank; ++d) {
+    const int64_t size = in.image.size(2 + d), kernel = weight.size(2 + d);
+    const int64_t slack =
+        size + padding[2 * d] + padding[2 * d + 1] - (kernel - 1) * dilation[d] - 1;
+    check.that(slack >= 0, "a kernel of ", weight.sizes().slice(2), " does not fit an image of ",
+               in.image.sizes().slice(2), " with padding ", padding);
+    const int64_t outputs = slack / stride[d] + 1;
+    windows.axes[3 - in.rank + d] = {size, outputs, kernel, stride[d], dilation[d], padding[2 * d]};
+  }
+  const auto packed = packed_for(check, weight, groups, engine);
+  const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
+                           in.grid, packed->sums);
+  const Tensor image = output_for(windows, in.rank, weight.size(0), output.dtype());
+  const Tensor y = output.compute(*packed->conv, in.call(windows),
+                                  in.batched ? image : image.squeeze(0), in.batched);
+  return channels_last ? y : in_layout(y, /*channels_last=*/false);
+}
+
+// Input i and tap t of a transposed conv add to output i * stride - pad + t * dilation. The outputs
+// `phase`, `phase + stride`, ... all use the same few taps, and in reverse those are a plain conv.
+// Returns its axis, and appends the taps in the form that `packed_for` takes.
+kernels::Axis phase_of(const kernels::Axis& whole, int64_t phase, std::vector<int64_t>& taps) {
+  const int64_t common = std::gcd(whole.stride, whole.dilation), step = whole.stride / common;
+  const auto reach = [&](int64_t tap) { return phase + whole.pad - tap * whole.dilation; };
+  int64_t last = whole.kernel - 1;
+  while (last >= 0 && reach(last) % whole.stride != 0) --last;
+  const int64_t count = last < 0 ? 0 : last / step + 1;
+  taps.insert(taps.end(), {last, -step, count});
+  return {.input = whole.input,
+          .output = divide_up(whole.output - phase, whole.stride),
+          .kernel = std::max<int64_t>(count, 1),
+          .dilation = whole.dilation / common,
+          .pad = -reach(last) / whole.stride};
+}
+
+// Here `padding` is cut from the result, so output_padding is a smaller amount after.
+Tensor conv_transpose(const Tensor& x, const Tensor& x_grid, const Tensor& weight,
+                      const Tensor& weight_scale, const OptionalTensor& bias,
+                      const OptionalTensor& residual, const OptionalTensor& residual_grid,
+                      const OptionalTensor& grid, std::string_view activation,
+                      std::string_view engine, at::IntArrayRef stride, at::IntArrayRef padding,
+                      at::IntArrayRef dilation, int64_t groups, bool channels_last) {
+  constexpr Check check("conv_transpose");
+  check.that(!residual, "it takes no residual");
+  const Operands in =
+      checked(check, x, x_grid, weight, {stride, padding, dilation, groups}, -kMaxExtent);
+  kernels::Windows whole{in.image.size(0), in.image.size(1), {}};
+  int64_t phases = 1;
+  for (int64_t d = 0; d < in.rank; ++d) {
+    const int64_t size = in.image.size(2 + d), kernel = weight.size(2 + d);
+    const int64_t outputs = (size - 1) * stride[d] + (kernel - 1) * dilation[d] + 1 -
+                            padding[2 * d] - padding[2 * d + 1];
+    check.that(1 <= outputs && outputs <= kMaxExtent, "the output's size would be ", outputs);
+    whole.axes[3 - in.rank + d] = {size, outputs, kernel, stride[d], dilation[d], padding[2 * d]};
+    phases *= std::min(stride[d], outputs);
+    check.that(phases <= 1 << 16, "stride ", stride, " is too large");
+  }
+
+  const Tensor y = output_for(whole, in.rank, weight.size(0), grid ? at::kByte : at::kFloat);
+  for (int64_t number = 0; number < phases; ++number) {
+    kernels::Windows windows = whole;
+    std::vector<int64_t> taps;
+    Tensor place = y;
+    for (int64_t d = 0, rest = number; d < in.rank; ++d) {
+      kernels::Axis& axis = windows.axes[3 - in.rank + d];
+      const int64_t count = std::min(axis.stride, axis.output), phase = rest % count;
+      place = place.slice(2 + d, phase, std::nullopt, axis.stride);
+      axis = phase_of(axis, phase, taps);
+      rest /= count;
+    }
+    const auto packed = packed_for(check, weight, groups, engine, taps);
+    const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
+                             in.grid, packed->sums);
+    const Tensor part = output_for(windows, in.rank, weight.size(0), output.dtype());
+    place.copy_(output.compute(*packed->conv, in.call(windows), part, /*channel_dim=*/1));
+  }
+  const Tensor result = channels_last ? y : in_layout(y, /*channels_last=*/false);
+  return in.batched ? result : result.squeeze(0);
+}
+
+}  // namespace
+
+#define FXQ_CONV_SIGNATURE \
+  "(" FXQ_LAYER_ARGUMENTS  \
+  ", int[] stride, int[] padding, int[] dilation, int groups, bool channels_last) -> Tensor"
+
+TORCH_LIBRARY_FRAGMENT(fxq, library) {
+  library.def("conv" FXQ_CONV_SIGNATURE);
+  library.def("conv_transpose" FXQ_CONV_SIGNATURE);
+}
+
+TORCH_LIBRARY_IMPL(fxq, CPU, library) {
+  library.impl("conv", conv);
+  library.impl("conv_transpose", conv_transpose);
+}
+
+// A float residual may need gradients. Backward then raises, where the default drops them.
+TORCH_LIBRARY_IMPL(fxq, Autograd, library) {
+  library.impl("conv", torch::autograd::autogradNotImplementedFallback());
+}
+
+}  // namespace fxq::ops
