@@ -1,19 +1,40 @@
 """Graph mode int8 quantization for PyTorch.
 
-The names here are the public API. Submodules are private.
+The names here are the public API, with those of `fxq.testing`. Other submodules are private.
 """
 
 from importlib.metadata import version as _version
 
-from fxq.api import calibrate, convert_fx, fuse_fx, prepare_fx, quantize
+from fxq.api import (
+    calibrate,
+    convert_fx,
+    convert_to_reference_fx,
+    fuse_fx,
+    prepare_fx,
+    prepare_qat_fx,
+    quantize,
+)
 from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig, ObservationType
 from fxq.backends.native import get_native_backend_config, get_native_backend_config_dict
-from fxq.config.mapping import QConfigMapping, get_default_qconfig_mapping
-from fxq.config.qconfig import QConfig, default_qconfig, get_default_qconfig
+from fxq.compat.quantizer import Quantizer
+from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig
+from fxq.config.mapping import (
+    QConfigMapping,
+    get_default_qat_qconfig_mapping,
+    get_default_qconfig_mapping,
+)
+from fxq.config.qconfig import (
+    QConfig,
+    default_dynamic_qconfig,
+    default_qconfig,
+    get_default_qat_qconfig,
+    get_default_qconfig,
+)
 from fxq.errors import CalibrationError, CaptureError, ConfigError, FxqError, FxqWarning, InputError
 from fxq.inspection import qconfig_map, scope_map, summary
 from fxq.nn.facts import Scope
 from fxq.observers import (
+    FakeQuantize,
     HistogramObserver,
     MinMaxObserver,
     MovingAverageMinMaxObserver,
@@ -31,7 +52,9 @@ __all__ = [
     "CalibrationError",
     "CaptureError",
     "ConfigError",
+    "ConvertCustomConfig",
     "DTypeConfig",
+    "FakeQuantize",
     "FxqError",
     "FxqWarning",
     "HistogramObserver",
@@ -42,19 +65,26 @@ __all__ = [
     "ObservationType",
     "ObserverBase",
     "PerChannelMinMaxObserver",
+    "PrepareCustomConfig",
     "QConfig",
     "QConfigMapping",
+    "Quantizer",
     "Scope",
     "calibrate",
     "convert_fx",
+    "convert_to_reference_fx",
+    "default_dynamic_qconfig",
     "default_qconfig",
     "engines",
     "fuse_fx",
+    "get_default_qat_qconfig",
+    "get_default_qat_qconfig_mapping",
     "get_default_qconfig",
     "get_default_qconfig_mapping",
     "get_native_backend_config",
     "get_native_backend_config_dict",
     "prepare_fx",
+    "prepare_qat_fx",
     "qconfig_map",
     "quantize",
     "scope_map",

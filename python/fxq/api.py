@@ -9,26 +9,31 @@ import torch
 from torch import nn
 
 from fxq.backends.config import BackendConfig
-from fxq.backends.native import as_backend
-from fxq.calibration import Batches, Forward, first_call, run_batches
+from fxq.calibration import BATCH_FORMS, Batches, Forward, first_call, run_batches
 from fxq.capture.calls import example_call
+from fxq.capture.context import Context
 from fxq.capture.copying import check_model, deep_copy, working_copy
 from fxq.capture.model import capture
-from fxq.capture.normalise import normalise
-from fxq.config.mapping import QConfigMapping, as_mapping, get_default_qconfig_mapping
-from fxq.config.resolve import check_names, resolve_qconfigs
-from fxq.errors import ConfigError, FxqWarning, check_choice
+from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig, dict_form
+from fxq.config.mapping import QConfigMapping
+from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig
+from fxq.config.request import check_attributes, read_request
+from fxq.errors import CaptureError, ConfigError, FxqWarning, check_choice
 from fxq.inspection import summary
+from fxq.nn.deferred import Deferred, undeferred
 from fxq.nn.graph_module import GraphModule, graphs_in
 from fxq.nn.module_index import ModuleIndex
 from fxq.ops.native import engines
-from fxq.passes.calibrated import calibrated_graphs, remove_observers
-from fxq.passes.fold import fold_all_norms, fold_matches
-from fxq.passes.lower import Lowering, lower
-from fxq.passes.match import Matcher
-from fxq.passes.observe import insert_observers
-from fxq.passes.planner import Planner
+from fxq.passes import pipeline
+from fxq.passes.builders import Lowering
+from fxq.passes.custom_modules import convert_custom_modules
+from fxq.passes.fold import fold_all_norms
+from fxq.passes.lower import lower
+from fxq.passes.reference import lower_to_reference
 from fxq.passes.retire import retire_float_weights
+
+Config = Mapping[str, Any]  # any config's dict form
+_MODES = {"static": default_qconfig, "dynamic": default_dynamic_qconfig}
 
 
 @contextlib.contextmanager
@@ -38,31 +43,22 @@ def _ordinary_tensors() -> Iterator[None]:
         yield
 
 
-def _graphs(model: nn.Module) -> list[GraphModule]:
-    return [graph for _, graph in graphs_in(model)]
-
-
 def _check_prepared(verb: str, model: nn.Module) -> None:
     if not hasattr(model, "_fxq_survey"):
         raise ConfigError(f"{verb} takes the result of prepare_fx, not a {type(model).__name__}.")
-    if any(graph._fxq_plan.is_lowered for graph in _graphs(model)):
+    if any(graph._fxq_plan.is_lowered for _, graph in graphs_in(model)):
         raise ConfigError(
             f"{verb} takes the result of prepare_fx, but this one is already converted."
         )
 
 
-def _no_custom_config(name: str, value: object) -> None:
-    if value:
-        raise ConfigError(f"{name} has no options yet. Leave it out.")
-
-
 @_ordinary_tensors()
 def prepare_fx(
     model: nn.Module,
-    qconfig_mapping: QConfigMapping | Mapping[str, Any],
+    qconfig_mapping: QConfigMapping | Config,
     example_inputs: tuple[Any, ...] | None = None,
-    prepare_custom_config: None = None,
-    backend_config: BackendConfig | Mapping[str, Any] | None = None,
+    prepare_custom_config: PrepareCustomConfig | Config | None = None,
+    backend_config: BackendConfig | Config | None = None,
     *,
     example_kwargs: Mapping[str, Any] | None = None,
 ) -> nn.Module:
@@ -71,57 +67,88 @@ def prepare_fx(
     `example_inputs` and `example_kwargs` are the arguments of one real call, and are required. They
     show which values are floating-point tensors, and do not count as calibration data.
     """
-    mapping, backend = as_mapping(qconfig_mapping), as_backend(backend_config)
-    _no_custom_config("prepare_custom_config", prepare_custom_config)
     example = example_call(example_inputs, example_kwargs)
-    model = working_copy(model)
-    index = ModuleIndex(model)
-    check_names(mapping, index)
-    model, survey = capture(model, index, example)
-    resolve_qconfigs(model, mapping, index)
-    for graph in _graphs(model):
-        found = Matcher(graph.graph, normalise(graph), backend)
-        origins = fold_matches(graph, found.matches)
-        plan = Planner(graph, found.matches).make(found.reasons, origins)
-        insert_observers(graph, plan)
-    vars(model)["_fxq_survey"] = survey
-    return model
+    request = read_request(
+        working_copy(model), qconfig_mapping, prepare_custom_config, backend_config
+    )
+    return pipeline.prepare(request, example, training=False)
+
+
+@_ordinary_tensors()
+def prepare_qat_fx(
+    model: nn.Module,
+    qconfig_mapping: QConfigMapping | Config,
+    example_inputs: tuple[Any, ...] | None = None,
+    prepare_custom_config: PrepareCustomConfig | Config | None = None,
+    backend_config: BackendConfig | Config | None = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+) -> nn.Module:
+    """Returns a copy of `model` with fake quantizers, ready for quantization-aware training.
+
+    The copy is in the model's mode, and has parameters of its own: make the optimizer from it.
+    """
+    example, copy = (
+        example_call(example_inputs, example_kwargs),
+        working_copy(model, trainable=True),
+    )
+    request = read_request(copy, qconfig_mapping, prepare_custom_config, backend_config)
+    prepared = pipeline.prepare(request, example, training=True)
+    modes = {path: module.training for path, module in model.named_modules()}
+    for path, module in prepared.named_modules():
+        module.training = modes.setdefault(path, modes[path.rpartition(".")[0]])
+    return prepared
+
+
+def _converted(
+    prepared: nn.Module, custom: Any, lowering: Lowering, how: pipeline.Lower
+) -> nn.Module:
+    prepared = undeferred(prepared)
+    _check_prepared("convert_fx", prepared)
+    config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
+    check_attributes(prepared, config.preserved_attributes)
+    model = deep_copy(prepared).eval()
+    if isinstance(model, GraphModule):
+        model._fxq_preserved += config.preserved_attributes
+    pipeline.convert(model, lowering, how)
+    retire_float_weights(model, lowering)
+    convert_custom_modules(model, config)
+    return model.requires_grad_(False)
 
 
 @_ordinary_tensors()
 def convert_fx(
     prepared: nn.Module,
-    convert_custom_config: None = None,
+    convert_custom_config: ConvertCustomConfig | Config | None = None,
     *,
     debug: bool = False,
     engine: str | None = None,
 ) -> nn.Module:
-    """Returns the int8 form of a calibrated model, which can go on being calibrated.
+    """Returns the int8 form of a calibrated or trained model.
 
     With `debug`, the result runs each int8 op's definition in plain PyTorch, and gives the same
     bits. Without an `engine`, it uses the best one on whichever machine it runs.
     """
-    _check_prepared("convert_fx", prepared)
-    _no_custom_config("convert_custom_config", convert_custom_config)
-    if engine is not None:
+    if engine not in (None, "x86", "onednn"):  # torch.ao's names for its best x86 engines
         check_choice("engine on this machine", engine, engines())
-    model = deep_copy(prepared).eval()
-    lowering = Lowering(engine or "", debug)
-    calibrated = calibrated_graphs(_graphs(model))
-    for graph in _graphs(model):
-        grids = remove_observers(graph)
-        if graph in calibrated:
-            lower(graph, grids, lowering)
-    retire_float_weights(model, lowering)
-    return model.requires_grad_(False)
+    chosen = engine if engine in engines() else ""
+    return _converted(prepared, convert_custom_config, Lowering(chosen or "", debug), lower)
+
+
+@_ordinary_tensors()
+def convert_to_reference_fx(
+    prepared: nn.Module, convert_custom_config: ConvertCustomConfig | Config | None = None
+) -> nn.Module:
+    """Returns float ops with quantize and dequantize around them, for other backends to lower."""
+    return _converted(prepared, convert_custom_config, Lowering("", False), lower_to_reference)
 
 
 @_ordinary_tensors()
 def fuse_fx(model: nn.Module) -> nn.Module:
     """Returns a float copy of `model` in eval mode, with batch norms folded into their layers."""
     model = working_copy(model)
-    model, _ = capture(model, ModuleIndex(model), None)
-    for graph in _graphs(model):
+    model, _ = capture(model, Context(ModuleIndex(model)), None, {})
+    for _, graph in graphs_in(model):
         fold_all_norms(graph)
     return model
 
@@ -134,7 +161,8 @@ def calibrate(
     A batch is a tensor, a tuple or list of arguments, a mapping of keyword arguments, or an
     `(inputs, labels)` pair if `forward` takes one input. `forward(model, batch)` covers the rest.
     """
-    _check_prepared("calibrate", prepared)
+    if not isinstance(prepared, Deferred):
+        _check_prepared("calibrate", prepared)
     run_batches(prepared, Batches(batches), forward)
 
 
@@ -145,16 +173,25 @@ def quantize(
     *,
     forward: Forward | None = None,
 ) -> nn.Module:
-    """Prepares, calibrates and converts with the best defaults. The first batch is the example."""
-    check_choice("mode", mode, ["static"])
+    """Prepares, calibrates and converts with the best defaults. The first batch is the example.
+
+    `mode` is `"static"`, or `"dynamic"`, which quantizes linear layers and reads only that batch.
+    """
+    check_choice("mode", mode, _MODES)
     check_model(model)
     data = Batches(batches)
     example = first_call(model, data.first, forward)
-    mapping = get_default_qconfig_mapping()
-    prepared = prepare_fx(model, mapping, example.args, example_kwargs=example.kwargs)
-    run_batches(prepared, data, forward)
+    try:
+        prepared = prepare_fx(
+            model, {"": _MODES[mode]}, example.args, example_kwargs=example.kwargs
+        )
+    except CaptureError as error:
+        error.add_note(f"The example was the first batch. {BATCH_FORMS}")
+        raise
+    if mode == "static":
+        run_batches(prepared, data, forward)
     quantized = convert_fx(prepared)
-    if summary(quantized).int8_mac_fraction == 0:
+    if not summary(quantized)._has_int8():
         message = "Nothing in this model runs in int8. print(fxq.summary(model)) says why."
         warnings.warn(message, FxqWarning, stacklevel=2)
     return quantized

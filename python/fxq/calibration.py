@@ -12,6 +12,10 @@ from fxq.capture.calls import Call, batch_call, signature_of
 from fxq.errors import CalibrationError
 
 Forward = Callable[[Any, Any], Any]
+BATCH_FORMS = (
+    "A batch is a tensor, a tuple of arguments or a dict of keyword arguments. For others, pass "
+    "forward=lambda model, batch: ..."
+)
 
 
 class Batches:
@@ -73,9 +77,5 @@ def run_batches(model: nn.Module, batches: Batches, forward: Forward | None) -> 
             try:
                 forward(model, batch) if forward else batch_call(signature, batch).on(model)
             except Exception as error:
-                error.add_note(
-                    f"This was calibration batch {number}. A batch is a tensor, a tuple of "
-                    "arguments or a dict of keyword arguments. For others, pass "
-                    "forward=lambda model, batch: ..."
-                )
+                error.add_note(f"This was calibration batch {number}. {BATCH_FORMS}")
                 raise

@@ -9,6 +9,7 @@ from torch import nn
 from fxq.capture.model import Survey
 from fxq.config.qconfig import QConfig
 from fxq.errors import ConfigError
+from fxq.nn.deferred import undeferred
 from fxq.nn.facts import Facts, Scope, facts_of
 from fxq.nn.graph_module import GraphModule, graphs_in, installed_graph, join
 from fxq.passes.calibrated import observers_of, skipped_by
@@ -16,6 +17,7 @@ from fxq.passes.plan import LayerReport
 
 
 def _all_facts(model: nn.Module) -> Iterator[tuple[str, Facts]]:
+    model = undeferred(model)
     graphs = list(graphs_in(model)) if isinstance(model, nn.Module) else []
     if not graphs and not hasattr(model, "_fxq_survey"):
         raise ConfigError(
@@ -55,10 +57,13 @@ class Summary:
         total = sum(layer.macs for layer in self._layers)
         return sum(layer.macs for layer in self._layers if not layer.reason) / max(total, 1)
 
+    def _has_int8(self) -> bool:
+        return any(not layer.reason for layer in self._layers)
+
     def __repr__(self) -> str:
         rows = [("layer", "op", "runs in", "writes", "MACs", "")]
         for layer in self._layers:
-            mode = "float" if layer.reason else "int8"
+            mode = "float" if layer.reason else "int8 dynamic" if layer.is_dynamic else "int8"
             cells = (layer.path or "(model)", layer.pattern, mode, layer.output, f"{layer.macs:,}")
             rows.append((*cells, layer.reason or ""))
         widths = [max(len(row[i]) for row in rows) for i in range(5)]
@@ -95,11 +100,12 @@ def _untraced(survey: Survey) -> Iterator[str]:
 def _skipped(graph: GraphModule) -> Iterator[tuple[str, int]]:
     if graph._fxq_plan.is_lowered:
         return ((edge.description, edge.skipped) for edge in graph._fxq_plan.edges)
-    return ((edge.description, skipped_by(observer)) for edge, _, observer in observers_of(graph))
+    return ((edge.description, skipped_by(observer)) for edge, observer in observers_of(graph))
 
 
 def summary(model: nn.Module) -> Summary:
     """A table of a prepared or converted model's layers, with the reason for each one in float."""
+    model = undeferred(model)
     survey: Survey | None = getattr(model, "_fxq_survey", None)
     if survey is None:
         raise ConfigError("summary takes the result of prepare_fx, convert_fx or quantize.")

@@ -265,10 +265,17 @@ def test_python_can_still_use_a_container_that_has_a_graph():
         quantized.body[0].weight.zero_()
 
 
-def test_a_weight_that_folding_erased_stays_in_float():
+def test_a_weight_that_folding_erased_cannot_be_read():
     model = awkward(branch_on_value)
     model.before[1].weight.data[0] = 0
-    assert_same(checked(model).before[0].weight, model.before[0].weight)
+    with pytest.raises(fxq.InputError, match="erased some of its channels"):
+        checked(model).before[0].weight.sum()
+
+
+def test_weights_read_from_python_follow_a_loaded_state_dict():
+    source, target = (checked(awkward(branch_on_value)) for _ in "ab")
+    target.load_state_dict(source.state_dict())
+    assert_same(target.before[0].weight + 0, source.before[0].weight + 0)
 
 
 def test_only_modules_of_required_tensors_get_graphs():

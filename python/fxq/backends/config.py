@@ -16,7 +16,7 @@ Pattern = Spelling | tuple[Spelling, ...]
 # What may follow the first op of a pattern, in this order.
 _TAILS = {
     **dict.fromkeys(LAYER_KINDS, (Kind.NORM, Kind.ADD, Kind.ACTIVATION)),
-    Kind.ADD: (Kind.ACTIVATION,),
+    **dict.fromkeys((Kind.ADD, Kind.MUL), (Kind.ACTIVATION,)),
 }
 
 
@@ -45,6 +45,7 @@ class DTypeConfig:
     output_dtype: torch.dtype | None = None
     weight_dtype: torch.dtype | None = None
     bias_dtype: torch.dtype | None = None
+    is_dynamic: bool = False
     pair_limit: bool = True
 
     def __post_init__(self) -> None:
@@ -76,6 +77,8 @@ def op_types_of(pattern: Pattern) -> tuple[OpType, ...]:
         if op is None or op.kind is Kind.METADATA:
             raise ConfigError(f"Pattern {pattern!r}: fxq has no int8 form of {spelling!r}.")
         types.append(op)
+    if types and types[0].transposed and any(op.kind is Kind.ADD for op in types):
+        raise ConfigError(f"Pattern {pattern!r}: a transposed conv cannot take in an add.")
     allowed = iter(_TAILS.get(types[0].kind, ())) if types else iter(())
     if not types or types[0].kind is Kind.NORM or not all(op.kind in allowed for op in types[1:]):
         raise ConfigError(

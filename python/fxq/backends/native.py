@@ -14,28 +14,19 @@ from fxq.backends.config import (
     ObservationType,
     Pattern,
 )
+from fxq.compat.backends import translate_backend
+from fxq.compat.qconfigs import is_from_torch_ao
 from fxq.errors import check_type
-from fxq.ops.vocabulary import OP_TYPES, Kind, Spelling
+from fxq.ops.vocabulary import GRID_KEEPING_KINDS, LAYER_KINDS, OP_TYPES, Kind, Spelling
 
 _WEIGHTED = DTypeConfig(torch.uint8, torch.uint8, torch.int8, torch.float32)
+_DYNAMIC = DTypeConfig(torch.uint8, torch.float32, torch.int8, torch.float32, is_dynamic=True)
 _PLAIN = DTypeConfig(torch.uint8, torch.uint8)
 _OWN = ObservationType.OUTPUT_USE_DIFFERENT_OBSERVER_AS_INPUT
 _SHARED = ObservationType.OUTPUT_SHARE_OBSERVER_WITH_INPUT
 
 _ACTIVATIONS = (None, nn.ReLU, nn.ReLU6)
-_NORM_AFTER = {
-    nn.Linear: nn.BatchNorm1d,
-    nn.Conv1d: nn.BatchNorm1d,
-    nn.Conv2d: nn.BatchNorm2d,
-    nn.Conv3d: nn.BatchNorm3d,
-}
-_SINGLE_OPS = {
-    Kind.ACTIVATION: _SHARED,
-    Kind.MAX_POOL: _SHARED,
-    Kind.SHAPE: _SHARED,
-    # An average spans far less than its inputs do, so their scale would waste most of its bits.
-    Kind.AVG_POOL: _OWN,
-}
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)  # by spatial rank
 
 
 def _chains(*choices: tuple[Spelling | None, ...]) -> Iterator[Pattern]:
@@ -44,21 +35,27 @@ def _chains(*choices: tuple[Spelling | None, ...]) -> Iterator[Pattern]:
         yield ops if len(ops) > 1 else ops[0]
 
 
-def _entries() -> Iterator[tuple[Pattern, ObservationType, DTypeConfig]]:
-    for layer, norm in _NORM_AFTER.items():
-        for pattern in _chains((layer,), (None, norm), (None, torch.add), _ACTIVATIONS):
-            yield pattern, _OWN, _WEIGHTED
-    for pattern in _chains((torch.add,), _ACTIVATIONS):
-        yield pattern, _OWN, _PLAIN
+def _entries() -> Iterator[tuple[Pattern, ObservationType, list[DTypeConfig]]]:
     for op in OP_TYPES:
-        if op.kind in _SINGLE_OPS:
-            yield op.spellings[0], _SINGLE_OPS[op.kind], _PLAIN
+        first = (op.spellings[0],)
+        if op.kind in LAYER_KINDS:
+            norms = (None, _NORMS[op.rank])
+            alone = [_WEIGHTED, _DYNAMIC] if op.kind is Kind.LINEAR else [_WEIGHTED]
+            yield from ((p, _OWN, alone) for p in _chains(first, norms, _ACTIVATIONS))
+            if not op.transposed:
+                with_add = _chains(first, norms, (torch.add,), _ACTIVATIONS)
+                yield from ((p, _OWN, [_WEIGHTED]) for p in with_add)
+        elif op.kind in (Kind.ADD, Kind.MUL):
+            yield from ((p, _OWN, [_PLAIN]) for p in _chains(first, _ACTIVATIONS))
+        elif op.kind not in (Kind.NORM, Kind.METADATA):
+            # Averages get a scale of their own, since they span far less than their inputs do.
+            yield first[0], _SHARED if op.kind in GRID_KEEPING_KINDS else _OWN, [_PLAIN]
 
 
 def get_native_backend_config() -> BackendConfig:
     """A fresh copy of the default backend config."""
     return BackendConfig("native").set_backend_pattern_configs(
-        BackendPatternConfig(pattern).set_observation_type(observation).add_dtype_config(dtypes)
+        BackendPatternConfig(pattern).set_observation_type(observation).set_dtype_configs(dtypes)
         for pattern, observation, dtypes in _entries()
     )
 
@@ -67,9 +64,11 @@ def get_native_backend_config_dict() -> dict[str, Any]:
     return get_native_backend_config().to_dict()
 
 
-def as_backend(value: BackendConfig | Mapping[str, Any] | None) -> BackendConfig:
+def as_backend(value: Any) -> BackendConfig:
     if value is None:
         return get_native_backend_config()
+    if is_from_torch_ao(type(value)) and hasattr(value, "configs"):
+        return translate_backend(value)
     check_type(
         "backend_config", value, (BackendConfig, Mapping), "a BackendConfig or its dict form"
     )

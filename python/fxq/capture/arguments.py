@@ -64,7 +64,7 @@ def traced_arguments(tracer: "Tracer", signature: inspect.Signature, call: Call 
             }
             value = {k: tracer.admit(item, f"Argument '{k}'") for k, item in items.items()}
         else:
-            left_out = example is parameter.default
+            left_out = name not in (given or ()) and parameter.default is not _EMPTY
             if parameter.default is None and isinstance(example, Tensor):
                 # The graph goes on with the guard's result, which TorchScript knows is not None.
                 proxy = tracer.record("call_function", guards.expect_tensor, (proxy, label))

@@ -31,6 +31,9 @@ def is_stock_leaf(module: nn.Module) -> bool:
 @dataclass
 class Context:
     index: ModuleIndex
+    live_modes: bool = False  # the graphs must follow train() and eval()
+    standalone: set[nn.Module] = field(default_factory=set)  # each becomes a GraphModule
+    sealed: dict[nn.Module, str] = field(default_factory=dict)  # left alone, with all inside them
     refused: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
     stateful: set[nn.Module] = field(default_factory=set)  # changed by running the model
     macs: Counter[str] = field(default_factory=Counter)  # on the example, by innermost module
@@ -41,11 +44,18 @@ class Context:
             return "is a TorchScript module"
         if "forward" in vars(module) and not installed_graph(module):
             return "has had its forward replaced"
-        return self.refused.get(module)
+        return self.sealed.get(module) or self.refused.get(module)
 
     def obstacle(self, module: nn.Module) -> str | None:
         """What keeps a module from becoming part of its caller's graph."""
-        return self.why_untraceable(module) or ("has hooks" if has_hooks(module) else None)
+        own = (
+            "has hooks"
+            if has_hooks(module)
+            else "is standalone"
+            if module in self.standalone
+            else None
+        )
+        return self.why_untraceable(module) or own
 
     def log(self, outermost: nn.Module, stack: list[nn.Module]) -> AtenLog:
         """A log that places each op at the path of the innermost running module."""

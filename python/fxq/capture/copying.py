@@ -1,6 +1,10 @@
 """The private copy of the user's model that fxq works on."""
 
+import contextlib
 import copy
+import operator
+from types import CellType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +36,36 @@ def deep_copy(model: nn.Module) -> nn.Module:
         id(v): v.detach().clone() for v in attributes if isinstance(v, Tensor) and not v.is_leaf
     }
     try:
-        return copy.deepcopy(model, memo)
+        result = copy.deepcopy(model, memo)
     except Exception as error:
         raise CaptureError(
             f"fxq works on a copy of the model, but copy.deepcopy failed: {error}. Remove the "
             "attribute that cannot be copied, or give the model a __deepcopy__ method."
         ) from error
+    for module in result.modules():
+        for table in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+            closures = [
+                (key, f)
+                for key, f in table.items()
+                if isinstance(f, FunctionType) and f.__closure__
+            ]
+            table.update({key: _rebound(function, memo) for key, function in closures})
+    return result
+
+
+def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """deepcopy shares functions, so a hook's `self` would still be the user's model."""
+    cells = list(function.__closure__ or ())
+    for i, cell in enumerate(cells):
+        with contextlib.suppress(ValueError, KeyError):  # the cell is empty, or is not the model's
+            cells[i] = CellType(copies[id(cell.cell_contents)])
+    if all(map(operator.is_, cells, function.__closure__ or ())):
+        return function
+    parts = (function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    result = FunctionType(*parts, tuple(cells))
+    result.__kwdefaults__ = function.__kwdefaults__
+    vars(result).update(vars(function))
+    return result
 
 
 def _bake_weights(module: nn.Module) -> None:
@@ -66,10 +94,11 @@ def _close_fast_paths(module: nn.Module) -> None:
         module.use_nested_tensor = False
 
 
-def working_copy(model: nn.Module) -> nn.Module:
+def working_copy(model: nn.Module, trainable: bool = False) -> nn.Module:
     check_model(model)
     result = deep_copy(model).eval()
     for module in list(result.modules()):
-        _bake_weights(module)
+        if not trainable:
+            _bake_weights(module)
         _close_fast_paths(module)
     return result

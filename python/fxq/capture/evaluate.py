@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from fxq.capture.calls import Call
 from fxq.capture.proxy import Unknown
 from fxq.capture.refusal import Refusal
-from fxq.capture.watching import AtenLog
+from fxq.capture.watching import AtenLog, storage_of
 from fxq.nn.facts import Effect
 
-_GIVES_SIZE = {"shape", "size", "dim", "ndim", "numel", "item", len}
+_GIVES_SIZE = {"shape", "size", "dim", "ndim", "numel", "item", "device", "dtype", len}
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,10 @@ class Outcome:
 
 def evaluate(function: Callable[..., Any], call: Call) -> Outcome:
     leaves = call.leaves()
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_inference()]
-    versions = [tensor._version for tensor in tensors]
     with AtenLog() as log:
         value = call.on(function)
-    changed = [t for t, version in zip(tensors, versions, strict=True) if t._version != version]
+    written = {storage for aten in log.calls for storage in aten.writes}
+    changed = [leaf for leaf in leaves if isinstance(leaf, Tensor) and storage_of(leaf) in written]
     effect = Effect.PURE
     if changed:
         effect = (
@@ -42,20 +41,18 @@ def evaluate(function: Callable[..., Any], call: Call) -> Outcome:
 
 
 def guess(target: Any, call: Call) -> Outcome:
-    """The outcome when an input has no example: all that can be told is tensor or number."""
+    """The outcome when an input has no example: all that can be told is whether it is a tensor."""
     spelling = call.args[1] if target is getattr else target
     has_tensor = any(leaf is Unknown.TENSOR or isinstance(leaf, Tensor) for leaf in call.leaves())
     is_arithmetic = getattr(target, "__module__", "") in (operator.add.__module__, "math")
     is_size = spelling in _GIVES_SIZE or (is_arithmetic and not has_tensor)
-    return Outcome(Unknown.SIZE if is_size else Unknown.TENSOR)
+    return Outcome(Unknown.OTHER if is_size else Unknown.TENSOR)
 
 
 def is_identity_in_eval(function: Any, call: Call, value: Any) -> bool:
     """Whether a call is dropout or the like, switched off."""
     if isinstance(function, nn.Module):
-        return type(function) is nn.Identity or (
-            isinstance(function, nn.modules.dropout._DropoutNd) and not function.training
-        )
+        return isinstance(function, nn.Identity | nn.modules.dropout._DropoutNd)
     if not inspect.isfunction(function) or "training" not in function.__code__.co_varnames:
         return False
     arguments = call.on(inspect.signature(function).bind).arguments

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
 
 from fxq.capture.proxy import STATE_QUERIES, Unknown, ValueProxy
 from fxq.capture.watching import intercepted, patched
+from fxq.nn.guards import expect_type
 
 if TYPE_CHECKING:
     from fxq.capture.tracer import Tracer
@@ -56,6 +57,8 @@ def _traced_isinstance(value: Any, types: Any) -> bool:
     if isinstance(value, ValueProxy) and types is not fx.Proxy:
         if isinstance(value._example, Unknown):
             value.tracer.refuse("asks for the type of an input")
+        if value._label and isinstance(value._example, int | float):
+            value.tracer.guard(value.node, expect_type, type(value._example).__name__, value._label)
         value = value._example
     return isinstance(value, types)
 
@@ -90,5 +93,7 @@ def intercepting(tracer: "Tracer", root: nn.Module) -> Iterator[None]:
             for name, shadow in (("len", traced_len), ("isinstance", _traced_isinstance)):
                 if name not in vars(home) and not home.__name__.startswith(("fxq.", "torch.fx.")):
                     stack.enter_context(patched(home, name, shadow))
+        if tracer.context.live_modes:
+            stack.enter_context(tracer.mode.watching())
         stack.enter_context(_RecordEverything(tracer))
         yield

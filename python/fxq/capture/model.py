@@ -3,23 +3,23 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxq.capture.arguments import takes_only_required
 from fxq.capture.calls import Call, signature_of
 from fxq.capture.context import Context, is_stock_leaf
+from fxq.capture.modes import add_dropout_modules
 from fxq.capture.normalise import op_of
 from fxq.capture.state import undone
 from fxq.capture.units import Unit, capture_unit, mismatch_of
 from fxq.capture.watching import call_stack, intercepted
 from fxq.errors import CaptureError
-from fxq.nn.graph_module import GraphModule
-from fxq.nn.module_index import ModuleIndex
+from fxq.nn.graph_module import GraphModule, join, replace_module
 from fxq.ops.vocabulary import LAYER_KINDS, op_type_of
 
 # Tracing patches nn.Module for the whole process.
@@ -119,11 +119,19 @@ class _Descent:
 
     def _unit_for(self, module: nn.Module, call: Call) -> Unit | None:
         context = self.context
-        if module not in context.index or context.why_untraceable(module) or not _can_host(module):
+        if module in context.sealed:
+            return Unit(module, fx.Graph(), set(), {})  # covers all inside it, and is never kept
+        standalone = module in context.standalone
+        if (
+            module not in context.index
+            or context.why_untraceable(module)
+            or not (standalone or _can_host(module))
+        ):
             return None
         unit = self.units.get(module)
         self.checks[module] += 1
-        if not all(isinstance(value, Tensor) for value in (*call.args, *call.kwargs.values())):
+        values = (*call.args, *call.kwargs.values())
+        if not standalone and not all(isinstance(value, Tensor) for value in values):
             context.refused[module] = "is called with arguments that are not tensors"
         elif unit is None:
             unit = capture_unit(context, module, call)
@@ -154,31 +162,49 @@ def _install(context: Context, unit: Unit) -> None:
     view = unit.as_view(context)
     ops = (op_of(view, node) for node in unit.graph.nodes)
     if any(op and op.type.kind in LAYER_KINDS for op in ops):
-        view.tidy({})
+        add_dropout_modules(view)
         vars(unit.module)["forward"] = view
 
 
-def _as_model(context: Context, unit: Unit) -> GraphModule:
+def _as_model(context: Context, unit: Unit, preserved: Mapping[str, list[str]]) -> GraphModule:
+    path, scopes = context.index.scope_of(unit.module).module_path, context.index.scopes
     vars(unit.module).update(unit.constants)
-    model = GraphModule.replacing(unit.module, unit.graph, context.index.scopes)
-    model.tidy({})
+    model = GraphModule.replacing(
+        unit.module, unit.graph, lambda inner: scopes.get(join(path, inner))
+    )
+    for name in preserved.get(path, ()):
+        model.preserve(unit.module, name)
+    add_dropout_modules(model)
     return model
+
+
+def _check_standalone(context: Context, units: list[Unit]) -> None:
+    for module in context.standalone - {unit.module for unit in units}:
+        reason = context.why_untraceable(module) or "is not called by the example"
+        raise CaptureError(
+            f"{context.index.scope_of(module).module_path!r} cannot be a standalone module, because "
+            f"it {reason}. A standalone module must trace as one graph."
+        )
 
 
 def _report(context: Context, model: nn.Module) -> Survey:
     survey = Survey({path: macs for path, macs in context.macs.items() if macs})
     for module in model.modules():
         path, cls = context.index.scope_of(module)
-        if obstacle := context.obstacle(module):
+        if (obstacle := context.obstacle(module)) and module not in context.standalone:
             survey.untraced[path] = obstacle
         if path in survey.macs or isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
             survey.types[path] = cls.__name__
     return survey
 
 
-def capture(model: nn.Module, index: ModuleIndex, example: Call | None) -> tuple[nn.Module, Survey]:
-    """Turns a working copy into a model with graphs. Without an example, they go unchecked."""
-    context = Context(index)
+def capture(
+    model: nn.Module, context: Context, example: Call | None, preserved: Mapping[str, list[str]]
+) -> tuple[nn.Module, Survey]:
+    """Turns a working copy into a model with graphs. Without an example, they go unchecked.
+
+    `preserved` has, by module path, the attributes to keep if that module becomes a GraphModule.
+    """
     with _capturing():
         if example:
             _survey(context, model, example)
@@ -191,7 +217,12 @@ def capture(model: nn.Module, index: ModuleIndex, example: Call | None) -> tuple
             units = _Descent(context, root).run(model, example)
         else:
             units = _descend_blindly(context, list(root.opaque) if root else [model])
+        _check_standalone(context, units)
         survey = _report(context, model)
-        for unit in units:
-            _install(context, unit)
-        return (_as_model(context, root) if root else model), survey
+        # Inner units come later in the list, and must be in place before their parents take them.
+        for unit in reversed(units):
+            if unit.module in context.standalone:
+                replace_module(model, unit.module, _as_model(context, unit, preserved))
+            else:
+                _install(context, unit)
+        return (_as_model(context, root, preserved) if root else model), survey

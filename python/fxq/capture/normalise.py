@@ -1,7 +1,7 @@
 """One record for each node that fxq understands, however the user spelled it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,26 +11,66 @@ from fxq.capture.refusal import has_hooks
 from fxq.nn.facts import Effect, facts_of
 from fxq.nn.graph_module import fetch
 from fxq.nn.guards import expect_rank, expect_tensor
-from fxq.ops.vocabulary import BY_NAME, REQUIRED, Kind, OpType, op_type_of
+from fxq.ops.vocabulary import (
+    BY_NAME,
+    ELEMENTWISE_KINDS,
+    LAYER_KINDS,
+    REQUIRED,
+    Kind,
+    OpType,
+    op_type_of,
+)
+from fxq.ops.weights import swap_channels
 
-_PER_AXIS = ("kernel_size", "stride", "padding", "dilation", "output_size")
+_PER_AXIS = ("kernel_size", "stride", "padding", "output_padding", "dilation", "output_size")
 # Options with only one value that the int8 ops can honour.
-_ONLY = {"alpha": 1, "return_indices": False, "training": False}
+_ONLY = {"alpha": 1, "return_indices": False, "training": False, "antialias": False}
+_SYNONYMS = {
+    "axis": "dim",
+    "pad": "padding",
+    "keepdims": "keepdim",
+    "min_val": "min",
+    "max_val": "max",
+}
+_UPSAMPLING = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear")
 
 
 @dataclass(frozen=True)
 class Op:
     type: OpType
     inputs: tuple[fx.Node, ...]  # the tensors that it computes on
-    state: Mapping[str, str | None]  # where its weights are, from the graph's module
-    options: Mapping[str, Any]  # constants, with one entry for each axis where that applies
+    state: Mapping[str, str | None] = field(default_factory=dict)  # paths from the graph's module
+    options: Mapping[str, Any] = field(default_factory=dict)  # with one entry for each axis
+    # In place of `state`, if the graph computes a layer's weight or bias, or takes it as an input.
+    live_state: Mapping[str, fx.Node | None] = field(default_factory=dict)
 
     def tensor(self, owner: nn.Module, name: str) -> Tensor | None:
         path = self.state[name]
         return None if path is None else fetch(owner, path).detach()
 
+    def weight_shape(self, owner: nn.Module) -> tuple[int, ...]:
+        """As it is stored."""
+        node = self.live_state.get("weight")
+        tensor = facts_of(node).tensor if node else self.tensor(owner, "weight")
+        return () if tensor is None else tuple(tensor.shape)
+
+    def swapped(self, weight: Tensor) -> Tensor:
+        """From the stored weight to one with the outputs first, or back."""
+        return swap_channels(weight, self.options["groups"]) if self.type.transposed else weight
+
     def weight(self, owner: nn.Module) -> Tensor:
-        return fetch(owner, str(self.state["weight"])).detach()
+        return self.swapped(fetch(owner, str(self.state["weight"])).detach())
+
+    @property
+    def can_fold_a_norm(self) -> bool:
+        is_fixed = not self.live_state and not nodes_in(tuple(self.options.values()))
+        return self.type.kind in LAYER_KINDS and is_fixed
+
+
+def nodes_in(value: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(value, found.append)
+    return found
 
 
 class _NotUnderstood(Exception):
@@ -43,23 +83,34 @@ def _require(condition: object) -> None:
 
 
 def _bind(defaults: Mapping[str, Any], node: fx.Node) -> dict[str, Any]:
-    _require(len(node.args) <= len(defaults) and node.kwargs.keys() <= defaults.keys())
-    values = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+    keywords = {_SYNONYMS.get(name, name): value for name, value in node.kwargs.items()}
+    _require(len(node.args) <= len(defaults) and keywords.keys() <= defaults.keys())
+    values = {**defaults, **dict(zip(defaults, node.args, strict=False)), **keywords}
     _require(all(value is not REQUIRED for value in values.values()))
     return values
 
 
-def _state_path(value: Any) -> str | None:
-    _require(value is None or (isinstance(value, fx.Node) and value.op == "get_attr"))
-    return None if value is None else str(value.target)
+def _operands(op: OpType, values: list[Any]) -> tuple[fx.Node, ...]:
+    values = values[0] if op.kind is Kind.CAT and isinstance(values[0], list | tuple) else values
+    if op.kind in ELEMENTWISE_KINDS:
+        values = [value for value in values if not isinstance(value, int | float)]
+    _require(values and all(isinstance(value, fx.Node) for value in values))
+    return tuple(values)
 
 
 def _from_function(op: OpType, node: fx.Node) -> Op:
     values = _bind({**dict.fromkeys(op.inputs, REQUIRED), **op.state, **op.options}, node)
-    state = {name: _state_path(values[name]) for name in op.state}
+    _require(op.kind is not Kind.CAT or not isinstance(values["tensors"], fx.Node))
+    inputs = _operands(op, [values[name] for name in op.inputs])
     options = {name: values[name] for name in op.options}
-    fx.map_arg(tuple(options.values()), lambda _: _require(False))
-    return Op(op, tuple(values[name] for name in op.inputs), state, options)
+    _require(not nodes_in([value for name, value in options.items() if name not in op.live]))
+    tensors = {name: values[name] for name in op.state}
+    if all(value is None or value.op == "get_attr" for value in tensors.values()):
+        return Op(
+            op, inputs, {name: value and value.target for name, value in tensors.items()}, options
+        )
+    _require(op.kind in LAYER_KINDS and options.get("padding") != "same")
+    return Op(op, inputs, {}, options, tensors)
 
 
 def _from_module(op: OpType, node: fx.Node, module: nn.Module) -> Op:
@@ -67,7 +118,7 @@ def _from_module(op: OpType, node: fx.Node, module: nn.Module) -> Op:
     present = [name for name in op.state if getattr(module, name) is not None]
     state = {name: f"{node.target}.{name}" if name in present else None for name in op.state}
     options = {name: getattr(module, name, default) for name, default in op.options.items()}
-    return Op(op, tuple(values.values()), state, options)
+    return Op(op, _operands(op, list(values.values())), state, options)
 
 
 def _per_axis(value: Any, rank: int) -> list[int]:
@@ -87,38 +138,56 @@ def _conv_padding(padding: Any, kernel: tuple[int, ...], dilation: list[int]) ->
 
 
 def _canonical(op: Op, owner: nn.Module) -> Op:
-    options = dict(op.options)
-    _require(all(isinstance(value, fx.Node) for value in op.inputs))
-    _require(all(op.state[name] for name, default in op.type.state.items() if default is REQUIRED))
+    options, kind = dict(op.options), op.type.kind
+    _require(all(path or op.type.state[name] is not REQUIRED for name, path in op.state.items()))
     _require(all(options.get(name, only) == only for name, only in _ONLY.items()))
+    _require(kind is not Kind.UPSAMPLE or options["mode"] in _UPSAMPLING)
+    _require(kind is not Kind.PAD or not options["value"])
+    _require(op.type.name != "mean" or options["dim"] not in (None, (), []))
     if "kernel_size" in options and not options["stride"]:
         options["stride"] = options["kernel_size"]
-    for name in _PER_AXIS:
-        if name in options and (name, op.type.kind) != ("padding", Kind.CONV):
+    for name in _PER_AXIS if op.type.rank else ():
+        is_special = (name, kind) == ("padding", Kind.CONV) or nodes_in(options.get(name))
+        if name in options and not is_special:
             options[name] = _per_axis(options[name], op.type.rank)
-    if op.type.kind in (Kind.CONV, Kind.LINEAR):
-        weight, bias = op.weight(owner), op.tensor(owner, "bias")
-        _require(
-            weight.dim() == op.type.rank + 2 and weight.numel() and weight.layout == torch.strided
-        )
-        _require(weight.is_floating_point() and (bias is None or bias.shape == weight.shape[:1]))
-    if op.type.kind is Kind.CONV:
-        options["padding"] = _conv_padding(
-            options["padding"], weight.shape[2:], options["dilation"]
-        )
-    return Op(op.type, op.inputs, op.state, options)
+    if kind in LAYER_KINDS:
+        shape = op.weight_shape(owner)
+        _require(len(shape) == op.type.rank + 2 and all(shape))
+        if op.state:
+            weight, bias = op.weight(owner), op.tensor(owner, "bias")
+            _require(weight.is_floating_point() and weight.layout == torch.strided)
+            _require(bias is None or bias.shape == weight.shape[:1])
+    if kind is Kind.CONV:
+        options["padding"] = _conv_padding(options["padding"], shape[2:], options["dilation"])
+    return replace(op, options=options)
 
 
 def _first_input_only(op: OpType, node: fx.Node) -> Op:
     """The other arguments of these ops are sizes, and the node is kept as it is spelled."""
     rest = (*node.args[1:], *node.kwargs.values())
-    _require(node.args and isinstance(node.args[0], fx.Node))
     _require(not any(isinstance(value, torch.dtype) for value in rest))
-    return Op(op, (node.args[0],), {}, {})  # type: ignore[arg-type]
+    return Op(op, _operands(op, list(node.args[:1])))
+
+
+def _pointwise(op: OpType, node: fx.Node, module: nn.Module | None) -> Op:
+    """Its table is made by running the node itself, so its constants need no reading."""
+    _require("out" not in node.kwargs)
+    inputs = tuple(node.all_input_nodes)
+    if op.name in ("hardtanh", "clamp", "clip") and len(inputs) == 1:
+        if isinstance(module, nn.Hardtanh):
+            bounds = module.min_val, module.max_val
+        else:
+            low, high = (-1, 1) if op.name == "hardtanh" else (None, None)
+            values = _bind({"input": REQUIRED, "min": low, "max": high, "inplace": False}, node)
+            bounds = values["min"], values["max"]
+        op = BY_NAME[{(0, None): "relu", (0, 6): "relu6"}.get(bounds, op.name)]
+    return Op(op, inputs)
 
 
 def _read(owner: nn.Module, node: fx.Node) -> Op:
     _require(node.op.startswith("call_") and facts_of(node).effect is not Effect.UNKNOWN)
+    if facts_of(node).only_in_training:
+        return _first_input_only(BY_NAME["dropout"], node)
     module = fetch(owner, str(node.target)) if node.op == "call_module" else None
     _require(module is None or not (has_hooks(module) or "forward" in vars(module)))
     reads_sizes = node.target is getattr and node.args[1] in ("shape", "ndim", "device")
@@ -127,11 +196,16 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
     op = op_type_of(node.target if module is None else type(module))
     if op is None:
         raise _NotUnderstood
-    if op.kind in (Kind.SHAPE, Kind.METADATA):
+    if op.kind in (Kind.SHAPE, Kind.METADATA, Kind.DROPOUT):
         return _first_input_only(op, node)
-    return _canonical(
-        _from_function(op, node) if module is None else _from_module(op, node, module), owner
-    )
+    if op.kind is Kind.POINTWISE:
+        return _pointwise(op, node, module)
+    read = _from_function(op, node) if module is None else _from_module(op, node, module)
+    return _canonical(read, owner)
+
+
+def is_dropout(op: Op | None) -> bool:
+    return op is not None and op.type.kind is Kind.DROPOUT
 
 
 def op_of(owner: nn.Module, node: fx.Node) -> Op | None:

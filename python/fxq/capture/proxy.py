@@ -25,7 +25,7 @@ class Unknown(enum.Enum):
     """The value of a proxy when there is no example."""
 
     TENSOR = enum.auto()
-    SIZE = enum.auto()
+    OTHER = enum.auto()  # a size, a dtype or a device
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +86,10 @@ class ValueProxy(fx.Proxy):
 
     def __getattr__(self, name: str) -> Any:
         example = self._example
-        if isinstance(example, Unknown):
-            known = getattr(Tensor, name) if not name.startswith("__") else getattr(example, name)
+        if isinstance(example, Unknown) and not name.startswith("_"):
+            if example is Unknown.OTHER or not hasattr(Tensor, name):
+                self.tracer.refuse(f"reads '{name}' of a value that only an example could show")
+            known = getattr(Tensor, name)
         else:
             known = getattr(example, name)
             if isinstance(example, Tensor):

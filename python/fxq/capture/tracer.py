@@ -22,8 +22,9 @@ from fxq.capture.calls import Call, signature_of
 from fxq.capture.context import Context, graph_forward, is_stock_leaf
 from fxq.capture.evaluate import Outcome, evaluate, guess, is_identity_in_eval
 from fxq.capture.interception import intercepting
+from fxq.capture.modes import DROPOUTS, LiveMode
 from fxq.capture.proxy import Source, Unknown, ValueProxy
-from fxq.capture.refusal import Refusal
+from fxq.capture.refusal import Refusal, has_hooks
 from fxq.capture.retrace import Retracer
 from fxq.capture.state import PythonRandomness, undone
 from fxq.nn import guards
@@ -44,6 +45,7 @@ _VALUES = (
     dict,
     Unknown,
 )
+_SPLITS = (torch.chunk, torch.split, "chunk", "split")
 _LIBRARIES = ("torch", "_operator", "math", "builtins", "fxq")
 
 
@@ -58,6 +60,7 @@ class Tracer(fx.Tracer):
         self._attributes: dict[int, ValueProxy] = {}
         self._guards: list[tuple[fx.Node, Callable[..., Any], tuple[Any, ...]]] = []
         self._moved: list[tuple[ValueProxy, fx.Node]] = []
+        self.mode = LiveMode(self)
         self._refusal: Refusal | None = None
         self._paused, self._thread = False, threading.get_ident()
 
@@ -147,7 +150,25 @@ class Tracer(fx.Tracer):
             except (Refusal, Exception) as error:
                 self.context.refused[m] = (self._refusal or Refusal.of(error)).reason
                 roll_back()
-        return super().call_module(m, forward, args, kwargs)
+        result = super().call_module(m, forward, args, kwargs)
+        if self.context.refused.get(m, "").startswith(LiveMode.REASON) and self._is_idle_in_eval(
+            m, args, kwargs
+        ):
+            facts_of(result.node).only_in_training, facts_of(result.node).effect = True, Effect.PURE
+        return result
+
+    def _is_idle_in_eval(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        """Whether tracing it in eval mode gives back its input, as stochastic depth does."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], ValueProxy) or has_hooks(module):
+            return False
+        roll_back, node = self._checkpoint(), args[0].node
+        try:
+            with self.mode.as_eval(), self._checked():
+                return module.forward(*args) is args[0] and args[0].node is node
+        except (Refusal, Exception):
+            return False
+        finally:
+            roll_back()
 
     def _checkpoint(self) -> Callable[[], None]:
         last, opaque = next(iter(reversed(self.graph.nodes)), None), set(self.opaque)
@@ -188,6 +209,12 @@ class Tracer(fx.Tracer):
             return a.node if isinstance(a, ValueProxy) else a
         if isinstance(a, Tensor):
             return self._attribute(a).node
+        is_plain = type(a) in (tuple, list, dict, OrderedDict) or hasattr(a, "_fields")
+        is_container = isinstance(a, tuple | list | dict) or dataclasses.is_dataclass(a)
+        if self.call is None and is_container and not (is_plain or isinstance(a, torch.Size)):
+            self.refuse(f"builds a {type(a).__name__}, which only an example could check")
+        if a is self.mode:
+            self.mode.refuse()
         if isinstance(a, nn.Module):
             self.refuse("passes a module as an argument")
         if isinstance(a, dict) and type(a) is not dict and not dataclasses.is_dataclass(a):
@@ -202,7 +229,11 @@ class Tracer(fx.Tracer):
         facts, value = facts_of(node), outcome.value
         facts.effect, facts.macs = outcome.effect, outcome.macs
         with self._pause():
-            if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+            if node.target in _SPLITS and isinstance(value, tuple) and value:
+                facts.tensor = TensorFacts.of(value[0])
+            elif (
+                isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+            ):
                 facts.tensor = TensorFacts.of(value)
         return ValueProxy(node, self, value)
 
@@ -226,7 +257,9 @@ class Tracer(fx.Tracer):
             return value
         if not isinstance(value, _VALUES):
             self.refuse(f"takes a {type(value).__name__}, which a graph cannot follow")
-        if isinstance(value, Tensor) or value is Unknown.TENSOR:
+        if isinstance(value, Unknown | int | float):
+            self.guard(node, guards.expect_given, label)
+        elif isinstance(value, Tensor):
             if node.target is not guards.expect_tensor:
                 self.guard(node, guards.expect_tensor, label)
             tensor = facts_of(node).tensor
@@ -267,32 +300,42 @@ class Tracer(fx.Tracer):
     def record(self, kind: str, target: Any, args: Any, kwargs: Any = None) -> ValueProxy:
         """Adds a node, and runs it on the example."""
         kwargs, function = kwargs or {}, self._function(kind, target)
+        follows_mode = target in DROPOUTS and any(a is self.mode for a in (*args, *kwargs.values()))
+        if follows_mode:
+            args, kwargs = self.mode.eval_arguments(target, Call(args, kwargs))
         inputs: list[ValueProxy] = []
         call = Call(*_examples((args, kwargs), inputs))
+        if any(leaf is self.mode for leaf in call.leaves()):
+            self.mode.refuse()
         opaque = self._is_opaque(function, kind)
         outcome = self._run(target, function, call, opaque)
-        if not (opaque and kind == "call_module") and is_identity_in_eval(
-            function, call, outcome.value
-        ):
+        is_module = kind == "call_module"
+        stays = follows_mode or (is_module and (opaque or self.mode.keeps(function)))
+        if not stays and is_identity_in_eval(function, call, outcome.value):
             return args[0] if args else next(iter(kwargs.values()))
         node = self.create_node(kind, target, *self.create_arg((args, kwargs)))
         proxy = self._proxy(node, outcome)
-        if kind == "call_module":
-            facts_of(node).called = self.context.index.scope_of(function)
+        facts_of(node).only_in_training = follows_mode
+        facts_of(node).called = self.context.index.scope_of(function) if is_module else None
+        self._follow(proxy, inputs, args, function if opaque else None)
+        return proxy
+
+    def _follow(self, proxy: ValueProxy, inputs: list[ValueProxy], args: Any, opaque: Any) -> None:
+        """Carries what is known about a call's inputs over to its result."""
+        node, target = proxy.node, proxy.node.target
         proxy._sources = frozenset().union(*(p._sources for p in inputs))
         squeezes = str(getattr(target, "__name__", target)).startswith("squeeze")
         proxy._rank_varies = squeezes or any(p._rank_varies for p in inputs)
-        if opaque:
+        if opaque is not None:
             proxy._label = f"The result of '{getattr(target, '__name__', target)}'"
-            self.opaque.update([function] if kind == "call_module" else [])
+            self.opaque.update([opaque] if isinstance(opaque, nn.Module) else [])
         elif target in (operator.getitem, getattr, "get", "pop") and inputs and inputs[0]._label:
             if not isinstance(inputs[0]._example, Tensor | Unknown):
                 proxy._label = f"{inputs[0]._label}, item {args[1:2] and args[1]!r},"
-        elif outcome.effect is Effect.IN_PLACE and isinstance(args[0], ValueProxy):
+        elif facts_of(node).effect is Effect.IN_PLACE and isinstance(args[0], ValueProxy):
             # Later uses of the tensor read this node, as if the model had written `x = x.relu_()`.
             self._moved.append((args[0], args[0].node))
             args[0].node = node
-        return proxy
 
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any

@@ -6,11 +6,14 @@ from torch import Tensor, fx, nn
 
 from fxq.capture.calls import Call
 from fxq.capture.context import Context
+from fxq.capture.modes import in_training
 from fxq.capture.refusal import Refusal
 from fxq.capture.state import undone
 from fxq.capture.tracer import Tracer
 from fxq.capture.verify import Mismatch, find_mismatch
-from fxq.nn.graph_module import GraphModule
+from fxq.nn.graph_module import GraphModule, used_paths
+
+_RESERVED = ("graph", "code", "meta")
 
 
 @dataclass
@@ -40,12 +43,22 @@ def _trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
             context.mark_stateful(other)
 
 
-def mismatch_of(context: Context, unit: Unit, call: Call) -> Mismatch | None:
+def _compiled(context: Context, unit: Unit) -> GraphModule:
+    taken = [path for path in used_paths(unit.graph) if path.partition(".")[0] in _RESERVED]
+    if taken:
+        raise Refusal(f"has an attribute '{taken[0]}', whose name a GraphModule needs")
     try:
-        view = unit.as_view(context)
+        return unit.as_view(context)
     except Exception as error:  # the generated code does not compile
         raise Refusal.of(error) from error
-    return find_mismatch(context, unit.module, view, call)
+
+
+def mismatch_of(context: Context, unit: Unit, call: Call) -> Mismatch | None:
+    mismatch = find_mismatch(context, unit.module, _compiled(context, unit), call)
+    if mismatch is None and context.live_modes:
+        with in_training(unit.module, unit.graph, unit.opaque):
+            return find_mismatch(context, unit.module, unit.as_view(context), call)
+    return mismatch
 
 
 def _blame(context: Context, module: nn.Module, call: Call, mismatch: Mismatch) -> Unit | None:
@@ -66,6 +79,7 @@ def _blame(context: Context, module: nn.Module, call: Call, mismatch: Mismatch) 
 
 def _checked_trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
     unit = _trace(context, module, call)
+    _compiled(context, unit)
     while call and (mismatch := mismatch_of(context, unit, call)):
         retried = _blame(context, module, call, mismatch)
         if retried is None:

@@ -117,6 +117,19 @@ class AtenCall:
     signature: str  # the op, its tensors' shapes, and its other arguments
     macs: int
     place: Any
+    writes: frozenset[int]  # the storages that it changes
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> frozenset[int]:
+    # From the schema, since version counters miss the `_foreach` ops.
+    schema = func._schema.arguments
+    values = {**dict(zip((a.name for a in schema), args, strict=False)), **kwargs}
+    written = [values.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+    return frozenset(storage_of(t) for t in tree_leaves(written) if isinstance(t, Tensor))
 
 
 class AtenLog(TorchDispatchMode):
@@ -136,5 +149,6 @@ class AtenLog(TorchDispatchMode):
         leaves = tree_leaves((args, kwargs or {}))
         shapes = [a.shape if isinstance(a, Tensor) and not a.is_nested else a for a in leaves]
         macs = _macs(func.overloadpacket.__name__, args, out)
-        self.calls.append(AtenCall(f"{func}{shapes}", macs, self.place()))
+        writes = _written(func, args, kwargs or {})
+        self.calls.append(AtenCall(f"{func}{shapes}", macs, self.place(), writes))
         return out

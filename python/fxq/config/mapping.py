@@ -4,8 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from fxq.config.qconfig import QConfig, get_default_qconfig
+from torch import Tensor
+
+from fxq.compat.qconfigs import is_from_torch_ao
+from fxq.config.qconfig import QConfig, as_qconfig, get_default_qat_qconfig, get_default_qconfig
 from fxq.errors import ConfigError, check_choice, check_type
+from fxq.nn.graph_module import join
 from fxq.ops.vocabulary import Spelling
 
 # The keys of the dict form, and what one entry under each holds.
@@ -17,11 +21,6 @@ _RULES = {
 }
 
 
-def _checked(qconfig: QConfig | None) -> QConfig | None:
-    check_type("A qconfig", qconfig, (QConfig, type(None)), "a QConfig or None")
-    return qconfig
-
-
 def _checked_type(object_type: Spelling) -> Spelling:
     if not (callable(object_type) or isinstance(object_type, str)) or hasattr(
         type(object_type), "forward"
@@ -30,6 +29,8 @@ def _checked_type(object_type: Spelling) -> Spelling:
             "An object type must be a module class, a function or a method name, not "
             f"an instance of {type(object_type).__name__}."
         )
+    if isinstance(object_type, str) and not hasattr(Tensor, object_type):
+        raise ConfigError(f"Tensors have no method {object_type!r}. For a module, pass its class.")
     return object_type
 
 
@@ -51,12 +52,12 @@ class QConfigMapping:
         ] = {}
 
     def set_global(self, global_qconfig: QConfig | None) -> Self:
-        self.global_qconfig = _checked(global_qconfig)
+        self.global_qconfig = as_qconfig(global_qconfig)
         return self
 
     def set_object_type(self, object_type: Spelling, qconfig: QConfig | None) -> Self:
         """For a module class and its subclasses, a function, or the name of a tensor method."""
-        self.object_type_qconfigs[_checked_type(object_type)] = _checked(qconfig)
+        self.object_type_qconfigs[_checked_type(object_type)] = as_qconfig(qconfig)
         return self
 
     def set_module_name_regex(self, module_name_regex: str, qconfig: QConfig | None) -> Self:
@@ -65,13 +66,13 @@ class QConfigMapping:
             re.compile(module_name_regex)
         except (re.error, TypeError) as error:
             raise ConfigError(f"{module_name_regex!r} is not a valid regex: {error}.") from None
-        self.module_name_regex_qconfigs[module_name_regex] = _checked(qconfig)
+        self.module_name_regex_qconfigs[module_name_regex] = as_qconfig(qconfig)
         return self
 
     def set_module_name(self, module_name: str, qconfig: QConfig | None) -> Self:
         """For the module at this path, as in `named_modules()`."""
         check_type("A module name", module_name, str, "a string")
-        self.module_name_qconfigs[module_name] = _checked(qconfig)
+        self.module_name_qconfigs[module_name] = as_qconfig(qconfig)
         return self
 
     def set_module_name_object_type_order(
@@ -81,7 +82,7 @@ class QConfigMapping:
         check_type("A module name", module_name, str, "a string")
         check_type("A call index", index, int, "an integer")
         key = (module_name, _checked_type(object_type), index)
-        self.module_name_object_type_order_qconfigs[key] = _checked(qconfig)
+        self.module_name_object_type_order_qconfigs[key] = as_qconfig(qconfig)
         return self
 
     @classmethod
@@ -110,12 +111,32 @@ class QConfigMapping:
         return f"QConfigMapping.from_dict({self.to_dict()})"
 
 
-def get_default_qconfig_mapping(backend: str = "native") -> QConfigMapping:
+def get_default_qconfig_mapping(backend: str = "native", version: int = 0) -> QConfigMapping:
     """Static int8 for every conv and linear, and for the ops between them."""
     return QConfigMapping().set_global(get_default_qconfig(backend))
 
 
-def as_mapping(value: QConfigMapping | Mapping[str, Any]) -> QConfigMapping:
+def get_default_qat_qconfig_mapping(backend: str = "native", version: int = 1) -> QConfigMapping:
+    return QConfigMapping().set_global(get_default_qat_qconfig(backend))
+
+
+def rooted_at(path: str, mapping: QConfigMapping) -> QConfigMapping:
+    """A mapping for the module at `path`, with its names made to start from the root."""
+    if not path:
+        return mapping
+    rules = mapping.to_dict()
+    for key in ("module_name", "module_name_object_type_order"):
+        rules[key] = [(join(path, name), *rest) for name, *rest in rules[key]]
+    rules["module_name_regex"] = [
+        (rf"{re.escape(path)}\.(?:{regex.removeprefix('^')})", qconfig)
+        for regex, qconfig in rules["module_name_regex"]
+    ]
+    return QConfigMapping.from_dict(rules)
+
+
+def as_mapping(value: Any) -> QConfigMapping:
+    if is_from_torch_ao(type(value)) and hasattr(value, "to_dict"):
+        value = value.to_dict()
     wanted = "a QConfigMapping or its dict form, such as fxq.get_default_qconfig_mapping()"
     check_type("qconfig_mapping", value, (QConfigMapping, Mapping), wanted)
     return value if isinstance(value, QConfigMapping) else QConfigMapping.from_dict(value)

@@ -1,15 +1,18 @@
 """How one op is quantized."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
-from fxq.errors import ConfigError, check_choice
-from fxq.observers import HistogramObserver, PerChannelMinMaxObserver
+from fxq.compat.qconfigs import is_from_torch_ao, translate_factory
+from fxq.errors import ConfigError, check_choice, check_type
+from fxq.observers import FakeQuantize, HistogramObserver, PerChannelMinMaxObserver
+from fxq.observers.dynamic import DynamicRange
+from fxq.observers.reading import ObserverFactory
 
-ObserverFactory = Callable[[], nn.Module]
+_BACKEND_NAMES = ("native", "fbgemm", "qnnpack", "x86", "onednn")
 
 
 @dataclass(frozen=True)
@@ -20,21 +23,35 @@ class QConfig:
     weight: ObserverFactory
 
     def __post_init__(self) -> None:
-        for role, factory in vars(self).items():
+        for role, factory in list(vars(self).items()):
             if isinstance(factory, nn.Module) or not callable(factory):
                 raise ConfigError(
                     f"QConfig's {role} must make observers, but is {type(factory).__name__}. Pass "
                     "a class, such as MinMaxObserver, or MinMaxObserver.with_args(...)."
                 )
+            object.__setattr__(self, role, translate_factory(factory))
 
 
-default_qconfig = QConfig(
-    activation=HistogramObserver.with_args(),
-    weight=PerChannelMinMaxObserver.with_args(dtype=torch.int8, qscheme="per_channel_symmetric"),
-)
+_WEIGHT = PerChannelMinMaxObserver.with_args(dtype=torch.int8, qscheme="per_channel_symmetric")
+default_qconfig = QConfig(HistogramObserver.with_args(), _WEIGHT)
+default_dynamic_qconfig = QConfig(DynamicRange.with_args(), _WEIGHT)
+_default_qat_qconfig = QConfig(FakeQuantize.with_args(), FakeQuantize.with_args(observer=_WEIGHT))
 
 
-def get_default_qconfig(backend: str = "native") -> QConfig:
-    """The default for static quantization. It is the same for every engine."""
-    check_choice("backend", backend, ("native", "fbgemm"))
+def get_default_qconfig(backend: str = "native", version: int = 0) -> QConfig:
+    """The default for static quantization. It is the same for every engine and version."""
+    check_choice("backend", backend, _BACKEND_NAMES)
     return default_qconfig
+
+
+def get_default_qat_qconfig(backend: str = "native", version: int = 1) -> QConfig:
+    """The default for quantization-aware training. It is the same for every engine and version."""
+    check_choice("backend", backend, _BACKEND_NAMES)
+    return _default_qat_qconfig
+
+
+def as_qconfig(value: Any) -> QConfig | None:
+    if is_from_torch_ao(type(value)) and hasattr(value, "activation"):
+        return QConfig(value.activation, value.weight)
+    check_type("A qconfig", value, (QConfig, type(None)), "a QConfig or None")
+    return value

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx, nn
@@ -23,6 +23,9 @@ _OUT_OF_PLACE: dict[Any, Any] = {
     operator.imul: operator.mul,
 }
 
+# torch.ao quantizes these, so a rule that asks for one must not be passed over in silence.
+_NOT_QUANTIZED = (nn.RNNBase, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag, nn.MultiheadAttention)
+
 
 def check_module_name(name: str, index: ModuleIndex) -> None:
     if name not in index.scopes:
@@ -34,12 +37,34 @@ def check_names(mapping: QConfigMapping, index: ModuleIndex) -> None:
     ordered = [name for name, _, _ in mapping.module_name_object_type_order_qconfigs]
     for name in [*mapping.module_name_qconfigs, *ordered]:
         check_module_name(name, index)
+    present = {scope.module_type for scope in index.scopes.values()}
+    for cls, qconfig in mapping.object_type_qconfigs.items():
+        if qconfig and cls in present and issubclass(cls, _NOT_QUANTIZED):  # type: ignore[arg-type]
+            raise ConfigError(
+                f"fxq cannot quantize {cls.__name__}. Remove its rule to keep it in float."
+            )  # type: ignore[union-attr]
     for regex in mapping.module_name_regex_qconfigs:
         if not any(re.match(regex, path) for path in index.scopes):
             raise ConfigError(
                 f"The regex {regex!r} matches no module of the model. It is matched from the start "
                 "of the names in model.named_modules()."
             )
+
+
+def _rules_by_place(
+    path: str, spellings: list[Any], mapping: QConfigMapping, index: ModuleIndex
+) -> Iterator[QConfig | None]:
+    enclosing = index.enclosing(path)
+    names, regexes = mapping.module_name_qconfigs, mapping.module_name_regex_qconfigs
+    yield from (names[p] for p in enclosing if p in names)
+    yield from (q for p in enclosing for regex, q in regexes.items() if re.match(regex, p))
+    types = [cls for p in enclosing for cls in index.scopes[p].module_type.__mro__]
+    by_type = mapping.object_type_qconfigs
+    yield from (by_type[t] for t in spellings + types if t in by_type)
+
+
+def qconfig_of_module(path: str, mapping: QConfigMapping, index: ModuleIndex) -> QConfig | None:
+    return next(_rules_by_place(path, [], mapping, index), mapping.global_qconfig)
 
 
 class _Resolver:
@@ -59,13 +84,7 @@ class _Resolver:
         if order in mapping.module_name_object_type_order_qconfigs:
             yield mapping.module_name_object_type_order_qconfigs[order]
 
-        enclosing = self.index.enclosing(facts.owner.module_path)
-        names, regexes = mapping.module_name_qconfigs, mapping.module_name_regex_qconfigs
-        yield from (names[p] for p in enclosing if p in names)
-        yield from (q for p in enclosing for regex, q in regexes.items() if re.match(regex, p))
-        types = [cls for p in enclosing for cls in self.index.scopes[p].module_type.__mro__]
-        by_type = mapping.object_type_qconfigs
-        yield from (by_type[t] for t in spellings + types if t in by_type)
+        yield from _rules_by_place(facts.owner.module_path, spellings, mapping, self.index)
 
     def check_orders_were_used(self) -> None:
         for name, spelling, number in self.mapping.module_name_object_type_order_qconfigs:
@@ -78,13 +97,19 @@ class _Resolver:
                 )
 
 
-def resolve_qconfigs(model: nn.Module, mapping: QConfigMapping, index: ModuleIndex) -> None:
-    resolver = _Resolver(mapping, index)
-    for _, graph_module in graphs_in(model):
+def resolve_qconfigs(
+    model: nn.Module, index: ModuleIndex, mapping_for: Callable[[str], QConfigMapping]
+) -> None:
+    """`mapping_for` takes the path of a graph."""
+    resolvers: dict[QConfigMapping, _Resolver] = {}
+    for path, graph_module in graphs_in(model):
+        mapping = mapping_for(path)
+        resolver = resolvers.setdefault(mapping, _Resolver(mapping, index))
         for node in graph_module.graph.nodes:
             if node.op.startswith("call_"):
                 rules = list(resolver.rules_for(node))
                 facts = facts_of(node)
                 facts.qconfig = rules[0] if rules else mapping.global_qconfig
                 facts.excluded = bool(rules) and rules[0] is None
-    resolver.check_orders_were_used()
+    for resolver in resolvers.values():
+        resolver.check_orders_were_used()

@@ -44,7 +44,11 @@ class TensorFacts:
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
         by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        order = () if tensor.is_contiguous() else tuple(by_stride)
+        # Dimensions of size 1 make layouts coincide. Their strides still tell what a larger input
+        # would give, except that convs report channels-last for either.
+        plain, channels_last = [*range(tensor.dim())], [0, *range(2, tensor.dim()), 1]
+        is_plain = by_stride == plain or (tensor.is_contiguous() and by_stride == channels_last)
+        order = () if is_plain else tuple(by_stride)
         return cls(tensor.dtype, tuple(tensor.shape), order)
 
 
@@ -58,19 +62,18 @@ class Effect(enum.Enum):
 class Facts:
     scope: Scope
     called: Scope | None = None  # the user's module that a call_module node stands for
-    tensor: TensorFacts | None = None  # what the example gave here, if it was a dense tensor
+    tensor: TensorFacts | None = (
+        None  # what the example gave here, if it was a dense tensor or its parts
+    )
     effect: Effect = Effect.PURE
     macs: int = 0  # multiply-accumulates with weights, on the example
     qconfig: Any = None  # a QConfig, which is defined a layer above
+    only_in_training: bool = False  # in eval mode it returns its input
     excluded: bool = False  # a rule other than the global one set the qconfig to None
 
     @property
     def owner(self) -> Scope:
         return self.called or self.scope
-
-    @property
-    def is_float(self) -> bool:
-        return self.tensor is not None and self.tensor.dtype.is_floating_point
 
 
 def facts_of(node: fx.Node) -> Facts:

@@ -7,18 +7,22 @@ a graph never replaces or removes a module: what it adds goes into a child named
 """
 
 import copy
+import functools
+import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, Self
 
+import torch
 from torch import fx, nn
 
+from fxq.errors import ConfigError
 from fxq.nn.facts import Scope
 from fxq.nn.serialize import from_records, to_records
 
 PRIVATE = "_fxq"
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+ScopeAt = Callable[[str], Scope | None]
 _GENERATED = ("_graph", "_code", "_lineno_map", "_prologue_start", "_compiled_call_impl")
 
 
@@ -30,7 +34,19 @@ def fetch(root: nn.Module, path: str) -> Any:
     return reduce(getattr, path.split("."), root) if path else root
 
 
-class Namespace(nn.Module):
+class _Indexable(nn.Module):
+    """Keeps `model.layer1[0]` working where a container has been traced."""
+
+    def __getitem__(self, key: int | str) -> nn.Module:
+        items = {name: child for name, child in self.named_children() if name != PRIVATE}
+        if isinstance(key, int) and key < 0:
+            return list(items.values())[key]
+        if str(key) not in items:
+            raise IndexError(f"There is no module {key!r} here. It may be fused into another.")
+        return items[str(key)]
+
+
+class Namespace(_Indexable):
     """Holds the children of a module whose `forward` has become part of a graph."""
 
     def __init__(self, scope: Scope | None = None) -> None:
@@ -38,17 +54,8 @@ class Namespace(nn.Module):
         self._fxq_scope = scope
         self.training = False
 
-    def __getitem__(self, key: int | str) -> nn.Module:
-        if isinstance(key, int) and key < 0:
-            return list(self.children())[key]
-        if str(key) not in self._modules:
-            raise IndexError(
-                f"There is no module {key!r} here. It may have been fused into another."
-            )
-        return self.get_submodule(str(key))
 
-
-class GraphModule(fx.GraphModule):
+class GraphModule(fx.GraphModule, _Indexable):
     def __init__(self, scope: Scope) -> None:
         super().__init__(nn.Module(), fx.Graph(), scope.module_type.__name__)
         self.training = False
@@ -56,14 +63,15 @@ class GraphModule(fx.GraphModule):
         self._fxq_home = PRIVATE
         self._fxq_installed = False
         self._fxq_plan: Any = None
+        self._fxq_preserved: list[str] = []
 
     @classmethod
-    def replacing(cls, module: nn.Module, graph: fx.Graph, scopes: dict[str, Scope]) -> Self:
+    def replacing(cls, module: nn.Module, graph: fx.Graph, scope_at: ScopeAt) -> Self:
         """A model of its own, with what `graph` uses of `module`, and its plain attributes."""
-        self = cls(scopes[""])
+        self = cls(scope_at("") or Scope("", type(module)))
         vars(self).update({k: v for k, v in vars(module).items() if not hasattr(self, k)})
         for path in sorted(used_paths(graph), key=lambda path: path.count(".")):
-            self._adopt(module, path, scopes)
+            self._adopt(module, path, scope_at)
         self.graph = graph
         return self
 
@@ -74,19 +82,19 @@ class GraphModule(fx.GraphModule):
         self._fxq_installed = True
         shared = ["_modules", "_parameters", "_buffers", *used_paths(graph)]
         vars(self).update({name: vars(module)[name] for name in shared if name in vars(module)})
-        # A container's children are its items, so the private ones go further down.
-        places = (path for path, m in module.named_modules() if not isinstance(m, _CONTAINERS))
+        # Python may count or loop over a module's children, so ours go to one that has none.
+        places = (path for path, m in module.named_modules() if _has_room(m))
         self._fxq_home = join(next(places, ""), PRIVATE)
         self.graph = graph
         return self
 
-    def _adopt(self, source: nn.Module, path: str, scopes: dict[str, Scope]) -> None:
+    def _adopt(self, source: nn.Module, path: str, scope_at: ScopeAt) -> None:
         *parents, name = path.split(".")
         owner: nn.Module = self
         for depth, part in enumerate(parents):
             source = source.get_submodule(part)
             if part not in owner._modules:
-                owner.add_module(part, Namespace(scopes.get(".".join(parents[: depth + 1]))))
+                owner.add_module(part, Namespace(scope_at(".".join(parents[: depth + 1]))))
             owner = owner.get_submodule(part)
             if owner is source:
                 return
@@ -96,12 +104,41 @@ class GraphModule(fx.GraphModule):
         else:
             setattr(owner, name, getattr(source, name))
 
+    def preserve(self, source: nn.Module, name: str) -> None:
+        """Keeps an attribute that the graph may not use. A method then runs on this model."""
+        value = getattr(source, name)
+        if inspect.ismethod(value) and value.__self__ is source:
+            value = functools.partial(value.__func__, self)
+        self._fxq_preserved.append(name)
+        setattr(self, name, nn.Buffer(value) if name in source._buffers else value)
+
+    def _qparams(self, side: str, index: int) -> tuple[float, int]:
+        grid = self._buffers.get(f"{side}_grid_{index}")
+        if grid is None:
+            raise ConfigError(
+                f"This module's {side} {index} is not int8. Mark it with "
+                f"PrepareCustomConfig.set_{side}_quantized_indexes, and convert the model."
+            )
+        return float(grid[0]), int(grid[1])
+
+    def input_qparams(self, index: int = 0) -> tuple[float, int]:
+        """The scale and zero point of an input that is marked as int8."""
+        return self._qparams("input", index)
+
+    def output_qparams(self, index: int = 0) -> tuple[float, int]:
+        """The scale and zero point of an output that is marked as int8."""
+        return self._qparams("output", index)
+
     def _owns(self, path: str) -> bool:
         """Whether only this graph can reach `path`."""
-        parents = itertools.accumulate(path.split(".")[:-1], join)
         if self._fxq_installed:
-            return path.startswith(self._fxq_home + ".")
-        return all(isinstance(fetch(self, parent), Namespace) for parent in parents)
+            return False
+        owner: nn.Module | None = self
+        for part in path.split(".")[:-1]:
+            owner = owner._modules.get(part) if owner else None
+            if not isinstance(owner, Namespace):
+                return False
+        return True
 
     def add_private(self, name: str, module: nn.Module) -> str:
         """Adds a module for the graph to call, and returns its path."""
@@ -127,6 +164,7 @@ class GraphModule(fx.GraphModule):
             for path in used_paths(self.graph)
             for p in itertools.accumulate(path.split("."), join)
         }
+        needed.update(self._fxq_preserved)
         for node, path in homes.items():
             if path not in needed and self._owns(path):
                 needed.remove(str(node.target))
@@ -141,9 +179,10 @@ class GraphModule(fx.GraphModule):
         parent, _, name = path.rpartition(".")
         return fetch(self, parent)._modules.pop(name)
 
-    def remove_private(self, node: fx.Node) -> None:
-        """Erases a call of a module that `add_private` added for it alone."""
-        self._pop(str(node.target))
+    def remove_call(self, node: fx.Node) -> None:
+        """Erases a node, and its module if `add_private` added that for it."""
+        if node.op == "call_module" and str(node.target).startswith(self._fxq_home + "."):
+            self._pop(str(node.target))
         self.graph.erase_node(node)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -168,6 +207,19 @@ def _prune(owner: nn.Module, prefix: str, needed: set[str]) -> None:
                 _prune(member, join(prefix, name), needed)
             if join(prefix, name) not in needed:
                 del members[name]
+
+
+def _has_room(module: nn.Module) -> bool:
+    is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    is_closed = isinstance(module, fx.GraphModule | torch.jit.ScriptModule)
+    return not (is_container or is_closed or module._modules.keys() - {PRIVATE})
+
+
+def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    for parent in list(model.modules()):
+        parent._modules.update(
+            {name: new for name, child in parent._modules.items() if child is old}
+        )
 
 
 def used_paths(graph: fx.Graph) -> list[str]:

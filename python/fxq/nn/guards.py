@@ -10,8 +10,8 @@ from fxq.errors import InputError
 
 def _message(label: str, wanted: str) -> str:
     return (
-        f"{label} must be {wanted}, as it was in the example: the graph was traced for that. "
-        "Prepare the model with an example like this call."
+        f"{label} must be {wanted}: the graph was traced for that. Prepare the model with an "
+        "example like this call."
     )
 
 
@@ -19,6 +19,11 @@ def expect_tensor(value: Tensor | None, label: str) -> Tensor:
     if not isinstance(value, Tensor):
         raise InputError(_message(label, "a tensor"))
     return value
+
+
+def expect_given(value: Any, label: str) -> None:
+    if value is None:
+        raise InputError(_message(label, "something other than None"))
 
 
 def expect_rank(value: Tensor, rank: int, label: str) -> None:
@@ -63,6 +68,7 @@ def expect_keywords(keywords: dict[str, Any], expected: list[str]) -> None:
 
 GUARDS = (
     expect_tensor,
+    expect_given,
     expect_rank,
     expect_dtype,
     expect_constant,

@@ -1,8 +1,11 @@
 """The int8 ops between layers. Each holds its grids as buffers, and calls one native op."""
 
-from typing import Any, Final
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Final, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxq.ops import definitions
@@ -26,6 +29,54 @@ class Int8Module(FixedDtypeModule):
         return buffers[name] if name in buffers else super().__getattr__(name)
 
 
+@dataclass(frozen=True)
+class FloatFormat:
+    """The tensor that float gave where an int8 region ends."""
+
+    dtype: torch.dtype = torch.float32
+    dim_order: tuple[int, ...] = ()  # outermost first; empty if contiguous
+
+
+def _in_order(y: Tensor, dim_order: list[int]) -> Tensor:
+    if y.dim() != len(dim_order):
+        return y
+    inverse = [dim_order.index(dim) for dim in range(y.dim())]
+    return y.permute(dim_order).contiguous().permute(inverse)
+
+
+class FloatWriter(Int8Module):
+    reorders: Final[bool]
+
+    def __init__(self, result: FloatFormat, debug: bool, **buffers: Tensor | None) -> None:
+        super().__init__(debug, **buffers)
+        self.float_dtype, self.reorders = result.dtype, bool(result.dim_order)
+        self.dim_order = list(result.dim_order) or [0]  # TorchScript cannot type an empty list
+
+    def as_float_was(self, y: Tensor) -> Tensor:
+        if y.dtype != torch.uint8 and y.dtype != self.float_dtype:
+            y = y.to(self.float_dtype)
+        if self.reorders:
+            y = _in_order(y, self.dim_order)
+        return y
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # After `.half()` and the like, the float ops around this one expect the new dtype.
+        self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype)).dtype
+        return super()._apply(fn, recurse)
+
+
+class Dequantize(FloatWriter):
+    def __init__(self, grid: Tensor, result: FloatFormat, debug: bool) -> None:
+        super().__init__(result, debug, input_grid=grid)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.debug:
+            y = definitions.dequantize(x, self.input_grid)
+        else:
+            y = torch.ops.fxq.dequantize(x, self.input_grid)
+        return self.as_float_was(y if self.reorders else y.contiguous())
+
+
 class Quantize(Int8Module):
     def __init__(self, grid: Tensor, debug: bool) -> None:
         super().__init__(debug, output_grid=grid)
@@ -39,16 +90,68 @@ class Quantize(Int8Module):
         return f"scale={self.output_grid[0]:.4g}, zero_point={self.output_grid[1]:.0f}"
 
 
-class Int8Add(Int8Module):
+class _Binary(Int8Module):
     def __init__(self, a: Tensor, b: Tensor, output: Tensor, activation: str, debug: bool) -> None:
         super().__init__(debug, a_grid=a, b_grid=b, output_grid=output)
         self.activation = activation
 
+
+class Int8Add(_Binary):
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         arguments = (a, self.a_grid, b, self.b_grid, self.output_grid, self.activation)
         if self.debug:
             return definitions.add(*arguments)
         return torch.ops.fxq.add(*arguments)
+
+
+class Int8Mul(_Binary):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        arguments = (a, self.a_grid, b, self.b_grid, self.output_grid, self.activation)
+        if self.debug:
+            return definitions.mul(*arguments)
+        return torch.ops.fxq.mul(*arguments)
+
+
+def table_of(function: Callable[[Tensor], Tensor], source: Tensor, output: Tensor) -> Tensor:
+    """What `function` makes of each of the 256 codes."""
+    values = definitions.dequantize(torch.arange(256).to(torch.uint8), source)
+    return definitions.quantize(function(values), output)
+
+
+class Int8Lookup(Int8Module):
+    def __init__(self, table: Tensor, debug: bool) -> None:
+        super().__init__(debug, table=table)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.debug:
+            return definitions.lookup(x, self.table)
+        return torch.ops.fxq.lookup(x, self.table)
+
+
+class Int8Cat(Int8Module):
+    """Moves each input onto the output's grid, and joins them."""
+
+    def __init__(self, sources: list[Tensor], output: Tensor, dim: int, debug: bool) -> None:
+        tables = torch.stack([table_of(torch.clone, source, output) for source in sources])
+        super().__init__(debug, tables=tables)
+        self.dim = dim
+
+    def forward(self, tensors: list[Tensor]) -> Tensor:
+        if self.debug:
+            parts = [definitions.lookup(x, self.tables[i]) for i, x in enumerate(tensors)]
+        else:
+            parts = [torch.ops.fxq.lookup(x, self.tables[i]) for i, x in enumerate(tensors)]
+        return torch.cat(parts, self.dim)
+
+
+class Int8Pad(Int8Module):
+    """Pads with the code of zero."""
+
+    def __init__(self, grid: Tensor) -> None:
+        super().__init__(False, output_grid=grid)
+
+    def forward(self, x: Tensor, padding: list[int]) -> Tensor:
+        return F.pad(x, padding, "constant", float(self.output_grid[1]))
 
 
 class Int8Clamp(Int8Module):
@@ -60,62 +163,3 @@ class Int8Clamp(Int8Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.clamp(self.bounds[0], self.bounds[1])
-
-
-class Int8MaxPool(Int8Module):
-    def __init__(self, window: dict[str, Any], debug: bool) -> None:
-        super().__init__(debug)
-        self.kernel_size, self.stride = window["kernel_size"], window["stride"]
-        self.padding, self.dilation = window["padding"], window["dilation"]
-        self.ceil_mode = window["ceil_mode"]
-
-    def forward(self, x: Tensor) -> Tensor:
-        window = (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-        if self.debug:
-            return definitions.max_pool(x, *window)
-        return torch.ops.fxq.max_pool(x, *window)
-
-
-class Int8AvgPool(Int8Module):
-    def __init__(self, source: Tensor, output: Tensor, window: dict[str, Any], debug: bool) -> None:
-        super().__init__(debug, input_grid=source, output_grid=output)
-        self.kernel_size, self.stride = window["kernel_size"], window["stride"]
-        self.padding, self.ceil_mode = window["padding"], window["ceil_mode"]
-        self.count_include_pad = window["count_include_pad"]
-        self.divisor_override = window["divisor_override"]
-
-    def forward(self, x: Tensor) -> Tensor:
-        window = (self.kernel_size, self.stride, self.padding, self.ceil_mode)
-        divisor = (self.count_include_pad, self.divisor_override)
-        if self.debug:
-            return definitions.avg_pool(x, self.input_grid, self.output_grid, *window, *divisor)
-        return torch.ops.fxq.avg_pool(x, self.input_grid, self.output_grid, *window, *divisor)
-
-
-def _resolved(x: Tensor, output_size: list[int]) -> list[int]:
-    """A negative size, which float spells None, keeps the input's."""
-    rank = len(output_size)
-    return [x.size(axis - rank) if size < 0 else size for axis, size in enumerate(output_size)]
-
-
-class Int8AdaptiveMaxPool(Int8Module):
-    def __init__(self, output_size: list[int], debug: bool) -> None:
-        super().__init__(debug)
-        self.output_size = output_size
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.debug:
-            return definitions.adaptive_max_pool(x, _resolved(x, self.output_size))
-        return torch.ops.fxq.adaptive_max_pool(x, _resolved(x, self.output_size))
-
-
-class Int8AdaptiveAvgPool(Int8Module):
-    def __init__(self, source: Tensor, output: Tensor, output_size: list[int], debug: bool) -> None:
-        super().__init__(debug, input_grid=source, output_grid=output)
-        self.output_size = output_size
-
-    def forward(self, x: Tensor) -> Tensor:
-        arguments = (x, self.input_grid, self.output_grid, _resolved(x, self.output_size))
-        if self.debug:
-            return definitions.adaptive_avg_pool(*arguments)
-        return torch.ops.fxq.adaptive_avg_pool(*arguments)

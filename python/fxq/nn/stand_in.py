@@ -3,34 +3,40 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fxq.errors import InputError
+from fxq.ops.weights import per_output
 
 
 class DequantizedWeight(Tensor):
     """A read-only tensor that has a shape and a dtype, and is computed whenever an op uses it.
 
-    Code such as `x.to(self.fc.weight.dtype)` therefore costs nothing. `gain` is what batch norm
-    multiplied each output channel by, to be divided out again.
+    Code such as `x.to(self.fc.weight.dtype)` therefore costs nothing. With `unfolds`, the layer's
+    `fold_gain`, which is what batch norm multiplied each channel by, is divided out again.
     """
 
     layer: Any
-    gain: Tensor | None
+    unfolds: bool
 
     @staticmethod
-    def __new__(cls, layer: nn.Module, dtype: torch.dtype, gain: Tensor | None = None) -> Any:
-        weight = Tensor._make_wrapper_subclass(
-            cls, layer.get_buffer("weight_int8").shape, dtype=dtype
-        )
-        weight.layer, weight.gain = layer, gain
+    def __new__(cls, layer: Any, dtype: torch.dtype, unfolds: bool = False) -> Any:
+        shape = layer.as_stored_in_float(layer.weight_int8.to("meta")).shape
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
+        weight.layer, weight.unfolds = layer, unfolds
         return weight
 
     def dequantize(self) -> Tensor:
         codes, scale = self.layer.weight_int8, self.layer.weight_scale
-        scale = scale if self.gain is None else scale / self.gain
-        return (codes * scale.reshape(-1, *[1] * (codes.dim() - 1))).to(self.dtype)
+        if self.unfolds:
+            scale = scale / self.layer.fold_gain
+            if scale.isnan().any():
+                raise InputError(
+                    "This weight cannot be read: it was folded with a batch norm that erased some "
+                    "of its channels. Set the norm's qconfig to None to keep the two apart."
+                )
+        return self.layer.as_stored_in_float(codes * per_output(scale, codes)).to(self.dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,6 +57,6 @@ class DequantizedWeight(Tensor):
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return DequantizedWeight, (self.layer, self.dtype, self.gain)
+        return DequantizedWeight, (self.layer, self.dtype, self.unfolds)
 
     __deepcopy__ = None  # type: ignore[assignment]  # so that deepcopy uses __reduce_ex__

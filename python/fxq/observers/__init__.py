@@ -1,6 +1,7 @@
 """Modules that watch float tensors and choose a scale and a zero point for them."""
 
 from fxq.observers.base import ObserverBase
+from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.histogram import HistogramObserver
 from fxq.observers.min_max import (
     MinMaxObserver,
@@ -10,6 +11,7 @@ from fxq.observers.min_max import (
 )
 
 __all__ = [
+    "FakeQuantize",
     "HistogramObserver",
     "MinMaxObserver",
     "MovingAverageMinMaxObserver",

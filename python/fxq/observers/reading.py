@@ -9,11 +9,19 @@ from torch import Tensor, nn
 
 from fxq.errors import CalibrationError, ConfigError
 from fxq.observers.base import RangeObserver
+from fxq.observers.dynamic import DynamicRange
 from fxq.ops.dtypes import name_of, plain_dtype
 from fxq.ops.weights import SMALLEST_SCALE
 
+ObserverFactory = Callable[[], nn.Module]
 
-def _make(factory: Callable[[], nn.Module], role: str) -> Any:
+
+def unwrapped(module: Any) -> Any:
+    """The observer inside a fake quantizer, or else the module itself."""
+    return getattr(module, "activation_post_process", module)
+
+
+def _make(factory: ObserverFactory, role: str) -> Any:
     try:
         observer = factory()
     except TypeError as error:
@@ -38,19 +46,29 @@ def _code_range(observer: nn.Module) -> tuple[torch.dtype, int, int]:
     return dtype, limits.min if low is None else low, limits.max if high is None else high
 
 
-def activation_observer(factory: Callable[[], nn.Module]) -> nn.Module:
-    observer = _make(factory, "activation")
+def activation_observer(factory: ObserverFactory) -> nn.Module:
+    """An observer or a fake quantizer, whichever the factory makes."""
+    made = _make(factory, "activation")
+    observer = unwrapped(made)
     _code_range(observer)
     if _scheme(observer).startswith("per_channel"):
         raise ConfigError(
             f"Activations have one scale for each tensor, so {type(observer).__name__} cannot "
             "observe them. Use MinMaxObserver or HistogramObserver."
         )
-    return observer
+    return made
 
 
-def weight_observer(factory: Callable[[], nn.Module]) -> nn.Module:
-    observer = _make(factory, "weight")
+def row_quant_max(factory: ObserverFactory) -> int | None:
+    """The largest code of each row if the factory asks for dynamic quantization, or else None."""
+    observer = unwrapped(_make(factory, "activation"))
+    if not isinstance(observer, DynamicRange):
+        return None
+    return observer.quant_max - observer.quant_min
+
+
+def weight_observer(factory: ObserverFactory) -> nn.Module:
+    observer = unwrapped(_make(factory, "weight"))
     if isinstance(observer, RangeObserver):
         observer.prefer_symmetric()
     off_axis = _scheme(observer).startswith("per_channel") and getattr(observer, "ch_axis", 0) != 0
@@ -90,8 +108,12 @@ class WeightRange:
     scale: Tensor  # one, or one for each output
     limit: int  # codes are within -limit..limit
 
+    @property
+    def per_channel(self) -> bool:
+        return len(self.scale) > 1
 
-def weight_range(factory: Callable[[], nn.Module], weight: Tensor, where: str) -> WeightRange:
+
+def weight_range(factory: ObserverFactory, weight: Tensor, where: str) -> WeightRange:
     observer = weight_observer(factory)
     observer(weight)
     scale, zero_point = _qparams(observer, f"the weight of {where}")

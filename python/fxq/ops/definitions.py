@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq.ops.weights import SMALLEST_SCALE, swap_channels
+
 
 def _centred(x: Tensor, grid: Tensor) -> Tensor:
     return x.float() - grid[1]
@@ -45,6 +47,35 @@ def add(
         b_grid[0] / grid[0]
     )
     return activate(_round_onto(steps, grid), grid, activation)
+
+
+def mul(
+    a: Tensor, a_grid: Tensor, b: Tensor, b_grid: Tensor, grid: Tensor, activation: str
+) -> Tensor:
+    steps = (_centred(a, a_grid) * _centred(b, b_grid)) * (a_grid[0] * b_grid[0] / grid[0])
+    return activate(_round_onto(steps, grid), grid, activation)
+
+
+def lookup(x: Tensor, table: Tensor) -> Tensor:
+    return table.take(x.long())
+
+
+def upsample_linear(x: Tensor, size: list[int], steps: list[float], starts: list[float]) -> Tensor:
+    corners, weights = [x.float()], [torch.ones([], dtype=torch.float32)]
+    for axis, count in enumerate(size):
+        last = x.size(2 + axis) - 1
+        position = (torch.arange(count, dtype=torch.float64) * steps[axis] + starts[axis]).clamp(
+            0, last
+        )
+        before, past = position.long(), position.frac().float()
+        sides, shares = [before, (before + 1).clamp(max=last)], [1 - past, past]
+        numbers = list(range(2 * len(corners)))
+        corners = [corners[i // 2].index_select(2 + axis, sides[i % 2]) for i in numbers]
+        weights = [weights[i // 2].unsqueeze(-1) * shares[i % 2] for i in numbers]
+    total = torch.zeros_like(corners[0])
+    for i, corner in enumerate(corners):
+        total = total + corner * weights[i]
+    return total.round().clamp(0, 255).to(torch.uint8)
 
 
 def _finish(
@@ -93,6 +124,31 @@ def linear(
     return _finish(sums, scale, bias, residual, residual_grid, grid, activation)
 
 
+def quantize_rows(x: Tensor, quant_max: int, tiny: float = SMALLEST_SCALE) -> tuple[Tensor, Tensor]:
+    """Each row on a grid of its own: the codes less their zero point, and the scales."""
+    x, steps = x.float(), torch.tensor([quant_max], dtype=torch.float32)
+    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    scale = (high / steps - low / steps).clamp(min=tiny)
+    scale = torch.where(x.isfinite().all(-1, keepdim=True), scale, float("nan"))
+    zero_point = (-low / scale).round().clamp(max=quant_max)
+    return ((x * scale.reciprocal()).round() + zero_point).clamp(0, quant_max) - zero_point, scale
+
+
+def dynamic_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    engine: str,
+    quant_max: int,
+) -> Tensor:
+    centred, scale = quantize_rows(x, quant_max)
+    y = F.linear(centred.double(), weight.double()).float() * (weight_scale * scale)
+    low, high = _activation_bounds(activation)
+    return (y if bias is None else y + bias).clamp(low, high)
+
+
 def pad_order(padding: list[int]) -> list[int]:
     """From before and after each axis in turn to `F.pad`'s order, which is last axis first."""
     count = len(padding)
@@ -115,14 +171,19 @@ def conv(
     dilation: list[int],
     groups: int,
     channels_last: bool,
+    transposed: bool = False,
 ) -> Tensor:
+    """With `transposed` this is `conv_transpose`, whose padding is cut from the result."""
     rank = weight.dim() - 2
     batched = x.dim() == rank + 2
-    image = F.pad(_centred(x if batched else x.unsqueeze(0), x_grid).double(), pad_order(padding))
-    zeros = [0] * rank
+    image, zeros = _centred(x if batched else x.unsqueeze(0), x_grid).double(), [0] * rank
+    image = image if transposed else F.pad(image, pad_order(padding))
+    kernel = (swap_channels(weight, groups) if transposed else weight).double()
     sums = torch.convolution(
-        image, weight.double(), None, stride, zeros, dilation, False, zeros, groups
+        image, kernel, None, stride, zeros, dilation, transposed, zeros, groups
     )
+    if transposed:
+        sums = F.pad(sums, [-amount for amount in pad_order(padding)])
     scale = (x_grid[0] * weight_scale).reshape([-1] + [1] * rank)
     y = _finish(
         sums if batched else sums[0], scale, bias, residual, residual_grid, grid, activation

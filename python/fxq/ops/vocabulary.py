@@ -23,7 +23,13 @@ class Kind(enum.Enum):
     LINEAR = enum.auto()
     NORM = enum.auto()
     ADD = enum.auto()
-    ACTIVATION = enum.auto()
+    MUL = enum.auto()
+    ACTIVATION = enum.auto()  # a clamp that a layer's epilogue can apply
+    POINTWISE = enum.auto()  # any other function of each value, run as a table
+    CAT = enum.auto()
+    PAD = enum.auto()
+    UPSAMPLE = enum.auto()
+    DROPOUT = enum.auto()  # does nothing in eval mode
     MAX_POOL = enum.auto()
     AVG_POOL = enum.auto()
     SHAPE = enum.auto()  # moves values about without reading them
@@ -31,6 +37,16 @@ class Kind(enum.Enum):
 
 
 LAYER_KINDS = (Kind.CONV, Kind.LINEAR)
+ELEMENTWISE_KINDS = (Kind.ADD, Kind.MUL, Kind.ACTIVATION, Kind.POINTWISE)
+# These only select among their input's values, so their output is on their input's grid.
+GRID_KEEPING_KINDS = (
+    Kind.ACTIVATION,
+    Kind.MAX_POOL,
+    Kind.SHAPE,
+    Kind.PAD,
+    Kind.UPSAMPLE,
+    Kind.DROPOUT,
+)
 REQUIRED: Any = object()
 
 
@@ -48,6 +64,8 @@ class OpType:
     state: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     rank: int = 0  # spatial dimensions
+    live: tuple[str, ...] = ()  # the options that may be computed by the graph
+    transposed: bool = False
 
 
 def _spelled(module: str, function: str, *more: Spelling) -> tuple[Spelling, ...]:
@@ -65,6 +83,9 @@ def _spatial_types(n: int) -> Iterator[OpType]:
 
     conv = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "padding_mode": "zeros"}
     yield of("conv", Kind.CONV, "Conv", state=_WEIGHTS, options=conv)
+    back = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+    traits = {"live": ("output_padding",), "transposed": True}
+    yield of("conv_transpose", Kind.CONV, "ConvTranspose", state=_WEIGHTS, options=back, **traits)
     maximum = {**_WINDOW, "dilation": 1, "ceil_mode": False, "return_indices": False}
     builtin = getattr(torch, f"max_pool{n}d")
     yield of("max_pool", Kind.MAX_POOL, "MaxPool", builtin, options=maximum)
@@ -76,6 +97,29 @@ def _spatial_types(n: int) -> Iterator[OpType]:
     yield of("adaptive_max_pool", Kind.MAX_POOL, "AdaptiveMaxPool", options=size)
 
 
+def _named(kind: Kind, names: str, **fields: Any) -> Iterator[OpType]:
+    """An op for each name, with every spelling that torch has under that name."""
+    modules = {name.lower(): cls for name, cls in vars(nn).items() if isinstance(cls, type)}
+    for name in names.split():
+        functions = [getattr(home, n, None) for home in (torch, F) for n in (name, f"{name}_")]
+        operators = [getattr(operator, f"__{n}__", None) for n in (name, f"i{name}")]
+        methods = [n for n in (name, f"{name}_") if hasattr(torch.Tensor, n)]
+        found = [modules.get(name.replace("_", "")), *functions, *operators, *methods]
+        # squeeze_ and the like would change the shape of a tensor that others read.
+        changes_shape = [
+            s for s in found if kind is Kind.SHAPE and str(getattr(s, "__name__", s)).endswith("_")
+        ]
+        spellings = [s for s in found if s is not None and s not in changes_shape]
+        yield OpType(name, kind, tuple(dict.fromkeys(spellings)), **fields)
+
+
+def _modules(*stems: str) -> tuple[Spelling, ...]:
+    return tuple(getattr(nn, f"{stem}{n}d") for stem in stems for n in (1, 2, 3))
+
+
+_BINARY = ("input", "other")
+_RESIZE = {"size": None, "scale_factor": None, "mode": "nearest", "align_corners": None}
+
 OP_TYPES = (
     *(op for n in (1, 2, 3) for op in _spatial_types(n)),
     OpType("linear", Kind.LINEAR, (nn.Linear, F.linear), state=_WEIGHTS),
@@ -86,22 +130,43 @@ OP_TYPES = (
         state={"running_mean": REQUIRED, "running_var": REQUIRED, "weight": None, "bias": None},
         options={"training": False, "momentum": 0.1, "eps": 1e-5},
     ),
+    *_named(Kind.ADD, "add", inputs=_BINARY, options={"alpha": 1}),
+    *_named(Kind.MUL, "mul", inputs=_BINARY),
+    *_named(Kind.ACTIVATION, "relu relu6", options={"inplace": False}),
+    *_named(Kind.POINTWISE, "silu hardswish hardsigmoid gelu sigmoid tanh mish elu celu selu erf"),
+    *_named(Kind.POINTWISE, "leaky_relu softplus softsign logsigmoid tanhshrink softshrink"),
+    *_named(Kind.POINTWISE, "hardtanh clamp clip clamp_min clamp_max abs neg square pow"),
+    *_named(Kind.POINTWISE, "sub div truediv"),
+    *_named(Kind.AVG_POOL, "mean", options={"dim": REQUIRED, "keepdim": False}),
     OpType(
-        "add",
-        Kind.ADD,
-        (torch.add, operator.add, operator.iadd, "add", "add_"),
-        inputs=("input", "other"),
-        options={"alpha": 1},
+        "cat",
+        Kind.CAT,
+        (torch.cat, torch.concat, torch.concatenate),
+        ("tensors",),
+        options={"dim": 0},
     ),
     OpType(
-        "relu",
-        Kind.ACTIVATION,
-        (nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_"),
-        options={"inplace": False},
+        "pad",
+        Kind.PAD,
+        (F.pad, *_modules("ZeroPad", "ConstantPad")),
+        options={"padding": REQUIRED, "mode": "constant", "value": None},
+        live=("padding",),
     ),
-    OpType("relu6", Kind.ACTIVATION, (nn.ReLU6, F.relu6), options={"inplace": False}),
-    OpType("flatten", Kind.SHAPE, (nn.Flatten, torch.flatten, "flatten")),
-    OpType("reshape", Kind.SHAPE, (torch.reshape, "reshape", "view")),
+    OpType(
+        "upsample",
+        Kind.UPSAMPLE,
+        (nn.Upsample, F.interpolate, F.upsample, nn.UpsamplingNearest2d, nn.UpsamplingBilinear2d),
+        options={**_RESIZE, "recompute_scale_factor": None, "antialias": False},
+        live=("size",),
+    ),
+    OpType("dropout", Kind.DROPOUT, (nn.Dropout, *_modules("Dropout"), nn.AlphaDropout)),
+    OpType("edge_pad", Kind.SHAPE, _modules("ReflectionPad", "ReplicationPad", "CircularPad")),
+    OpType("reshape", Kind.SHAPE, (torch.reshape, "reshape", "view", "reshape_as", "view_as")),
+    OpType("expand", Kind.SHAPE, ("expand", "expand_as")),
+    OpType("getitem", Kind.SHAPE, (operator.getitem,)),
+    *_named(Kind.SHAPE, "flatten unflatten squeeze unsqueeze permute transpose movedim contiguous"),
+    *_named(Kind.SHAPE, "chunk split narrow flip roll repeat clone"),
+    *_named(Kind.SHAPE, "pixel_shuffle pixel_unshuffle channel_shuffle"),
     OpType("size", Kind.METADATA, ("size", "dim", "numel", torch.numel, len)),
 )
 

@@ -1,4 +1,7 @@
-"""Rounds weights to int8 within the limits that keep every engine's sums exact."""
+"""Rounds weights to int8 within the limits that keep every engine's sums exact.
+
+Constants come in as default arguments, which is how TorchScript can read them.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,16 @@ PAIR_LIMIT = 128
 # The sum of products and the bias may each use half of int32. A little is left for rounding.
 _ACCUMULATOR_LIMIT = 0.999 * 2**30
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+
+def swap_channels(weight: Tensor, groups: int) -> Tensor:
+    """Between a transposed conv's `[in, out / groups, ...]` and `[out, in / groups, ...]`."""
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+
+
+def per_output(values: Tensor, weight: Tensor) -> Tensor:
+    """One value for each output channel, shaped to broadcast against `weight`."""
+    return values.reshape([-1] + [1] * (weight.dim() - 1))
 
 
 def _as_pairs(weight: Tensor) -> Tensor:
@@ -21,39 +34,48 @@ def _from_pairs(pairs: Tensor, like: Tensor) -> Tensor:
     return pairs.flatten(1)[:, : like[0].numel()].reshape(shape).movedim(-1, 1)
 
 
-def _limit_pairs(pairs: Tensor) -> Tensor:
+def _limit_pairs(pairs: Tensor, most: int = PAIR_LIMIT) -> Tensor:
     """Takes what a pair of rounded weights has over the limit from the two of them alike."""
     total = pairs.sum(-1)
-    excess = total - total.clamp(-PAIR_LIMIT, PAIR_LIMIT)
+    excess = total - total.clamp(-most, most)
     half = (excess / 2).trunc()
     return pairs - torch.stack([half, excess - half], -1)
 
 
-def _least_scale_for_sums(pairs: Tensor, scale: Tensor) -> Tensor:
+def _least_scale_for_pairs(pairs: Tensor, most: int = PAIR_LIMIT) -> Tensor:
+    return (pairs / most).sum(-1).abs().amax(1)
+
+
+def _least_scale_for_sums(pairs: Tensor, scale: Tensor, most: float = _ACCUMULATOR_LIMIT) -> Tensor:
     """The scale at which no input can overflow int32. Only layers of over 33,000 inputs feel it."""
-    if pairs[0].numel() * 128 * 255 < _ACCUMULATOR_LIMIT:
-        return scale
-    while True:
+    unsure = pairs[0].numel() * 127 * 255 > most
+    while unsure:
         rounded = (pairs / scale[:, None, None]).round().flatten(1).double()
-        worst = 255 * (rounded.abs().sum(1) + rounded.sum(1).abs()) / 2
-        if (worst <= _ACCUMULATOR_LIMIT).all():
-            return scale
-        scale = torch.where(worst > _ACCUMULATOR_LIMIT, scale * 1.05, scale)
+        too_large = 255 * (rounded.abs().sum(1) + rounded.sum(1).abs()) / 2 > most
+        scale, unsure = torch.where(too_large, scale * 1.05, scale), bool(too_large.any())
+    return scale
 
 
-def least_scale_for_bias(bias: Tensor, input_scale: Tensor) -> Tensor:
+def least_scale_for_bias(
+    bias: Tensor, input_scale: Tensor, most: float = _ACCUMULATOR_LIMIT
+) -> Tensor:
     """The weight scale at which the bias still fits its half of int32."""
-    return (bias.double().abs() / (input_scale.double() * _ACCUMULATOR_LIMIT)).float()
+    return (bias.double().abs() / (input_scale.double() * most)).float()
 
 
 def quantize_weight(
-    weight: Tensor, scale: Tensor, limit: int, *, pair_limit: bool, per_channel: bool = True
+    weight: Tensor,
+    scale: Tensor,
+    limit: int,
+    pair_limit: bool,
+    per_channel: bool = True,
+    least: float = SMALLEST_SCALE,
 ) -> tuple[Tensor, Tensor]:
     """Returns int8 weights within `-limit..limit`, and their scales, none smaller than `scale`."""
     pairs = _as_pairs(weight.float())
-    scale = scale.float().expand(len(weight)).clamp(min=SMALLEST_SCALE)
+    scale = scale.float().expand(len(weight)).clamp(min=least)
     if pair_limit:
-        scale = scale.maximum((pairs / PAIR_LIMIT).sum(-1).abs().amax(1))
+        scale = scale.maximum(_least_scale_for_pairs(pairs))
     scale = _least_scale_for_sums(pairs, scale)
     if not per_channel:
         scale = scale.max().repeat(len(weight))

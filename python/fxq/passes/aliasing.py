@@ -25,10 +25,15 @@ class _Memory:
     is_volatile: bool = False
 
 
+def _reads_data(reader: fx.Node, value: fx.Node, op: Op | None) -> bool:
+    if op is None:
+        return True
+    takes_only_its_shape = str(reader.target).endswith("_as") and value not in op.inputs
+    return op.type.kind is not Kind.METADATA and not takes_only_its_shape
+
+
 def data_readers(node: fx.Node, ops: dict[fx.Node, Op]) -> list[fx.Node]:
-    return [
-        user for user in node.users if user not in ops or ops[user].type.kind is not Kind.METADATA
-    ]
+    return [user for user in node.users if _reads_data(user, node, ops.get(user))]
 
 
 class Aliasing:
@@ -49,7 +54,7 @@ class Aliasing:
             self._memory[node] = _Memory([node], max(reads, default=position), is_local)
             # An op that is not understood may return a view of any input.
             may_be_view = node.op != "output" and (
-                node not in ops or ops[node].type.kind is Kind.SHAPE
+                node not in ops or ops[node].type.kind in (Kind.SHAPE, Kind.DROPOUT)
             )
             for value in changed or (inputs if may_be_view else []):
                 self._join(node, value)
@@ -67,6 +72,9 @@ class Aliasing:
 
     def is_volatile(self, value: fx.Node) -> bool:
         return self._memory[value].is_volatile
+
+    def is_changed_in_place(self, value: fx.Node) -> bool:
+        return any(facts_of(node).effect is Effect.IN_PLACE for node in self._memory[value].members)
 
     def changes_between(self, value: fx.Node, first: fx.Node, last: fx.Node) -> bool:
         start, end = self._position[first], self._position[last]

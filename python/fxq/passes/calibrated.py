@@ -3,76 +3,105 @@
 import warnings
 from collections.abc import Iterator
 
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
+from fxq.capture.normalise import is_dropout, op_of
 from fxq.errors import CalibrationError, FxqWarning
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.observers.base import RangeObserver
-from fxq.observers.reading import grid_of
-from fxq.passes.plan import Edge
+from fxq.observers.reading import grid_of, unwrapped
+from fxq.passes.observe import has_data
+from fxq.passes.plan import Edge, Plan
+from fxq.passes.rewrite import bypass
 
 _HOW = (
-    "Run batches through the prepared model, or call fxq.calibrate(prepared, batches), before "
-    "convert_fx."
+    "Run batches that are not empty through the prepared model (in train mode, if it is for QAT), "
+    "or call fxq.calibrate(prepared, batches), before convert_fx."
 )
+_CALLER = 5  # frames from a warning here to the user's call
 
 
-def observers_of(graph_module: GraphModule) -> Iterator[tuple[Edge, fx.Node, nn.Module]]:
-    nodes = {node.name: node for node in graph_module.graph.nodes}
+def observers_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
+    targets = {node.name: node.target for node in graph_module.graph.nodes}
     for edge in graph_module._fxq_plan.edges:
-        yield edge, nodes[edge.observer], fetch(graph_module, nodes[edge.observer].target)
+        if edge.observer:
+            yield edge, unwrapped(fetch(graph_module, targets[edge.observer]))
 
 
 def skipped_by(observer: nn.Module) -> int:
     return int(observer.skipped) if isinstance(observer, RangeObserver) else 0
 
 
-def _has_data(observer: nn.Module) -> bool:
-    return not isinstance(observer, RangeObserver) or observer.has_data()
+def _was_missed(graph_module: GraphModule) -> bool:
+    observers = [observer for _, observer in observers_of(graph_module)]
+    return bool(observers) and not any(has_data(o) or skipped_by(o) for o in observers)
 
 
-def _has_run(graph_module: GraphModule) -> bool:
-    observers = [observer for _, _, observer in observers_of(graph_module)]
-    return any(_has_data(observer) or skipped_by(observer) for observer in observers)
+def _check_edges(graph_module: GraphModule) -> Iterator[str]:
+    """Yields a note for each edge that skipped values."""
+    for edge, observer in observers_of(graph_module):
+        edge.skipped = skipped_by(observer)
+        subject = edge.description[0].upper() + edge.description[1:]
+        if not has_data(observer) and edge.skipped:
+            raise CalibrationError(
+                f"{subject} was all NaN or infinity. Check the calibration data."
+            )
+        if not has_data(observer):
+            raise CalibrationError(f"{subject} saw no data. {_HOW}")
+        if edge.skipped:
+            yield f"{edge.skipped} in {edge.description}"
 
 
-def calibrated_graphs(graph_modules: list[GraphModule]) -> list[GraphModule]:
-    """Those that calibration reached. A branch that only the example took may be left out."""
-    observed = [graph for graph in graph_modules if graph._fxq_plan.edges]
-    reached = [graph for graph in observed if _has_run(graph)]
-    skipped = []
-    for graph in reached or observed:
-        for edge, _, observer in observers_of(graph):
-            edge.skipped = skipped_by(observer)
-            subject = edge.description[0].upper() + edge.description[1:]
-            if not _has_data(observer) and edge.skipped:
-                raise CalibrationError(
-                    f"{subject} was all NaN or infinity. Check the calibration data."
-                )
-            if not _has_data(observer):
-                raise CalibrationError(f"{subject} saw no data. {_HOW}")
-            skipped += [f"{edge.skipped} in {edge.description}"] if edge.skipped else []
-    if skipped:
+def check_calibration(graph_modules: list[GraphModule]) -> list[GraphModule]:
+    """Returns the graphs that stay in float, because only the example took their branch."""
+    observed = [graph for graph in graph_modules if any(observers_of(graph))]
+    missed = [graph for graph in observed if _was_missed(graph)]
+    if len(missed) == len(observed) or any(
+        g._fxq_plan.arrivals or g._fxq_plan.departures for g in missed
+    ):
+        missed = []
+    if skipped := [
+        note for graph in observed if graph not in missed for note in _check_edges(graph)
+    ]:
         message = f"Calibration skipped NaN or infinite values: {'; '.join(skipped)}."
-        warnings.warn(message, FxqWarning, stacklevel=4)
-    missed = [layer for g in observed if g not in reached for layer in g._fxq_plan.layers]
-    for layer in missed:
+        warnings.warn(message, FxqWarning, stacklevel=_CALLER)
+    layers = [layer for graph in missed for layer in graph._fxq_plan.layers]
+    for layer in layers:
         layer.reason, layer.output = layer.reason or "it never ran in calibration", "float"
-    if missed:
-        names = ", ".join(repr(layer.path) for layer in missed)
-        warnings.warn(
-            f"{names} never ran in calibration, and stay in float.", FxqWarning, stacklevel=4
-        )
-    return reached
+    if layers:
+        message = f"{', '.join(repr(layer.path) for layer in layers)} never ran in calibration, and stay in float."
+        warnings.warn(message, FxqWarning, stacklevel=_CALLER)
+    return missed
 
 
-def remove_observers(graph_module: GraphModule) -> list[Tensor]:
-    """Returns the grid of each edge."""
-    grids = []
-    for edge, node, observer in list(observers_of(graph_module)):
-        grids.append(grid_of(observer, edge.description))
-        node.replace_all_uses_with(node.all_input_nodes[0])
-        graph_module.remove_private(node)
-    graph_module._fxq_plan.is_lowered = True
+def read_grids(graph_module: GraphModule, known: dict[GraphModule, list[Tensor]]) -> list[Tensor]:
+    """The grid of each edge. `known` holds the results so far."""
+    if graph_module not in known:
+        observers = {id(edge): observer for edge, observer in observers_of(graph_module)}
+
+        def grid(edge: Edge) -> Tensor:
+            if edge.port is None:
+                return grid_of(observers[id(edge)], edge.description)
+            unit = fetch(graph_module, edge.port[0])
+            return read_grids(unit, known)[unit._fxq_plan.ports[edge.port[1]]]
+
+        known[graph_module] = [grid(edge) for edge in graph_module._fxq_plan.edges]
+    return known[graph_module]
+
+
+def remove_observers(graph_module: GraphModule) -> None:
+    plan: Plan = graph_module._fxq_plan
+    added = {edge.observer for edge in plan.edges}
+    added |= {step.weight.fake_quantizer for step in plan.steps if step.weight}
+    for node in graph_module.graph.nodes:
+        if node.name in added:
+            bypass(graph_module, node)
+    plan.is_lowered = True
     graph_module.tidy({})
-    return grids
+
+
+def remove_dropout(graph_module: GraphModule) -> None:
+    for node in graph_module.graph.nodes:
+        if is_dropout(op_of(graph_module, node)):
+            bypass(graph_module, node)
+    graph_module.tidy({})

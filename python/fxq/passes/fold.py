@@ -6,81 +6,74 @@ import torch
 from torch import Tensor, nn
 
 from fxq.capture.normalise import Op, normalise
-from fxq.nn.facts import Facts, facts_of, set_facts
+from fxq.nn.facts import Facts, facts_of
 from fxq.nn.folded import LinearNorm
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.guards import expect_rank
-from fxq.ops.vocabulary import LAYER_KINDS, Kind
+from fxq.nn.qat import norm_gain
+from fxq.ops.vocabulary import Kind
+from fxq.ops.weights import per_output
 from fxq.passes.aliasing import data_readers
-from fxq.passes.match import Match
-from fxq.passes.rewrite import home_of, replace_chain
+from fxq.passes.plan import Plan
+from fxq.passes.respell import float_padding
+from fxq.passes.rewrite import add_node, first_argument, home_of, replace_chain
 
 
 def _gain_and_shift(owner: nn.Module, norm: Op) -> tuple[Tensor, Tensor]:
     mean, variance, weight, bias = (norm.tensor(owner, name) for name in norm.type.state)
     assert mean is not None and variance is not None
-    gain = (variance.double() + norm.options["eps"]).rsqrt() * (1 if weight is None else weight)
+    gain = norm_gain(weight, variance, norm.options["eps"])
     return gain, (0 if bias is None else bias) - mean * gain
 
 
 def _stock_layer(owner: nn.Module, op: Op, weight: Tensor, bias: Tensor | None) -> Any:
-    """A new nn.Linear or nn.ConvNd that does what the node does, with other weights."""
+    """A new layer of torch's that does what the op does, with other weights."""
     cls: Any = op.type.spellings[0]
     if op.type.kind is Kind.LINEAR:
         layer = cls(weight.size(1), len(weight), device="meta")
     else:
-        options = dict(op.options)
-        before, after = options["padding"][::2], options["padding"][1::2]
-        options["padding"] = before if before == after else "same"
+        options = {**op.options, "padding": float_padding(op)}
         inputs = weight.size(1) * options["groups"]
         layer = cls(inputs, len(weight), tuple(weight.shape[2:]), **options, device="meta")
     original = fetch(owner, str(op.state["weight"]))
+    trains = original.requires_grad
     # The weight's strides decide the layout of a conv's output.
-    layer.weight = nn.Parameter(torch.empty_like(original).copy_(weight), original.requires_grad)
-    layer.bias = (
-        None if bias is None else nn.Parameter(bias.to(original.dtype), original.requires_grad)
-    )
+    layer.weight = nn.Parameter(torch.empty_like(original).copy_(op.swapped(weight)), trains)
+    layer.bias = None if bias is None else nn.Parameter(bias.to(original.dtype), trains)
     return layer
 
 
 def _folded_layer(owner: nn.Module, layer: Op, norm: Op) -> Any:
     gain, shift = _gain_and_shift(owner, norm)
     weight, bias = layer.weight(owner), layer.tensor(owner, "bias")
-    weight = weight * gain.reshape(-1, *[1] * (weight.dim() - 1))
-    return _stock_layer(owner, layer, weight, shift if bias is None else shift + bias * gain)
+    shift = shift if bias is None else shift + bias * gain
+    return _stock_layer(owner, layer, weight * per_output(gain, weight), shift)
 
 
-def fold_matches(graph_module: GraphModule, matches: list[Match]) -> dict[str, tuple[str, Tensor]]:
-    """Folds the norms that `matches` contain, and updates them.
-
-    Returns, by node name, where each folded layer's weight came from and what it was multiplied by.
-    """
-    origins, homes, graph = {}, {}, graph_module.graph
-    for match in matches:
-        if match.position_of(Kind.NORM) is None:
+def fold_planned_norms(graph_module: GraphModule) -> None:
+    """Folds the norms that the plan's steps contain, and takes them out of the plan."""
+    plan: Plan = graph_module._fxq_plan
+    graph, ops = graph_module.graph, normalise(graph_module)
+    nodes, homes, renamed = {node.name: node for node in graph.nodes}, {}, {}
+    for step in plan.steps:
+        chain = [nodes[name] for name in step.nodes[:2]]
+        if not step.weight or ops[chain[-1]].type.kind is not Kind.NORM:
             continue
-        (head, _), (layer, norm) = match.nodes[:2], match.ops[:2]
-        # Read from the node, since folding an earlier layer may have replaced the input.
-        x = head.args[0] if head.args else head.kwargs["input"]
+        head, layer, norm = chain[0], ops[chain[0]], ops[chain[1]]
+        x, facts = first_argument(head), facts_of(head)
         if layer.type.kind is Kind.LINEAR:
-            label = f"The input of '{facts_of(head).owner.module_path}'"
+            label = f"The input of '{facts.owner.module_path}'"
             with graph.inserting_before(head):
-                set_facts(
-                    graph.call_function(expect_rank, (x, 2, label)), Facts(facts_of(head).scope)
-                )
-        origins[head.name] = (
-            str(layer.state["weight"]),
-            _gain_and_shift(graph_module, norm)[0].float(),
+                add_node(graph, "call_function", expect_rank, (x, 2, label), {}, Facts(facts.scope))
+        step.weight.gain = _gain_and_shift(graph_module, norm)[0].float()
+        node = replace_chain(
+            graph_module, chain, _folded_layer(graph_module, layer, norm), (x,), at=head
         )
-        folded = _folded_layer(graph_module, layer, norm)
-        node = replace_chain(graph_module, match.nodes[:2], folded, (x,), at=head)
         homes[node] = home_of(head, layer.state["weight"])
-        match.nodes[:2] = [node]
+        renamed[step.nodes.pop(1)] = head.name
+    for edge in plan.edges:
+        edge.value = renamed.get(edge.value, edge.value)
     graph_module.tidy({node: home for node, home in homes.items() if home})
-    ops = normalise(graph_module)
-    for match in matches:
-        match.ops = [ops[node] for node in match.nodes]
-    return origins
 
 
 def fold_all_norms(graph_module: GraphModule) -> None:
@@ -89,7 +82,7 @@ def fold_all_norms(graph_module: GraphModule) -> None:
     for head, layer in ops.items():
         readers = data_readers(head, ops)
         norm = ops.get(readers[0]) if len(readers) == 1 else None
-        if layer.type.kind not in LAYER_KINDS or norm is None or norm.type.kind is not Kind.NORM:
+        if not layer.can_fold_a_norm or norm is None or norm.type.kind is not Kind.NORM:
             continue
         weight, (gain, shift) = layer.weight(graph_module), _gain_and_shift(graph_module, norm)
         if len(gain) != len(weight):
@@ -98,7 +91,8 @@ def fold_all_norms(graph_module: GraphModule) -> None:
         if layer.type.kind is Kind.LINEAR:
             plain = _stock_layer(graph_module, layer, weight, layer.tensor(graph_module, "bias"))
             folded = LinearNorm(folded, plain, gain.to(weight.dtype), shift.to(weight.dtype))
-        x = head.args[0] if head.args else head.kwargs["input"]
-        node = replace_chain(graph_module, [head, *readers], folded, (x,), at=head)
+        node = replace_chain(
+            graph_module, [head, *readers], folded, (first_argument(head),), at=head
+        )
         homes[node] = home_of(head, layer.state["weight"])
     graph_module.tidy({node: home for node, home in homes.items() if home})

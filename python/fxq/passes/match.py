@@ -8,21 +8,35 @@ from torch import fx
 from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig
 from fxq.capture.normalise import Op
 from fxq.nn.facts import Effect, TensorFacts, facts_of
-from fxq.ops.vocabulary import LAYER_KINDS, Kind
+from fxq.observers.reading import row_quant_max
+from fxq.ops.vocabulary import ELEMENTWISE_KINDS, LAYER_KINDS, Kind
 from fxq.passes.aliasing import Aliasing, data_readers
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_LONGEST = 4
+_LONGEST_CHAIN, _LARGEST_TABLE = 4, 16
+
+
+def outside_reads(
+    nodes: list[fx.Node], ops: list[Op], is_table: bool
+) -> list[tuple[fx.Node, fx.Node]]:
+    """Each tensor that these nodes take from outside, with the node that reads it."""
+    pairs = zip(nodes, ops, strict=True)
+    reads = [(value, node) for node, op in pairs for value in op.inputs if value not in nodes]
+    return reads[:1] if is_table else reads
 
 
 @dataclass
 class Match:
-    """A chain of nodes, each the only reader of the one before, that becomes one int8 op."""
+    """Nodes that become one int8 op. Only the last one's value is read outside them.
+
+    They are a chain, or else a table: any elementwise computation on a single tensor.
+    """
 
     nodes: list[fx.Node]
     ops: list[Op]
     entry: BackendPatternConfig
     dtypes: DTypeConfig
+    is_table: bool = False
 
     @property
     def is_layer(self) -> bool:
@@ -33,11 +47,7 @@ class Match:
         return next((i for i, op in enumerate(self.ops) if i and op.type.kind is kind), None)
 
     def reads(self) -> list[tuple[fx.Node, fx.Node]]:
-        """Each tensor that comes from outside the chain, with the node that reads it."""
-        pairs = zip(self.nodes, self.ops, strict=True)
-        return [
-            (value, node) for node, op in pairs for value in op.inputs if value not in self.nodes
-        ]
+        return outside_reads(self.nodes, self.ops, self.is_table)
 
 
 def _tensor(node: fx.Node) -> TensorFacts | None:
@@ -45,21 +55,16 @@ def _tensor(node: fx.Node) -> TensorFacts | None:
     return tensor if tensor and tensor.dtype in _FLOATS else None
 
 
-def _int8_dtypes(entry: BackendPatternConfig | None) -> DTypeConfig | None:
-    configs = entry.dtype_configs if entry else []
-    return next((d for d in configs if torch.float32 not in (d.input_dtype, d.weight_dtype)), None)
-
-
 class Matcher:
     def __init__(self, graph: fx.Graph, ops: dict[fx.Node, Op], backend: BackendConfig) -> None:
-        self.graph, self.ops, self.backend = graph, ops, backend
+        self.ops, self.backend = ops, backend
         self.aliasing = Aliasing(graph, ops)
         self.matches: list[Match] = []
         self.reasons: dict[fx.Node, str] = {}  # why a node starts no match
         self._taken: set[fx.Node] = set()
         # Layers go first, so that they get the adds and activations after them.
         for node in sorted(ops, key=lambda node: ops[node].type.kind not in LAYER_KINDS):
-            if node not in self._taken and ops[node].type.kind is not Kind.METADATA:
+            if node not in self._taken and ops[node].type.kind not in (Kind.METADATA, Kind.NORM):
                 self._match_from(node)
 
     def _is_usable(self, node: fx.Node) -> bool:
@@ -69,54 +74,101 @@ class Matcher:
         # Others see what such an op writes, so it has to run as it is.
         return not (facts_of(node).effect is Effect.IN_PLACE and self.aliasing.is_volatile(node))
 
+    def _may_join(self, head: fx.Node, node: fx.Node) -> bool:
+        facts = facts_of(node)
+        agrees = not facts.excluded and facts.qconfig in (None, facts_of(head).qconfig)
+        return agrees and self._is_usable(node)
+
+    def _supported(self, nodes: list[fx.Node], dynamic: bool) -> Match | None:
+        ops = [self.ops[node] for node in nodes]
+        entry = self.backend._entry_for(op.type for op in ops)
+        if entry is None or (dynamic and any(op.type.kind in (Kind.CONV, Kind.ADD) for op in ops)):
+            return None
+        for dtypes in entry.dtype_configs:
+            is_int8 = dtypes.weight_dtype != torch.float32 and (
+                dynamic or dtypes.input_dtype != torch.float32
+            )
+            if is_int8 and dtypes.is_dynamic == dynamic:
+                return Match(list(nodes), ops, entry, dtypes)
+        return None
+
+    # ---- Chains
+
     def _continues(self, chain: list[fx.Node], node: fx.Node) -> bool:
-        head, facts = facts_of(chain[0]), facts_of(node)
-        if not self._is_usable(node) or facts.excluded or facts.qconfig not in (None, head.qconfig):
+        if not self._may_join(chain[0], node):
             return False
-        before, after, op = _tensor(chain[-1]), _tensor(node), self.ops[node]
+        before, after, op, first = (
+            _tensor(chain[-1]),
+            _tensor(node),
+            self.ops[node],
+            self.ops[chain[0]],
+        )
         assert before and after
-        if op.inputs.count(chain[-1]) != 1 or (before.shape, before.dtype) != (
-            after.shape,
-            after.dtype,
-        ):
+        if (before.shape, before.dtype) != (after.shape, after.dtype):
             return False
-        # A norm scales dimension 1, which must be the one that the layer writes.
-        if op.type.kind is Kind.NORM and len(before.shape) != self.ops[chain[0]].type.rank + 2:
+        if op.inputs.count(chain[-1]) != 1 or len(op.inputs) != len(op.type.inputs):
             return False
-        # The whole chain will run where its last node is.
-        reads = ((value, reader) for reader in chain for value in self.ops[reader].inputs)
-        return not any(
+        if op.type.kind is Kind.NORM:
+            # A norm scales dimension 1, which must be the one that the layer writes. It is folded
+            # where the layer is, so readers of the layer's size can stay.
+            return first.can_fold_a_norm and len(before.shape) == first.type.rank + 2
+        # Otherwise the whole chain will run where its last node is.
+        reads = ((value, reader) for reader in chain for value in reader.all_input_nodes)
+        return len(chain[-1].users) == 1 and not any(
             self.aliasing.changes_between(value, reader, node)
             for value, reader in reads
             if value not in chain
         )
 
-    def _chain_from(self, head: fx.Node) -> list[fx.Node]:
+    def _chain_from(self, head: fx.Node, dynamic: bool) -> Match | None:
         chain = [head]
-        while len(chain) < _LONGEST:
+        while len(chain) < _LONGEST_CHAIN:
             readers = data_readers(chain[-1], self.ops)
             if len(readers) != 1 or not self._continues(chain, readers[0]):
                 break
-            # A norm is folded where its layer is, so readers of the layer's size can stay.
-            if len(chain[-1].users) > 1 and self.ops[readers[0]].type.kind is not Kind.NORM:
-                break
             chain += readers
-        return chain
+        prefixes = (self._supported(chain[:length], dynamic) for length in range(len(chain), 0, -1))
+        return next(filter(None, prefixes), None)
+
+    # ---- Tables
+
+    def _fits_table(self, nodes: list[fx.Node], node: fx.Node) -> bool:
+        if not self._may_join(nodes[0], node) or self.ops[node].type.kind not in ELEMENTWISE_KINDS:
+            return False
+        known = {*nodes, *self.ops[nodes[0]].inputs}
+        return known.issuperset(node.all_input_nodes) and self._supported([node], False) is not None
+
+    def _table_from(self, head: fx.Node) -> Match | None:
+        """The most nodes that one table can stand for, as all of `x * relu6(x + 3) / 6`."""
+        nodes, match = [head], self._supported([head], False)
+        if match is None:
+            return None
+        while True:
+            if all(user in nodes for node in nodes[:-1] for user in node.users):
+                match.nodes, match.ops = list(nodes), [self.ops[node] for node in nodes]
+            users = (user for node in (*self.ops[head].inputs, *nodes) for user in node.users)
+            later = [user for user in users if user > nodes[-1] and self._fits_table(nodes, user)]
+            if not later or len(nodes) == _LARGEST_TABLE:
+                break
+            nodes.append(min(later))
+        # A lone ReLU is a clamp of the codes, which rounds nothing.
+        match.is_table = len(match.nodes) > 1 or match.ops[0].type.kind is not Kind.ACTIVATION
+        return match
 
     def _match_from(self, head: fx.Node) -> None:
-        if facts_of(head).qconfig is None:
-            self.reasons[head] = "its qconfig is None"
+        op, qconfig = self.ops[head], facts_of(head).qconfig
+        if qconfig is None or not self._is_usable(head):
+            unusable = "its input is not a dense floating-point tensor"
+            self.reasons[head] = "its qconfig is None" if qconfig is None else unusable
             return
-        if not self._is_usable(head):
-            self.reasons[head] = "its input is not a dense floating-point tensor"
-            return
-        chain = self._chain_from(head)
-        while chain:
-            ops = [self.ops[node] for node in chain]
-            entry = self.backend._entry_for(op.type for op in ops)
-            if entry and (dtypes := _int8_dtypes(entry)):
-                self.matches.append(Match(chain, ops, entry, dtypes))
-                self._taken.update(chain)
-                return
-            chain.pop()
-        self.reasons[head] = f"the backend config has no int8 {self.ops[head].type.name}"
+        dynamic = row_quant_max(qconfig.activation) is not None
+        if op.type.kind in ELEMENTWISE_KINDS and len(set(op.inputs)) == 1:
+            match = None if dynamic else self._table_from(head)
+        else:
+            match = None if op.type.kind is Kind.POINTWISE else self._chain_from(head, dynamic)
+        if match is None:
+            mode = "dynamic" if dynamic else "int8"
+            self.reasons[head] = f"the backend config has no {mode} {op.type.name}"
+        else:
+            self.matches.append(match)
+            self._taken.update(match.nodes)

@@ -1,29 +1,89 @@
-"""Puts an observer on each edge of a plan."""
+"""Puts an observer, or for training a fake quantizer, on each edge of a plan."""
 
+from typing import Any
+
+from torch import nn
+
+from fxq.capture.normalise import normalise
+from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule
-from fxq.observers.reading import activation_observer, weight_observer
-from fxq.passes.plan import Plan
-from fxq.passes.rewrite import call_new_module
+from fxq.nn.qat import FakeQuantizeWeight
+from fxq.observers.base import RangeObserver
+from fxq.observers.fake_quantize import FakeQuantize, ObserveInTraining
+from fxq.observers.reading import activation_observer, unwrapped, weight_observer
+from fxq.ops.vocabulary import Kind
+from fxq.passes.plan import Edge, Plan
+from fxq.passes.planner import describe
+from fxq.passes.rewrite import call_new_module, read_attribute
 
 
-def insert_observers(graph_module: GraphModule, plan: Plan) -> None:
+def _note_data(observer: nn.Module, *_: Any) -> None:
+    vars(observer)["_fxq_saw_data"] = True
+
+
+def has_data(observer: nn.Module) -> bool:
+    return (
+        observer.has_data()
+        if isinstance(observer, RangeObserver)
+        else "_fxq_saw_data" in vars(observer)
+    )
+
+
+def _module_for(edge: Edge, training: bool) -> nn.Module:
+    assert edge.factory is not None
+    made = activation_observer(edge.factory)
+    observer = unwrapped(made)
+    if not isinstance(observer, RangeObserver):
+        # There is no asking the user's own observer whether it has seen anything.
+        observer.register_forward_hook(_note_data)
+        observer.register_load_state_dict_post_hook(_note_data)
+    if not training:
+        return observer
+    if not edge.is_rounded:
+        return ObserveInTraining(observer)
+    return FakeQuantize(lambda: observer) if made is observer else made
+
+
+def insert_observers(graph_module: GraphModule, training: bool) -> None:
+    plan: Plan = graph_module._fxq_plan
     graph = graph_module.graph
     nodes = {node.name: node for node in graph.nodes}
-    for edge in plan.edges:
+    for edge in (edge for edge in plan.edges if edge.factory):
         value = nodes[edge.value]
         readers = [nodes[name] for name in edge.readers] or list(value.users)
-        # Just before the first reader, which is after the guards on the value.
-        with graph.inserting_before(min(readers)):
-            observer = activation_observer(edge.factory)
-            node = call_new_module(
-                graph_module, f"{value.name}_observer", observer, (value,), value
-            )
+        # Just before the first reader, in case the value changes until then.
+        with graph.inserting_before(min(readers, default=graph.output_node())):
+            module = _module_for(edge, training)
+            node = call_new_module(graph_module, f"{value.name}_observer", module, (value,), value)
         for reader in readers:
             reader.replace_input_with(value, node)
         edge.observer = node.name
     # Weights are observed at convert, but a bad factory should not cost a calibration run.
-    for step in plan.steps:
-        if step.weight:
-            weight_observer(step.weight.factory)
-    graph_module._fxq_plan = plan
-    graph_module.recompile()
+    for factory in {
+        id(step.weight.factory): step.weight.factory for step in plan.steps if step.weight
+    }.values():
+        weight_observer(factory)
+    graph_module.tidy({})
+
+
+def insert_weight_fake_quantizers(graph_module: GraphModule) -> None:
+    """The plan's layers are spelled as functions, with the weight as their second argument."""
+    graph, ops = graph_module.graph, normalise(graph_module)
+    nodes = {node.name: node for node in graph.nodes}
+    for step in graph_module._fxq_plan.steps:
+        if not step.weight:
+            continue
+        head, after = nodes[step.nodes[0]], ops[nodes[step.nodes[:2][-1]]]
+        groups = ops[head].options["groups"] if ops[head].type.transposed else None
+        module = FakeQuantizeWeight(
+            step.weight.factory, step.weight.pair_limit, groups, describe(head)
+        )
+        with graph.inserting_before(head):
+            args: tuple[Any, ...] = (head.args[1],)
+            if after.type.kind is Kind.NORM:
+                paths = (after.state["weight"], after.state["running_var"])
+                norm = [read_attribute(graph_module, path, facts_of(head).scope) for path in paths]
+                args = (*args, *norm, after.options["eps"])
+            node = call_new_module(graph_module, f"{head.name}_weight", module, args, args[0])
+        head.update_arg(1, node)
+        step.weight.fake_quantizer = node.name

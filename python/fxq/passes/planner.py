@@ -1,25 +1,18 @@
-"""Decides which edges are 8-bit.
+"""Writes down what the matches and the regions amount to: edges, steps and reasons."""
 
-Conv and linear always run in int8, and regions grow outward from them. An edge is 8-bit when its
-writer can write int8, all its readers can read int8, and one of them gains by it. Any other op
-joins a region only with 8-bit edges on both sides. So a region is always left through a layer that
-writes float directly, and nothing is rounded only to be turned back into float.
-"""
-
-import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fxq.backends.config import ObservationType
-from fxq.capture.normalise import normalise
+from fxq.config.qconfig import default_qconfig
 from fxq.nn.facts import Effect, facts_of
 from fxq.nn.graph_module import GraphModule
-from fxq.ops.vocabulary import LAYER_KINDS, Kind
-from fxq.passes.aliasing import Aliasing, data_readers
-from fxq.passes.match import Match
-from fxq.passes.plan import Edge, LayerReport, Plan, Step, WeightPlan
-
-# These only select among their input's codes, so they keep its grid whatever the backend says.
-_KEEPS_GRID = (Kind.MAX_POOL, Kind.SHAPE, Kind.ACTIVATION)
+from fxq.observers.reading import ObserverFactory, row_quant_max
+from fxq.ops.vocabulary import GRID_KEEPING_KINDS, LAYER_KINDS, Kind
+from fxq.passes.aliasing import data_readers
+from fxq.passes.match import Match, Matcher
+from fxq.passes.plan import Arrival, Departure, Edge, LayerReport, Plan, Step, WeightPlan
+from fxq.passes.ports import Port, Ports, slots_of
+from fxq.passes.regions import Regions
 
 
 def describe(node: fx.Node) -> str:
@@ -31,109 +24,138 @@ def describe(node: fx.Node) -> str:
 
 
 class Planner:
-    def __init__(self, graph_module: GraphModule, matches: list[Match]) -> None:
-        self.graph, self.ops = graph_module.graph, normalise(graph_module)
-        self.owner = graph_module
-        self.aliasing = Aliasing(self.graph, self.ops)
-        self.match_of = {node: match for match in matches for node in match.nodes}
-        self.int8 = self._int8_values(matches)
+    def __init__(self, graph_module: GraphModule, found: Matcher, ports: Ports) -> None:
+        self.owner, self.found, self.ports, self.ops = graph_module, found, ports, found.ops
+        self.regions = Regions(graph_module.graph, found.ops, found.matches, ports)
         self.plan = Plan()
         self._written: dict[fx.Node, int] = {}
         self._quantized: dict[fx.Node, list[int]] = {}
 
-    def _int8_values(self, matches: list[Match]) -> set[fx.Node]:
-        """Starts from every edge that could be 8-bit, and removes edges until the rules hold."""
-        int8 = {m.nodes[-1] for m in matches if m.dtypes.output_dtype != torch.float32}
-        pending = [node for node in self.graph.nodes if node in int8]
-        while pending:
-            value = pending.pop()
-            if value in int8 and not self._can_be_int8(value, int8):
-                int8.remove(value)
-                pending += [read for read, _ in self.match_of[value].reads()]
-                pending += [self.match_of[u].nodes[-1] for u in value.users if u in self.match_of]
-        return int8
-
-    def _can_be_int8(self, value: fx.Node, int8: set[fx.Node]) -> bool:
-        writer = self.match_of[value]
-        if self.aliasing.is_volatile(value):
-            return False
-        if not writer.is_layer and not all(read in int8 for read, _ in writer.reads()):
-            return False
-        gains = False
-        for reader in data_readers(value, self.ops):
-            match = self.match_of.get(reader)
-            if match is None or not (match.is_layer or match.nodes[-1] in int8):
-                return False
-            # A residual is read in either format, and rounding it pays only inside a region.
-            gains |= reader is match.nodes[0] or match.nodes[-1] in int8
-        return gains
-
-    def _new_edge(self, value: fx.Node, description: str, match: Match) -> int:
-        factory = facts_of(match.nodes[0]).qconfig.activation
-        self.plan.edges.append(Edge(value.name, description, factory))
+    def _add(self, edge: Edge) -> int:
+        self.plan.edges.append(edge)
         return len(self.plan.edges) - 1
 
+    # ---- Steps
+
     def _input_edge(self, value: fx.Node, reader: fx.Node, match: Match) -> int | None:
-        if value in self.int8:
+        if match.dtypes.is_dynamic:
+            return None
+        if self.regions.is_8_bit(value):
             return self._written[value]
         if reader is not match.nodes[0]:
             return None
-        volatile, edges = self.aliasing.is_volatile(value), self.plan.edges
-        known = self._quantized.setdefault(value, [])
-        factory = facts_of(reader).qconfig.activation
-        index = next((i for i in known if edges[i].factory == factory and not volatile), None)
+        edges, factory = self.plan.edges, facts_of(reader).qconfig.activation
+        # Readers of a value that changes each see another tensor.
+        known = (
+            []
+            if self.regions.aliasing.is_volatile(value)
+            else self._quantized.setdefault(value, [])
+        )
+        index = next((i for i in known if edges[i].factory == factory), None)
         if index is None:
-            index = self._new_edge(value, f"the input of {describe(reader)}", match)
+            index = self._add(Edge(value.name, f"the input of {describe(reader)}", factory))
             known.append(index)
         edges[index].readers.append(reader.name)
         return index
 
-    def _step(self, match: Match, origins: dict[str, tuple[str, Tensor]]) -> Step:
-        head, last, op = match.nodes[0], match.nodes[-1], match.ops[0]
+    def _weight(self, match: Match) -> WeightPlan:
+        op, qconfig = match.ops[0], facts_of(match.nodes[0]).qconfig
+        # Depthwise kernels widen their weights, and so cannot saturate.
+        shape, groups = op.weight_shape(self.owner), op.options.get("groups", 1)
+        depthwise = groups > 1 and (shape[0] == groups if op.type.transposed else shape[1] == 1)
+        pair_limit = match.dtypes.pair_limit and not depthwise
+        return WeightPlan(
+            qconfig.weight, pair_limit, op.state.get("weight"), row_quant_max(qconfig.activation)
+        )
+
+    def _step(self, match: Match) -> Step:
+        head, last = match.nodes[0], match.nodes[-1]
+        factory, name = facts_of(head).qconfig.activation, f"the output of {describe(head)}"
         inputs = [self._input_edge(value, reader, match) for value, reader in match.reads()]
-        step = Step([node.name for node in match.nodes], inputs, None)
+        step = Step([node.name for node in match.nodes], inputs, None, is_table=match.is_table)
         if match.is_layer:
-            path, gain = origins.get(head.name, (str(op.state["weight"]), None))
-            # Depthwise kernels widen their weights, and so cannot saturate.
-            depthwise = op.weight(self.owner).size(1) == 1 and op.options.get("groups", 1) > 1
-            pair_limit = match.dtypes.pair_limit and not depthwise
-            step.weight = WeightPlan(facts_of(head).qconfig.weight, pair_limit, path, gain)
-            if match.position_of(Kind.ADD):
-                step.inner = self._new_edge(
-                    head, f"the output of {describe(head)}, before the add", match
+            step.weight = self._weight(match)
+            if add := match.position_of(Kind.ADD):
+                value = match.nodes[add - 1].name
+                step.inner = self._add(
+                    Edge(value, f"{name}, before the add", factory, is_rounded=False)
                 )
-        if last in self.int8:
+        if last in self.regions.int8:
             shares = (
                 match.entry.observation_type is ObservationType.OUTPUT_SHARE_OBSERVER_WITH_INPUT
             )
-            step.output = inputs[0] if shares or op.type.kind in _KEEPS_GRID else None
+            keeps = (shares and len(inputs) == 1) or match.ops[0].type.kind in GRID_KEEPING_KINDS
+            step.output = inputs[0] if keeps and not match.is_table else None
             if step.output is None:
-                step.output = self._new_edge(last, f"the output of {describe(head)}", match)
+                step.output = self._add(Edge(last.name, name, factory))
             self._written[last] = step.output
         return step
 
-    def _report(self, node: fx.Node, reasons: dict[fx.Node, str]) -> LayerReport:
-        facts, match, op = facts_of(node), self.match_of.get(node), self.ops.get(node)
+    # ---- Ports
+
+    def _port_factory(self) -> ObserverFactory:
+        static = (m for m in self.found.matches if m.is_layer and not m.dtypes.is_dynamic)
+        return next((facts_of(m.nodes[0]).qconfig for m in static), default_qconfig).activation
+
+    def _port_edge(self, value: fx.Node, port: Port, readers: list[str]) -> int:
+        owner = port.module or self.owner._fxq_scope.module_path or "the model"
+        description = f"{port.name.replace('_grid_', ' ')} of {owner!r}"
+        if port.module:
+            return self._add(
+                Edge(value.name, description, None, readers, port=(port.module, port.name))
+            )
+        index = self.plan.ports[port.name] = self._add(
+            Edge(value.name, description, self._port_factory(), readers)
+        )
+        return index
+
+    def _arrival(self, value: fx.Node, port: Port) -> Arrival:
+        edge = self._written[value] = self._port_edge(value, port, [])
+        regions, readers = self.regions, data_readers(value, self.ops)
+        floats = [
+            r for r in readers if not (regions.is_8_bit(value) and regions.reads_int8(r, value))
+        ]
+        return Arrival(edge, [reader.name for reader in floats])
+
+    def _departure(self, reader: fx.Node, slot: int | str, port: Port) -> Departure:
+        value = slots_of(reader)[slot]
+        is_int8 = self.regions.is_8_bit(value) and self.regions.reads_int8(reader, value)
+        source = self._written[value] if is_int8 else None
+        if source is not None and not port.module:
+            target = self.plan.ports[port.name] = source
+        else:
+            target = self._port_edge(value, port, [reader.name])
+        return Departure(reader.name, slot, source, target)
+
+    # ---- Reports
+
+    def _report(self, node: fx.Node) -> LayerReport:
+        facts, match, op = facts_of(node), self.regions.match_of.get(node), self.ops.get(node)
         path = facts.owner.module_path
         if match is not None:
-            output = "uint8" if match.nodes[-1] in self.int8 else "float"
-            return LayerReport(
-                path, "+".join(op.type.name for op in match.ops), facts.macs, None, output
-            )
+            pattern = "+".join(op.type.name for op in match.ops)
+            output = "uint8" if match.nodes[-1] in self.regions.int8 else "float"
+            return LayerReport(path, pattern, facts.macs, None, output, match.dtypes.is_dynamic)
         if op is not None:
-            return LayerReport(path, op.type.name, facts.macs, reasons[node])
+            return LayerReport(path, op.type.name, facts.macs, self.found.reasons[node])
         target = facts.called.module_type if facts.called else node.target
         reason = (
             "its qconfig is None" if facts.qconfig is None else "fxq has no int8 form of this call"
         )
         return LayerReport(path, getattr(target, "__name__", str(target)), facts.macs, reason)
 
-    def make(self, reasons: dict[fx.Node, str], origins: dict[str, tuple[str, Tensor]]) -> Plan:
-        for node in self.graph.nodes:
-            match, op, facts = self.match_of.get(node), self.ops.get(node), facts_of(node)
-            if match and node is match.nodes[-1] and (match.is_layer or node in self.int8):
-                self.plan.steps.append(self._step(match, origins))
+    def make(self) -> Plan:
+        plan, ports = self.plan, self.ports
+        for node in self.owner.graph.nodes:
+            match, op, facts = self.regions.match_of.get(node), self.ops.get(node), facts_of(node)
+            for (reader, slot), port in ports.departing.items():
+                if reader is node:
+                    plan.departures.append(self._departure(reader, slot, port))
+            if node in ports.arriving:
+                plan.arrivals.append(self._arrival(node, ports.arriving[node]))
+            if match and node is match.nodes[-1] and self.regions.is_lowered(match):
+                plan.steps.append(self._step(match))
             is_opaque = node.op == "call_module" and facts.effect is Effect.UNKNOWN
             if op.type.kind in LAYER_KINDS if op else facts.macs and not is_opaque:
-                self.plan.layers.append(self._report(node, reasons))
-        return self.plan
+                plan.layers.append(self._report(node))
+        return plan

@@ -4,11 +4,16 @@ Each gives way to a stand-in, so Python code that reads the weight, or calls the
 that the example did not take, still gets the right answer.
 """
 
+import math
+
+import torch
 from torch import Tensor, nn
 
 from fxq.nn.graph_module import fetch, graphs_in, installed_graph, used_paths
+from fxq.nn.layers import Int8Layer
 from fxq.nn.stand_in import DequantizedWeight
-from fxq.passes.lower import Lowering
+from fxq.ops.weights import per_output
+from fxq.passes.builders import Lowering
 
 
 def _weights_in_use(model: nn.Module) -> set[tuple[nn.Module, int]]:
@@ -25,26 +30,29 @@ def _weights_in_use(model: nn.Module) -> set[tuple[nn.Module, int]]:
     return used
 
 
-def _is_faithful(stand_in: DequantizedWeight, weight: Tensor) -> bool:
-    """A norm that multiplies a channel by nearly zero leaves too little of its weights."""
-    if stand_in.gain is None:
-        return True
-    error = (stand_in.dequantize() - weight).flatten(1).abs().amax(1)
-    return bool((error <= weight.flatten(1).abs().amax(1) / 16).all())
+def _recoverable(gain: Tensor, layer: Int8Layer, weight: Tensor) -> Tensor:
+    """`gain`, with NaN for each channel that it shrank too far to be recovered."""
+    codes, original = layer.weight_int8, weight
+    if layer.transposed:
+        original = layer.as_stored_in_float(weight)  # the swap is its own inverse
+    error = codes * per_output(layer.weight_scale / gain, codes) - original
+    close = error.flatten(1).abs().amax(1) <= original.flatten(1).abs().amax(1) / 4
+    return torch.where(close, gain, math.nan)
 
 
 def retire_float_weights(model: nn.Module, lowering: Lowering) -> None:
     in_use = _weights_in_use(model)
     hosts = {graph_module: fetch(model, path) for path, graph_module in graphs_in(model)}
-    for graph_module, plan, layer in lowering.layers:
-        if not graph_module._fxq_installed:
+    # A layer without a norm goes first, since it can always give its weight back.
+    for graph_module, plan, layer in sorted(lowering.layers, key=lambda x: x[1].gain is not None):
+        if not (graph_module._fxq_installed and plan.path):
             continue
         owner_path, _, name = plan.path.rpartition(".")
         owner = fetch(hosts[graph_module], owner_path)
         weight = owner._parameters.get(name)
         if weight is None or (owner, id(weight)) in in_use:
             continue
-        stand_in = DequantizedWeight(layer, weight.dtype, plan.gain)
-        if _is_faithful(stand_in, weight):
-            del owner._parameters[name]
-            vars(owner)[name] = stand_in
+        if plan.gain is not None:
+            layer.register_buffer("fold_gain", _recoverable(plan.gain, layer, weight))
+        del owner._parameters[name]
+        vars(owner)[name] = DequantizedWeight(layer, weight.dtype, plan.gain is not None)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxq.nn.facts import Effect, facts_of, set_facts
-from fxq.nn.graph_module import GraphModule
+from fxq.nn.facts import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
+from fxq.nn.graph_module import GraphModule, fetch
 
 
 def call_new_module(
@@ -16,10 +16,7 @@ def call_new_module(
     """Adds a call at the graph's insertion point, whose result is like that of `like`."""
     target = graph_module.add_private(name, module)
     node = graph_module.graph.create_node("call_module", target, args, name=name)
-    facts = dataclasses.replace(
-        facts_of(like), called=None, effect=Effect.PURE, macs=0, qconfig=None
-    )
-    return set_facts(node, facts)
+    return set_facts(node, Facts(facts_of(like).scope, tensor=facts_of(like).tensor))
 
 
 def replace_chain(
@@ -37,9 +34,32 @@ def replace_chain(
     set_facts(node, dataclasses.replace(facts_of(head), tensor=result, effect=Effect.PURE))
     for old in reversed(chain):
         old.replace_all_uses_with(node)  # inner values may have readers of their size
-        graph.erase_node(old)
+        graph_module.remove_call(old)
     node.name = head.name
     return node
+
+
+def add_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, like: Facts) -> fx.Node:
+    """Adds a node at the insertion point, in the scope and with the qconfig of `like`."""
+    facts = dataclasses.replace(like, called=None, effect=Effect.PURE, macs=0)
+    return set_facts(graph.create_node(op, target, args, kwargs), facts)
+
+
+def read_attribute(graph_module: GraphModule, path: str | None, scope: Scope) -> fx.Node | None:
+    if path is None:
+        return None
+    facts = Facts(scope, tensor=TensorFacts.of(fetch(graph_module, path)))
+    return add_node(graph_module.graph, "get_attr", path, (), {}, facts)
+
+
+def first_argument(node: fx.Node) -> Any:
+    return node.args[0] if node.args else node.kwargs["input"]
+
+
+def bypass(graph_module: GraphModule, node: fx.Node) -> None:
+    """Removes a call that returns its first argument."""
+    node.replace_all_uses_with(first_argument(node))
+    graph_module.remove_call(node)
 
 
 def home_of(node: fx.Node, weight_path: str | None = None) -> str | None:

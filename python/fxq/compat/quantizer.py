@@ -1,0 +1,70 @@
+"""The entry point of the first FX quantization scripts, which took no example."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from fxq.api import convert_fx, prepare_fx
+from fxq.capture.copying import check_model, deep_copy
+from fxq.config.custom import STANDALONE_KEYS
+from fxq.config.mapping import as_mapping
+from fxq.config.qconfig import QConfig, default_dynamic_qconfig
+from fxq.errors import CalibrationError
+from fxq.nn.deferred import Deferred
+
+
+def _dynamic(value: Any) -> Any:
+    if isinstance(value, QConfig):
+        return QConfig(default_dynamic_qconfig.activation, value.weight)
+    return type(value)(map(_dynamic, value)) if isinstance(value, list | tuple) else value
+
+
+class _Pending(Deferred):
+    """Prepares on its first call, and converts too if it has been asked to."""
+
+    def __init__(self, model: nn.Module, qconfigs: Any, is_dynamic: bool) -> None:
+        super().__init__()
+        self.waiting, self.qconfigs, self.is_dynamic = model, qconfigs, is_dynamic
+        self.convert_with_debug: bool | None = None
+
+    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
+        prepared = prepare_fx(self.waiting, self.qconfigs, args, example_kwargs=kwargs)
+        del self.waiting
+        debug = self.convert_with_debug
+        return prepared if debug is None else convert_fx(prepared, debug=debug)
+
+
+def _pending(model: nn.Module, qconfigs: Any, change: Callable[[Any], Any] | None) -> nn.Module:
+    check_model(model)
+    keys = qconfigs.keys() & set(STANDALONE_KEYS) if isinstance(qconfigs, Mapping) else set()
+    rest = {key: value for key, value in qconfigs.items() if key not in keys} if keys else qconfigs
+    rules = {
+        key: change(value) if change else value for key, value in as_mapping(rest).to_dict().items()
+    }
+    return _Pending(
+        deep_copy(model), rules | {key: qconfigs[key] for key in keys}, change is not None
+    )
+
+
+class Quantizer:
+    """For older scripts. New code should call `prepare_fx` and `convert_fx`."""
+
+    def prepare(self, model: nn.Module, qconfig_dict: Any) -> nn.Module:
+        """The result's first call is both the example and the first calibration batch."""
+        return _pending(model, qconfig_dict, None)
+
+    def prepare_dynamic(self, model: nn.Module, qconfig_dict: Any) -> nn.Module:
+        """As `prepare`, with every qconfig made dynamic. It needs no calibration."""
+        return _pending(model, qconfig_dict, _dynamic)
+
+    def convert(self, prepared: nn.Module, debug: bool = False) -> nn.Module:
+        if not isinstance(prepared, _Pending) or prepared.is_built():
+            return convert_fx(prepared, debug=debug)
+        if not prepared.is_dynamic:
+            raise CalibrationError(
+                "The model saw no data. Run calibration batches through it first."
+            )
+        converted = _Pending(prepared.waiting, prepared.qconfigs, is_dynamic=True)
+        converted.convert_with_debug = debug
+        return converted

@@ -1,0 +1,112 @@
+"""All that one prepare call asks for, with every name made a path from the root."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fxq.backends.config import BackendConfig
+from fxq.backends.native import as_backend
+from fxq.config.custom import STANDALONE_KEYS, PrepareCustomConfig, StandaloneEntry, dict_form
+from fxq.config.mapping import QConfigMapping, as_mapping, rooted_at
+from fxq.config.resolve import check_module_name, check_names
+from fxq.errors import ConfigError, suggestion
+from fxq.nn.graph_module import fetch, join
+from fxq.nn.module_index import ModuleIndex
+
+
+@dataclass
+class Settings:
+    """For the root, or for one standalone module."""
+
+    mapping: QConfigMapping
+    backend: BackendConfig
+    custom: PrepareCustomConfig
+
+
+def check_attributes(module: nn.Module, names: list[str]) -> None:
+    for name in names:
+        if not hasattr(module, name):
+            hint = suggestion(name, dir(module))
+            raise ConfigError(f"There is no attribute {name!r} to preserve. {hint}")
+
+
+def _is_inside(path: str, outer: str) -> bool:
+    return not outer or path == outer or path.startswith(outer + ".")
+
+
+@dataclass
+class Request:
+    model: nn.Module
+    index: ModuleIndex
+    settings: dict[str, Settings] = field(default_factory=dict)  # outer ones first
+    sealed: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
+    # The observed class of each custom module, by quant type.
+    custom_modules: dict[nn.Module, dict[str, type]] = field(default_factory=dict)
+
+    def settings_for(self, path: str) -> Settings:
+        return self.settings[max((p for p in self.settings if _is_inside(path, p)), key=len)]
+
+    def standalone_modules(self) -> set[nn.Module]:
+        return {fetch(self.model, path) for path in self.settings if path}
+
+    def add(self, path: str, entry: StandaloneEntry) -> None:
+        """Takes in the configs for the module at `path`, and then those nested in them."""
+        qconfigs, custom = (
+            entry.qconfig_mapping,
+            dict(dict_form(entry.prepare_custom_config, PrepareCustomConfig)),
+        )
+        if isinstance(qconfigs, Mapping):
+            for key in qconfigs.keys() & set(STANDALONE_KEYS):
+                custom[key] = [
+                    *custom.get(key, ()),
+                    *PrepareCustomConfig.from_dict({key: qconfigs[key]}).to_dict().get(key, ()),
+                ]
+            qconfigs = {key: value for key, value in qconfigs.items() if key not in STANDALONE_KEYS}
+        parent = self.settings_for(path) if path else None
+        inherits_mapping, inherits_backend = qconfigs is None, entry.backend_config is None
+        self.settings[path] = settings = Settings(
+            parent.mapping
+            if parent and inherits_mapping
+            else rooted_at(path, as_mapping(qconfigs)),
+            parent.backend if parent and inherits_backend else as_backend(entry.backend_config),
+            PrepareCustomConfig.from_dict(custom),
+        )
+        check_names(settings.mapping, self.index)
+        check_attributes(fetch(self.model, path), settings.custom.preserved_attributes)
+        self._add_modules(path, settings.custom)
+
+    def _add_modules(self, base: str, custom: PrepareCustomConfig) -> None:
+        for name in [*custom.standalone_module_names, *custom.non_traceable_module_names]:
+            check_module_name(join(base, name) if name else "(the root)", self.index)
+        for name, module in list(fetch(self.model, base).named_modules(remove_duplicate=False))[1:]:
+            cls, path = (
+                self.index.scope_of(module).module_type,
+                self.index.scope_of(module).module_path,
+            )
+            if name in custom.non_traceable_module_names or issubclass(
+                cls, (*custom.non_traceable_module_classes,)
+            ):
+                self.sealed[module] = "is marked as non-traceable"
+            observed = {
+                t: classes[cls]
+                for t, classes in custom.float_to_observed_mapping.items()
+                if cls in classes
+            }
+            if observed:
+                self.sealed[module], self.custom_modules[module] = "is a custom module", observed
+            by_class = custom.standalone_module_classes.get(cls)
+            entry = custom.standalone_module_names.get(name, by_class)
+            if entry and path not in self.settings:
+                if module._forward_hooks or module._forward_pre_hooks:
+                    raise ConfigError(f"{path!r} has hooks, so it cannot be a standalone module.")
+                self.add(path, entry)
+
+
+def read_request(
+    model: nn.Module, qconfig_mapping: Any, custom_config: Any, backend_config: Any
+) -> Request:
+    request = Request(model, ModuleIndex(model))
+    request.add("", StandaloneEntry(qconfig_mapping, None, custom_config, backend_config))
+    return request

@@ -1,0 +1,29 @@
+"""The parts of a reference model that are neither float ops nor plain quantize and dequantize."""
+
+import torch
+from torch import Tensor, nn
+
+from fxq.nn.int8 import FloatFormat, FloatWriter
+from fxq.ops import definitions
+
+
+class DequantizeWeight(FloatWriter):
+    """Holds an int8 weight, in the float op's own layout, and gives the float that it stands for."""
+
+    def __init__(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(FloatFormat(dtype), False, weight_int8=codes, weight_scale=scale)
+
+    def forward(self) -> Tensor:
+        return self.as_float_was(self.weight_int8 * self.weight_scale)
+
+
+class RoundRows(nn.Module):
+    """Dynamic quantize, then dequantize."""
+
+    def __init__(self, quant_max: int) -> None:
+        super().__init__()
+        self.quant_max = quant_max
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred, scale = definitions.quantize_rows(x, self.quant_max)
+        return (centred * scale).to(x.dtype)

@@ -1,0 +1,218 @@
+"""Makes the int8 module for one step of a plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxq.capture.normalise import Op, nodes_in
+from fxq.errors import CalibrationError
+from fxq.nn import int8, resampling
+from fxq.nn.facts import facts_of
+from fxq.nn.graph_module import GraphModule
+from fxq.nn.layers import ConvGeometry, Int8Conv, Int8Layer, Int8Linear, LayerState, LiveWeights
+from fxq.observers.reading import weight_range
+from fxq.ops.vocabulary import Kind
+from fxq.ops.weights import least_scale_for_bias, quantize_weight
+from fxq.passes.constants import constant_value, evaluate
+from fxq.passes.plan import Step, WeightPlan
+from fxq.passes.planner import describe
+
+
+@dataclass
+class Lowering:
+    """The choices and the results that all of one model's graphs share."""
+
+    engine: str
+    debug: bool
+    # For each float weight that went into an int8 layer: its graph, its plan and that layer.
+    layers: list[tuple[GraphModule, WeightPlan, Int8Layer]] = field(default_factory=list)
+    _weights: dict[int, Tensor] = field(default_factory=dict)
+
+    def shared(self, source: Tensor, codes: Tensor) -> Tensor:
+        """One tensor for all the calls of a shared layer, where their codes came out equal."""
+        known = self._weights.setdefault(source.data_ptr(), codes)
+        return known if known.shape == codes.shape and torch.equal(known, codes) else codes
+
+
+@dataclass(frozen=True)
+class Site:
+    """One step, with its names resolved."""
+
+    lowering: Lowering
+    owner: GraphModule
+    step: Step
+    nodes: list[fx.Node]
+    ops: list[Op]
+    grids: list[Tensor]
+
+    def grid(self, edge: int | None) -> Any:
+        return None if edge is None else self.grids[edge].clone()
+
+    @property
+    def activation(self) -> str:
+        last = self.ops[-1].type
+        return last.name if last.kind is Kind.ACTIVATION else "none"
+
+    @property
+    def weight_plan(self) -> WeightPlan:
+        assert self.step.weight is not None
+        return self.step.weight
+
+    def fixed_weights(self) -> tuple[Tensor, Tensor | None] | None:
+        """The layer's weight, outputs first, and its bias. None if they change between calls."""
+        op = self.ops[0]
+        if op.state:
+            return op.weight(self.owner), op.tensor(self.owner, "bias")
+        weight, bias = (
+            node and constant_value(self.owner, node) for node in op.live_state.values()
+        )
+        if weight is None or (bias is None and op.live_state["bias"] is not None):
+            return None
+        weight = op.swapped(weight)
+        return weight, None if bias is None else bias.expand(len(weight))
+
+    def quantized(
+        self, weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The int8 weight, its scales, and the float32 bias."""
+        plan, where, source = self.weight_plan, describe(self.nodes[0]), weight
+        weight = weight.float().cpu()
+        bias = None if bias is None else bias.to("cpu", torch.float32, copy=True).contiguous()
+        if not all(tensor.isfinite().all() for tensor in (weight, bias) if tensor is not None):
+            raise CalibrationError(f"The weight or bias of {where} has NaN or infinite values.")
+        chosen = weight_range(plan.factory, weight, where)
+        scale = chosen.scale
+        if bias is not None and self.step.output is not None:
+            scale = scale.maximum(least_scale_for_bias(bias, self.grid(self.step.inputs[0])[0]))
+        codes, scale = quantize_weight(
+            weight, scale, chosen.limit, plan.pair_limit, chosen.per_channel
+        )
+        return self.lowering.shared(source, codes), scale, bias
+
+
+def float_format(node: fx.Node) -> int8.FloatFormat:
+    tensor = facts_of(node).tensor
+    assert tensor is not None
+    return int8.FloatFormat(tensor.dtype, tensor.dim_order)
+
+
+# A builder takes the site and the 8-bit operands, and returns a module and what to call it with.
+Built = tuple[nn.Module, tuple[Any, ...]]
+
+
+def _layer(site: Site, operands: list[fx.Node]) -> Built:
+    op, step, plan, fixed = site.ops[0], site.step, site.weight_plan, site.fixed_weights()
+    shape = op.swapped(torch.empty(op.weight_shape(site.owner), device="meta")).shape
+    # A layer with live weights holds none, but keeps their sizes for its attributes.
+    hollow = torch.zeros((), dtype=torch.int8).expand(shape)
+    weights = site.quantized(*fixed) if fixed else (hollow, torch.empty(0), None)
+    grids = map(site.grid, (*[*step.inputs, None][:2], step.output, step.inner))
+    result, lowering = float_format(site.nodes[-1]), site.lowering
+    common = (
+        LayerState(*weights, *grids),
+        site.activation,
+        result,
+        lowering.engine,
+        lowering.debug,
+    )
+    options, args = dict(op.options), (*operands,)
+    if nodes_in(options.get("output_padding")):
+        args, options["output_padding"] = (
+            (*args, None, options["output_padding"]),
+            [0] * op.type.rank,
+        )
+    is_conv = op.type.kind is Kind.CONV
+    layer = (
+        Int8Conv(ConvGeometry(**options), *common)
+        if is_conv
+        else Int8Linear(plan.row_quant_max or 0, *common)
+    )
+    if fixed:
+        lowering.layers.append((site.owner, plan, layer))
+        return layer, args
+    layer.weight_int8 = torch.empty(0, dtype=torch.int8)
+    chosen = weight_range(plan.factory, torch.ones(2, 1), describe(site.nodes[0]))
+    live = LiveWeights(layer, chosen.limit, plan.pair_limit, chosen.per_channel)
+    # Read from the node as it is now: lowering may have replaced what computes them.
+    head = site.nodes[0]
+    given = {**dict(zip(("input", "weight", "bias"), head.args, strict=False)), **head.kwargs}
+    return live, (given["weight"], given.get("bias"), *args)
+
+
+def _table(site: Site, operands: list[fx.Node]) -> Built:
+    (source,) = {value for node in site.nodes for value in node.all_input_nodes} - set(site.nodes)
+    grids = site.grid(site.step.inputs[0]), site.grid(site.step.output)
+    table = int8.table_of(lambda x: evaluate(site.owner, site.nodes, {source: x}), *grids)
+    return int8.Int8Lookup(table, site.lowering.debug), (*operands,)
+
+
+def _binary(site: Site, operands: list[fx.Node]) -> Built:
+    cls = int8.Int8Add if site.ops[0].type.kind is Kind.ADD else int8.Int8Mul
+    a, b, output = map(site.grid, (*site.step.inputs, site.step.output))
+    return cls(a, b, output, site.activation, site.lowering.debug), (*operands,)
+
+
+def _cat(site: Site, operands: list[fx.Node]) -> Built:
+    grids = [site.grid(edge) for edge in site.step.inputs], site.grid(site.step.output)
+    return int8.Int8Cat(*grids, site.ops[0].options["dim"], site.lowering.debug), (operands,)
+
+
+def _activation(site: Site, operands: list[fx.Node]) -> Built:
+    return int8.Int8Clamp(site.grid(site.step.output), site.activation), (*operands,)
+
+
+def _pad(site: Site, operands: list[fx.Node]) -> Built | None:
+    options = site.ops[0].options
+    if options["mode"] != "constant":
+        return None
+    return int8.Int8Pad(site.grid(site.step.output)), (*operands, options["padding"])
+
+
+def _upsample(site: Site, operands: list[fx.Node]) -> Built | None:
+    options, tensor = dict(site.ops[0].options), facts_of(site.nodes[0]).tensor
+    if options["mode"].startswith("nearest") or tensor is None:
+        return None
+    rank, size = len(tensor.shape) - 2, options["size"]
+    module = resampling.Int8Upsample(options, rank, site.lowering.debug)
+    return module, (*operands, [size] * rank if isinstance(size, int) else size)
+
+
+def _max_pool(site: Site, operands: list[fx.Node]) -> Built:
+    options, debug = dict(site.ops[0].options), site.lowering.debug
+    if "output_size" in options:
+        return resampling.Int8AdaptiveMaxPool(options["output_size"], debug), (*operands,)
+    return resampling.Int8MaxPool(options, debug), (*operands,)
+
+
+def _average(site: Site, operands: list[fx.Node]) -> Built:
+    options, debug = dict(site.ops[0].options), site.lowering.debug
+    grids = site.grid(site.step.inputs[0]), site.grid(site.step.output)
+    if "output_size" in options:
+        return resampling.Int8AdaptiveAvgPool(*grids, options["output_size"], debug), (*operands,)
+    if "dim" in options:
+        dims = [options["dim"]] if isinstance(options["dim"], int) else list(options["dim"])
+        return resampling.Int8Mean(*grids, dims, options["keepdim"], debug), (*operands,)
+    return resampling.Int8AvgPool(*grids, options, debug), (*operands,)
+
+
+_BUILDERS: dict[Kind, Callable[[Site, list[fx.Node]], Built | None]] = {
+    Kind.CONV: _layer,
+    Kind.LINEAR: _layer,
+    Kind.ADD: _binary,
+    Kind.MUL: _binary,
+    Kind.CAT: _cat,
+    Kind.ACTIVATION: _activation,
+    Kind.PAD: _pad,
+    Kind.UPSAMPLE: _upsample,
+    Kind.MAX_POOL: _max_pool,
+    Kind.AVG_POOL: _average,
+}
+
+
+def build(site: Site, operands: list[fx.Node]) -> Built | None:
+    """None for an op that only moves codes about, and so works on them as it is."""
+    builder = _table if site.step.is_table else _BUILDERS.get(site.ops[0].type.kind)
+    return builder(site, operands) if builder else None

@@ -1,0 +1,51 @@
+"""Runs parts of a graph at convert time: activation tables, and weights that are computed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxq.nn.facts import Effect, facts_of
+from fxq.nn.graph_module import GraphModule
+
+
+def evaluate(graph_module: GraphModule, nodes: list[fx.Node], known: dict[fx.Node, Any]) -> Any:
+    """The value of the last of `nodes`, which read only each other and `known`."""
+    interpreter = fx.Interpreter(graph_module, garbage_collect_values=False)
+    interpreter.env = dict(known)
+    for node in nodes:
+        interpreter.env[node] = interpreter.run_node(node)
+    return interpreter.env[nodes[-1]]
+
+
+def _ancestry(value: fx.Node) -> list[fx.Node] | None:
+    """All that `value` is computed from, in order, if that is only the model's own tensors."""
+    found, pending = set(), [value]
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            changes = (facts_of(user).effect is not Effect.PURE for user in (node, *node.users))
+            if node.op == "placeholder" or any(changes):
+                return None
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
+
+
+def constant_value(graph_module: GraphModule, value: fx.Node) -> Tensor | None:
+    """What `value` is on every call, or None if it may differ."""
+    nodes = _ancestry(value)
+    if nodes is None:
+        return None
+    with torch.random.fork_rng([]):
+        before = torch.get_rng_state()
+        result = evaluate(graph_module, nodes, {})
+        return result.detach() if torch.equal(torch.get_rng_state(), before) else None
+
+
+def drop_unread(graph_module: GraphModule, values: list[fx.Node]) -> None:
+    """Removes what only served to compute these values, now that nothing reads them."""
+    for value in values:
+        for node in reversed((not value._erased and _ancestry(value)) or []):
+            if not node.users:
+                graph_module.remove_call(node)

@@ -1,0 +1,52 @@
+"""Swaps the user's own float modules for their observed forms, and those for their quantized ones."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxq.config.custom import ConvertCustomConfig
+from fxq.config.qconfig import QConfig
+from fxq.errors import ConfigError
+from fxq.nn.graph_module import replace_module
+from fxq.observers.reading import activation_observer, row_quant_max, unwrapped
+
+
+def _observe_output(module: Any, args: Any, output: Any) -> Any:
+    is_float = isinstance(output, Tensor) and output.is_floating_point()
+    return module.activation_post_process(output) if is_float else None
+
+
+def observe_custom_module(
+    model: nn.Module, module: nn.Module, classes: dict[str, Any], qconfig: QConfig, training: bool
+) -> None:
+    dynamic = row_quant_max(qconfig.activation) is not None
+    quant_type = "dynamic" if dynamic else "qat" if training and "qat" in classes else "static"
+    if quant_type not in classes:
+        raise ConfigError(
+            f"The qconfig of a {type(module).__name__} is {quant_type}, but its observed class is "
+            f"only given for {' and '.join(classes)}."
+        )
+    vars(module)["qconfig"] = qconfig
+    observed = classes[quant_type].from_float(module)
+    vars(observed)["_fxq_quant_type"] = quant_type
+    if not dynamic and not hasattr(observed, "activation_post_process"):
+        made = activation_observer(qconfig.activation)
+        observed.activation_post_process = made if training else unwrapped(made)
+        observed.register_forward_hook(_observe_output)
+    replace_module(model, module, observed.train(module.training))
+
+
+def convert_custom_modules(model: nn.Module, config: ConvertCustomConfig) -> None:
+    for path, observed in list(model.named_modules()):
+        quant_type = vars(observed).get("_fxq_quant_type")
+        if quant_type is None:
+            continue
+        quantized: Any = config.observed_to_quantized_mapping.get(quant_type, {}).get(
+            type(observed)
+        )
+        if quantized is None:
+            raise ConfigError(
+                f"{path!r} is a custom {type(observed).__name__}. Say what it becomes with "
+                f"ConvertCustomConfig.set_observed_to_quantized_mapping(..., {quant_type!r})."
+            )
+        replace_module(model, observed, quantized.from_observed(observed).eval())

@@ -1,0 +1,72 @@
+"""The reference form: float ops, with each 8-bit edge as a quantize and a dequantize."""
+
+from torch import Tensor, fx
+
+from fxq.capture.normalise import nodes_in
+from fxq.nn.graph_module import GraphModule
+from fxq.nn.qat import FakeQuantizeWeight
+from fxq.nn.reference import DequantizeWeight, RoundRows
+from fxq.ops.weights import per_output
+from fxq.passes.builders import Lowering, Site
+from fxq.passes.constants import drop_unread
+from fxq.passes.lower import Rewriter
+from fxq.passes.planner import describe
+from fxq.passes.respell import as_function
+from fxq.passes.rewrite import call_new_module
+
+
+class _ReferenceRewriter(Rewriter):
+    def run(self) -> None:
+        arrived = {arrival.edge for arrival in self.plan.arrivals}
+        departing = {
+            departure.target
+            for departure in self.plan.departures
+            if departure.source != departure.target
+        }
+        pending = [
+            (i, e, self.nodes[e.value]) for i, e in enumerate(self.plan.edges) if i not in departing
+        ]
+        # Arrivals first: a float edge may start from the value that one of them dequantizes.
+        for index, edge, value in sorted(pending, key=lambda item: item[0] not in arrived):
+            readers = [self.nodes[name] for name in edge.readers] or list(value.users)
+            if index not in arrived and readers:
+                value = self._as_read_by(readers[0], value)
+                self.dequantize(self.quantize(value, index, min(readers)), index, readers, value)
+            else:
+                self.dequantize(value, index, readers, value)
+        for step in self.plan.steps:
+            if step.weight:
+                self._round_layer(self.site(step))
+        self.depart(sources_are_int8=False)
+        self.finish()
+
+    @staticmethod
+    def _as_read_by(reader: fx.Node, value: fx.Node) -> fx.Node:
+        inputs = reader.all_input_nodes
+        return value if value in inputs else next(n for n in inputs if value in n.all_input_nodes)
+
+    def _round_layer(self, site: Site) -> None:
+        op, plan, fixed = site.ops[0], site.weight_plan, site.fixed_weights()
+        head = as_function(self.owner, site.nodes[0], op)
+        x, weight = nodes_in(head.args[:2])
+        if plan.row_quant_max:
+            head.update_arg(0, self.insert(RoundRows(plan.row_quant_max), x, "round_rows", head))
+        if not fixed:
+            groups = op.options["groups"] if op.type.transposed else None
+            rounder = FakeQuantizeWeight(plan.factory, plan.pair_limit, groups, describe(head))
+            head.update_arg(1, self.insert(rounder, weight, "round", head))
+            return
+        codes, scale, _ = site.quantized(*fixed)
+        scales = per_output(scale, codes)
+        if op.type.transposed:
+            scales = op.swapped(scales.expand(-1, codes.size(1), *scales.shape[2:]))
+        module = DequantizeWeight(op.swapped(codes), scales.contiguous(), fixed[0].dtype)
+        with self.owner.graph.inserting_before(head):
+            head.update_arg(
+                1, call_new_module(self.owner, f"{head.name}_weight", module, (), weight)
+            )
+        drop_unread(self.owner, [weight])
+
+
+def lower_to_reference(graph_module: GraphModule, grids: list[Tensor], lowering: Lowering) -> None:
+    _ReferenceRewriter(graph_module, grids, lowering).run()
