@@ -1,11 +1,12 @@
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 CPP := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(filter csrc/%,$(CPP)) CMakeLists.txt csrc/kernels/CMakeLists.txt cmake/Torch.cmake pyproject.toml
 
-.PHONY: build test demo bench lint format clean
+.PHONY: build test test-arm demo bench lint format clean
 
 build: .venv/.built
 
@@ -22,6 +23,21 @@ build: .venv/.built
 
 test: build
 	$(BIN)/python -m pytest $(ARGS)
+
+# The kernels alone, so it needs no .venv. Static linking spares qemu a search for ARM libraries.
+test-arm:
+	@for tool in aarch64-linux-gnu-g++ qemu-aarch64-static cmake; do \
+		command -v $$tool > /dev/null && continue; \
+		echo "$$tool is missing. On Debian: apt-get install g++-aarch64-linux-gnu qemu-user-static cmake" >&2; \
+		exit 1; \
+	done
+	cmake -S tests/native -B build/arm -G 'Unix Makefiles' \
+		--toolchain $(CURDIR)/tests/native/aarch64.cmake --log-level=WARNING \
+		-DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DFXQ_WARNINGS_AS_ERRORS=$(if $(CI),ON,OFF)
+	cmake --build build/arm --parallel $(JOBS) -- --no-print-directory
+	qemu-aarch64-static -cpu max build/arm/test_kernels neon_dot neon
+	qemu-aarch64-static -cpu cortex-a53 build/arm/test_kernels neon
 
 demo: build
 	$(BIN)/python -m examples.demo $(ARGS)
