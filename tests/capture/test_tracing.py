@@ -241,3 +241,24 @@ def test_capture_leaves_nothing_patched():
     before = patchable()
     prepare(module(lambda self, x: self.fc(x) if x.any() else x, fc=linear()), VECTOR)
     assert patchable() == before and torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_number_that_equals_its_default_stays_free():
+    model, x = module(lambda self, x, k=1: self.fc(x) * k, fc=linear()), batch(VECTOR)
+    assert_same(traced(model, x, 1)(x, 2.5), model(x, 2.5))
+
+
+def test_closures_follow_the_copy():
+    class Tapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.taps = chain(conv(), conv()), {}
+            self.body[0].register_forward_hook(lambda m, args, y: self.taps.update(first=y))
+
+        def forward(self, x):
+            return self.body(x), self.taps["first"]
+
+    model = Tapped().eval()
+    prepare(model)
+    assert not model.taps
+    checked(model)

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
 from timm.layers import BatchNormAct2d
@@ -43,3 +45,35 @@ def test_children_of_an_untraced_root_are_fused():
     assert sum(event.name == "aten::batch_norm" for event in profile.events()) == 1
     assert torch.equal(fused(x[:1]), model(x[:1]))
     assert fxq.summary(checked(fused)).int8_mac_fraction == 1
+
+
+@dataclass
+class Doubled:
+    value: torch.Tensor
+
+    def __post_init__(self):
+        self.value = self.value * 2
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y, n: y * n if y.device.type == "cpu" else -y,
+        lambda y, n: y * n if isinstance(n, float) else -y,
+        lambda y, n: y * n,
+        lambda y, n: Doubled(y),
+    ],
+)
+def test_what_only_an_example_could_show_is_not_guessed(finish):
+    model, x = (
+        module(lambda self, x, n: finish(self.body(x), n), body=chain(conv(), norm())),
+        batch(),
+    )
+    got, want = (getattr(y, "value", y) for y in (fxq.fuse_fx(model)(x, 3.0), model(x, 3.0)))
+    assert sqnr(got, want) > 100
+
+
+def test_a_child_may_have_a_name_that_graphs_use():
+    model, x = module(lambda self, x: self.graph(x), graph=chain(conv(), norm())), batch()
+    assert sqnr(fxq.fuse_fx(model)(x), model(x)) > 100
+    checked(model)

@@ -91,6 +91,48 @@ def test_conv_options(options):
         (module(lambda self, x: F.relu(F.max_pool2d(x, 2))), ["Int8MaxPool", "Int8Clamp"]),
         (module(lambda self, x: x.view(x.size(0), 4, -1, 2)), ["reshape"]),
         (module(lambda self, x: (x + F.max_pool2d(x, 3, 1, 1)).relu()), ["Int8MaxPool", "Int8Add"]),
+        (module(lambda self, x: x.view(size=(-1, 4, 4, 16))), ["reshape"]),
+        (
+            module(lambda self, x: x.permute(0, 1, 3, 2).contiguous()[:, :, 1:]),
+            ["permute", "contiguous", "getitem"],
+        ),
+        (
+            module(lambda self, x: torch.cat(x.chunk(2, 1)[::-1], 1)),
+            ["chunk", "getitem", "cat", "Quantize"],
+        ),
+        (
+            module(lambda self, x: torch.cat([x.chunk(2, 1)[1], x[:, :2].tanh()], dim=1)),
+            ["chunk", "getitem", "getitem", "Int8Lookup", "Int8Cat"],
+        ),
+        (
+            module(lambda self, x: x * x.mean((2, 3), True).sigmoid()),
+            ["Int8Mean", "Int8Lookup", "Int8Mul"],
+        ),
+        (
+            module(lambda self, x: x.mean(1)[:, None].expand_as(x) * x),
+            ["Int8Mean", "getitem", "expand_as", "Int8Mul"],
+        ),
+        (module(lambda self, x: x * F.relu6(x + 3) / 6), ["Int8Lookup"]),
+        (
+            module(lambda self, x: 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3)))),
+            ["Int8Lookup"],
+        ),
+        (module(lambda self, x: x.mul_(x.sigmoid())), ["Int8Lookup"]),
+        (module(lambda self, x: x.clamp(-0.3, 0.5)), ["Int8Lookup"]),
+        (module(lambda self, x: x.clamp(min=0)), []),
+        (nn.Hardtanh(0, 6), []),
+        (nn.GELU("tanh"), ["Int8Lookup"]),
+        (nn.LeakyReLU(0.2, inplace=True), ["Int8Lookup"]),
+        (nn.ZeroPad2d((1, 0, 2, 1)), ["Int8Pad"]),
+        (module(lambda self, x: F.pad(x, (1, 1, 0, 0), "reflect")), ["pad"]),
+        (nn.Upsample(scale_factor=2), ["Upsample"]),
+        (nn.UpsamplingBilinear2d(size=11), ["Int8Upsample"]),
+        (
+            module(lambda self, x: F.interpolate(x, x.size(2) + 3, mode="bilinear")),
+            ["add", "Int8Upsample"],
+        ),
+        (nn.Upsample(scale_factor=2, mode="bicubic"), ["Upsample", "Quantize"]),
+        (module(lambda self, x: F.pad(x, (1, 1), value=2.0)), ["pad", "Quantize"]),
         (nn.Softmax(1), ["Softmax", "Quantize"]),
         (
             module(lambda self, x: F.avg_pool2d(x, x.size(3) // 2)),
@@ -154,6 +196,18 @@ def reads_the_weight(self, x):
     return self.bn(self.a(x)) * self.a.weight.abs().sum()
 
 
+def returns_what_it_also_reads(self, x):
+    h = self.a(x).relu()
+    return self.b(h), h
+
+
+def changes_several_at_once(self, x):
+    h = self.a(x)
+    first = self.b(h)
+    torch._foreach_mul_([h], 2.0)
+    return self.b(h) + first
+
+
 def statement_on_the_output(self, x):
     h = self.a(x)
     h.relu_()
@@ -209,6 +263,8 @@ def residual_is_larger(self, x):
         reads_before_the_norm,
         calls_a_layer_twice,
         reads_the_weight,
+        returns_what_it_also_reads,
+        changes_several_at_once,
         statement_on_the_output,
         changes_a_tensor_that_has_a_view,
         changes_a_view,
@@ -284,3 +340,17 @@ def test_bright_inputs_and_heavy_weights_do_not_saturate(layer, shape):
 def test_a_prepared_model_still_computes_in_float():
     model, x = chain(conv(), norm(), nn.ReLU(), conv()), batch()
     assert sqnr(prepare(model)(x), model(x)) > 100
+
+
+def test_a_batch_of_one_still_shows_the_layout():
+    def forward(self, x):
+        x = x.transpose(0, 1)
+        return (x + self.fc(x)).transpose(0, 1).view(-1, 16)
+
+    model, x = module(forward, fc=linear()), batch((30, 16), 3)
+    assert_quantized_like(fxq.quantize(model, x.split(1))(x), model(x))
+
+
+def test_a_converted_model_can_be_cast():
+    model, x = chain(conv(), nn.GroupNorm(2, 4), conv()), batch(size=32)
+    assert_quantized_like(fxq.quantize(model, [x]).double()(x.double()), model.double()(x.double()))

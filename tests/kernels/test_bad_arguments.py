@@ -26,6 +26,23 @@ def valid_calls():
         "quantize": (torch.randn(9), g),
         "dequantize": (image, g),
         "add": (image, g, image, g, g, "relu"),
+        "mul": (image, g, image[:, :, :1, :1], g, g, "none"),
+        "lookup": (image, codes(256)),
+        "upsample_linear": (image, [9, 4], [0.5, 2.0], [-0.25, 0.5]),
+        "conv_transpose": (
+            image,
+            g,
+            kernel,
+            *per_channel,
+            None,
+            None,
+            g,
+            "none",
+            "",
+            [2, 3],
+            *geometry[1:],
+        ),
+        "dynamic_linear": (image.float(), matrix, *per_channel, "relu", "", 255),
         "max_pool": (image, *window, [1, 1], True),
         "adaptive_max_pool": (image, [2, 2]),
         "avg_pool": (image, g, g, *window, True, False, None),
@@ -65,7 +82,9 @@ def spoil(value, pick):
             ]
         )()
     if isinstance(value, list):
-        return pick([[], value[1:], [*value, 1], [pick(integers) for _ in value]])
+        return pick(
+            [[], value[1:], [*value, 1], [pick(integers) for _ in value], [math.nan] * len(value)]
+        )
     if isinstance(value, str):
         return pick(["", "mse", "percentile", "native", "\0"])
     return pick([*integers, None, True, math.nan, 60.0, torch.ones(4), codes(1)])

@@ -47,13 +47,28 @@ def test_dequantize(data, seed, shape, source):
     assert_same(ops.dequantize(x, source), (x.float() - source[1]) * source[0])
 
 
+@pytest.mark.parametrize("name", ["add", "mul"])
 @given(st.data(), seeds(), grids(), grids(), grids(), st.sampled_from(["none", "relu", "relu6"]))
-def test_add_with_broadcasting(data, seed, a_grid, b_grid, onto, activation):
+def test_add_and_mul_with_broadcasting(name, data, seed, a_grid, b_grid, onto, activation):
     shape = data.draw(st.lists(st.sampled_from(SIZES[:12]), max_size=4))
     shapes = [[n if data.draw(st.integers(0, 4)) else 1 for n in shape] for _ in "ab"]
     a, b = (restride(data.draw, codes(*s)) for s in shapes)
     arguments = (a, a_grid, b, b_grid, onto, activation)
-    assert_same(ops.add(*arguments), definitions.add(*arguments))
+    assert_same(getattr(ops, name)(*arguments), getattr(definitions, name)(*arguments))
+
+
+@pytest.mark.parametrize("gate_shape", [(3, 40, 1, 1), (3, 1, 31, 33)])
+def test_mul_by_a_gate_is_the_rounded_product_and_stays_channels_last(gate_shape):
+    x, gate = codes(3, 40, 31, 33).to(memory_format=torch.channels_last), codes(*gate_shape)
+    y = ops.mul(gate, grid(1 / 255, 0), x, grid(0.1, 100), grid(0.1, 100), "none")
+    assert (y - (gate / 255 * (x - 100.0) + 100)).abs().max() <= 0.501 and y.stride() == x.stride()
+
+
+@given(st.data(), seeds(), st.lists(st.sampled_from(SIZES), max_size=3))
+def test_lookup(data, seed, shape):
+    x, table = restride(data.draw, codes(*shape)), codes(256)
+    assert_same(ops.lookup(x, table), table[x.long()])
+    assert_same(definitions.lookup(x, table), table[x.long()])
 
 
 def test_add_is_the_rounded_sum_of_the_real_values():

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import fxq
 from fxq import _C
 from fxq.ops import definitions
-from fxq.ops.weights import quantize_weight
-from helpers import SIZES, assert_same, codes, grid, grids, restride, seeds
+from fxq.ops.weights import quantize_weight, swap_channels
+from helpers import SIZES, assert_same, codes, float_tensors, grid, grids, restride, seeds
 
 ops = torch.ops.fxq
 on_every_path = pytest.mark.usefixtures("instruction_set")
@@ -92,6 +92,54 @@ def test_conv(engine, kind, data, seed):
     assert got.movedim(-rank - 1, -1).is_contiguous() if arguments[-1] else got.is_contiguous()
 
 
+@on_every_path
+@on_every_engine
+@given(st.data(), seeds())
+def test_conv_transpose(engine, data, seed):
+    draw = data.draw
+    rank, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 17]))
+    inputs, outputs = (draw(st.sampled_from([1, 1, 3, 8, 17])) for _ in "io")
+    kernel, stride, dilation = (
+        [draw(st.integers(1, most)) for _ in range(rank)] for most in (4, 3, 3)
+    )
+    padding = [draw(st.integers(0, (k - 1) // 2)) for k in kernel]
+    extra = [draw(st.integers(0, s - 1)) for s in stride]
+    x = codes(*draw(st.sampled_from([(), (0,), (2,)])), inputs * groups, *[3] * rank)
+    weight = weights(draw, outputs * groups, inputs, *kernel)
+    cut = [amount for p, e in zip(padding, extra, strict=True) for amount in (p, p - e)]
+    geometry = (engine, stride, cut, dilation, groups, draw(st.booleans()))
+    common = layer_arguments(draw, x, weight, (1,))
+    arguments = (*common[:5], None, None, *common[7:], *geometry)
+    assert_same(ops.conv_transpose(*arguments), definitions.conv(*arguments, True))
+    plain = (x, grid(1, 7), weight, torch.ones(len(weight)), None, None, None, None, "none")
+    stored = swap_channels(weight, groups).double()
+    function = getattr(F, f"conv_transpose{rank}d")
+    want = function(x.double() - 7, stored, None, stride, padding, extra, groups, dilation)
+    assert_same(ops.conv_transpose(*plain, *geometry), want.float())
+
+
+@on_every_path
+@on_every_engine
+@given(
+    st.data(),
+    float_tensors(min_dims=1),
+    st.sampled_from([255, 127]),
+    st.sampled_from(["none", "relu"]),
+)
+def test_dynamic_linear(engine, data, x, quant_max, activation):
+    weight = weights(data.draw, data.draw(st.sampled_from(SIZES)), x.size(-1))
+    arguments = (
+        x,
+        weight,
+        torch.rand(len(weight)) / 50 + 1e-3,
+        torch.randn(len(weight)),
+        activation,
+        engine,
+        quant_max,
+    )
+    assert_same(ops.dynamic_linear(*arguments), definitions.dynamic_linear(*arguments))
+
+
 def test_the_definition_is_the_formula_of_the_docs():
     x, weight = codes(3, 40), torch.randint(-127, 128, (5, 40), dtype=torch.int8)
     weight_scale, bias = torch.rand(5) / 100, torch.randn(5)
@@ -115,9 +163,9 @@ def raw_sums(x, weight, engine=""):
     "pair", [(64, 64), (-64, -64), (127, 1), (65, 64), (127, 127), (-128, -128)]
 )
 def test_full_scale_inputs_never_saturate(engine, pair):
-    weight = torch.tensor(pair, dtype=torch.int8).repeat(20, 100)
-    x = torch.full((7, 200), 255, dtype=torch.uint8)
-    assert raw_sums(x, weight, engine).unique().tolist() == [255 * 100 * sum(pair)]
+    weight = torch.tensor(pair, dtype=torch.int8).repeat(20, 300)
+    x = torch.full((7, 600), 255, dtype=torch.uint8)
+    assert raw_sums(x, weight, engine).unique().tolist() == [255 * 300 * sum(pair)]
 
 
 @on_every_engine

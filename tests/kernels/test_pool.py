@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from fxq.nn.resampling import Int8Upsample
 from fxq.ops import definitions
 from helpers import SIZES, assert_same, codes, grid, grids, restride, seeds
 
@@ -76,3 +77,19 @@ def test_threaded_and_empty():
     assert_same(ops.max_pool(x, *arguments), F.max_pool2d(x.float(), 3, 2, 1).byte())
     assert ops.max_pool(x[:0], *arguments).shape == (0, 40, 35, 31)
     assert ops.adaptive_avg_pool(x[:0], grid(1, 0), grid(1, 0), [1, 1]).shape == (0, 40, 1, 1)
+
+
+@given(st.data(), images(), st.booleans(), st.sampled_from([None, 2, 0.5, 1.7]), st.booleans())
+def test_linear_upsampling(data, image, align_corners, factor, recompute):
+    x, rank = image
+    x = x if x.dim() == rank + 2 else x[None]
+    size = None if factor else [data.draw(st.integers(1, 12)) for _ in range(rank)]
+    options = {
+        "scale_factor": factor,
+        "align_corners": align_corners,
+        "recompute_scale_factor": recompute and bool(factor),
+    }
+    got = Int8Upsample(options, rank, debug=False)(x, size)
+    assert_same(got, Int8Upsample(options, rank, debug=True)(x, size))
+    mode = ["linear", "bilinear", "trilinear"][rank - 1]
+    assert_rounds(got, F.interpolate(x.double(), size, mode=mode, **options), grid(1, 0))

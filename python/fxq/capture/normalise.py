@@ -189,7 +189,7 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
     if facts_of(node).only_in_training:
         return _first_input_only(BY_NAME["dropout"], node)
     module = fetch(owner, str(node.target)) if node.op == "call_module" else None
-    _require(module is None or not (has_hooks(module) or "forward" in vars(module)))
+    _require(module is None or not has_hooks(module))
     reads_sizes = node.target is getattr and node.args[1] in ("shape", "ndim", "device")
     if reads_sizes or (node.target in (expect_rank, expect_tensor) and not node.users):
         return _first_input_only(BY_NAME["size"], node)

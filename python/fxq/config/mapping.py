@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from torch import Tensor
-
 from fxq.compat.qconfigs import is_from_torch_ao
 from fxq.config.qconfig import QConfig, as_qconfig, get_default_qat_qconfig, get_default_qconfig
 from fxq.errors import ConfigError, check_choice, check_type
@@ -29,8 +27,8 @@ def _checked_type(object_type: Spelling) -> Spelling:
             "An object type must be a module class, a function or a method name, not "
             f"an instance of {type(object_type).__name__}."
         )
-    if isinstance(object_type, str) and not hasattr(Tensor, object_type):
-        raise ConfigError(f"Tensors have no method {object_type!r}. For a module, pass its class.")
+    if isinstance(object_type, str) and object_type[:1].isupper():
+        raise ConfigError(f"A string names a tensor method. Pass the class {object_type} itself.")
     return object_type
 
 

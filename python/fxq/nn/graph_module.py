@@ -172,7 +172,7 @@ class GraphModule(fx.GraphModule, _Indexable):
                 self.set_submodule(path, self._pop(str(node.target)))
                 node.target = path
         if not self._fxq_installed:
-            _prune(self, "", needed)
+            _prune(self, "", needed, {*used_paths(self.graph), *self._fxq_preserved})
         self.recompile()
 
     def _pop(self, path: str) -> nn.Module:
@@ -200,13 +200,31 @@ class GraphModule(fx.GraphModule, _Indexable):
         return result
 
 
-def _prune(owner: nn.Module, prefix: str, needed: set[str]) -> None:
+def _prune(owner: nn.Module, prefix: str, needed: set[str], whole: set[str]) -> None:
+    """`needed` has the paths in `whole`, and all that lead to them."""
     for members in (owner._modules, owner._parameters, owner._buffers):
         for name, member in list(members.items()):
-            if isinstance(member, Namespace):
-                _prune(member, join(prefix, name), needed)
-            if join(prefix, name) not in needed:
+            path = join(prefix, name)
+            if path not in needed:
                 del members[name]
+            elif isinstance(member, Namespace):
+                _prune(member, path, needed, whole)
+            elif isinstance(member, nn.Module) and path not in whole and not member._modules:
+                owner._modules[name] = _with_only(
+                    member, lambda inner, at=path: join(at, inner) in needed
+                )
+
+
+def _with_only(module: nn.Module, is_needed: Callable[..., bool]) -> nn.Module:
+    """A layer whose tensors are read, and that is no longer called, less the weights that are not."""
+    parameters = dict(module.named_parameters())
+    if all(map(is_needed, parameters)):
+        return module
+    rest = Namespace()
+    for name, value in {**parameters, **dict(module.named_buffers())}.items():
+        if is_needed(name):
+            setattr(rest, name, value if name in parameters else nn.Buffer(value))
+    return rest
 
 
 def _has_room(module: nn.Module) -> bool:

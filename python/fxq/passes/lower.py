@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, fx, nn
 
-from fxq.capture.normalise import op_of
+from fxq.capture.normalise import normalise, op_of
 from fxq.nn import int8
 from fxq.nn.graph_module import GraphModule
+from fxq.passes.aliasing import Aliasing
 from fxq.passes.builders import Lowering, Site, build, float_format
 from fxq.passes.constants import drop_unread
 from fxq.passes.match import outside_reads
@@ -13,8 +14,7 @@ from fxq.passes.plan import Plan, Step
 from fxq.passes.ports import set_slot, slots_of
 from fxq.passes.rewrite import call_new_module, home_of, replace_chain
 
-# Codes may lie in another order in memory than the floats did, where a view is impossible.
-_COPYING = {"view": "reshape", "view_as": "reshape_as"}
+_COPYING: dict[object, str] = {"view": "reshape", "view_as": "reshape_as"}
 
 
 class Rewriter:
@@ -73,6 +73,7 @@ class Rewriter:
 
 class _Int8Rewriter(Rewriter):
     def run(self) -> None:
+        self._allow_copies()
         self.quantized: dict[int, fx.Node] = {}
         for arrival in self.plan.arrivals:
             value = self.nodes[self.plan.edges[arrival.edge].value]
@@ -83,6 +84,15 @@ class _Int8Rewriter(Rewriter):
             self._lower(self.site(step))
         self.depart(sources_are_int8=True)
         self.finish()
+
+    def _allow_copies(self) -> None:
+        """Values may now lie in another order in memory than in float, where a view is impossible."""
+        ops = normalise(self.owner)
+        aliasing = Aliasing(self.owner.graph, ops)
+        for node in ops:
+            if node.target in _COPYING and not aliasing.is_volatile(node):
+                node.target = _COPYING[node.target]
+                node.kwargs = {"shape" if k == "size" else k: v for k, v in node.kwargs.items()}
 
     def _operand(self, value: fx.Node, edge: int | None, before: fx.Node) -> fx.Node:
         if edge is None or not self.plan.edges[edge].readers:
@@ -98,9 +108,6 @@ class _Int8Rewriter(Rewriter):
         )
         built = build(site, [self._operand(value, edge, last) for (value, _), edge in reads])
         if built is None:
-            if head.target in _COPYING:
-                head.target = _COPYING[head.target]
-                head.kwargs = {"shape" if k == "size" else k: v for k, v in head.kwargs.items()}
             return
         node = replace_chain(self.owner, site.nodes, *built, at=last)
         drop_unread(self.owner, [value for value in op.live_state.values() if value])

@@ -98,8 +98,9 @@ def _add_call(ports: Ports, call: fx.Node, unit: GraphModule, custom: PrepareCus
     for node, index in results.items():
         if index in custom.output_quantized_indexes:
             ports.arriving[node] = Port(f"output_grid_{index}", target)
-    if len(custom.input_quantized_indexes) == len(call.all_input_nodes):
-        # The module has been checked to leave these inputs as they are.
+    aliasing = Aliasing(unit.graph, normalise(unit))
+    if not any(map(aliasing.is_volatile, unit.graph.find_nodes(op="placeholder"))):
+        # Unlike other modules that a graph calls, this one is known to leave its inputs alone.
         facts_of(call).effect, facts_of(call).macs = Effect.PURE, 0
 
 

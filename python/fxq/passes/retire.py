@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fxq.nn.graph_module import fetch, graphs_in, installed_graph, used_paths
+from fxq.nn.graph_module import PRIVATE, fetch, graphs_in, installed_graph, used_paths
 from fxq.nn.layers import Int8Layer
 from fxq.nn.stand_in import DequantizedWeight
 from fxq.ops.weights import per_output
@@ -45,7 +45,7 @@ def retire_float_weights(model: nn.Module, lowering: Lowering) -> None:
     hosts = {graph_module: fetch(model, path) for path, graph_module in graphs_in(model)}
     # A layer without a norm goes first, since it can always give its weight back.
     for graph_module, plan, layer in sorted(lowering.layers, key=lambda x: x[1].gain is not None):
-        if not (graph_module._fxq_installed and plan.path):
+        if not (graph_module._fxq_installed and plan.path) or PRIVATE in plan.path.split("."):
             continue
         owner_path, _, name = plan.path.rpartition(".")
         owner = fetch(hosts[graph_module], owner_path)
