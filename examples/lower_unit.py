@@ -90,9 +90,7 @@ def main() -> None:
     print(f"and writes {model.unit.output_qparams(0)}.")
     before = model(x)
     model.unit = OnnxUnit(model.unit)
-    print(
-        f"On ONNX Runtime, the model's output moves by at most {(model(x) - before).abs().max():.2g}."
-    )
+    print(f"On ONNX Runtime, the output moves by at most {(model(x) - before).abs().max():.2g}.")
 
 
 if __name__ == "__main__":

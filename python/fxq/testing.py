@@ -85,7 +85,7 @@ def check_graph_mode_op(
     qconfig_mapping: Any = None,
     backend_config: Any = None,
 ) -> nn.Module:
-    """Quantizes `model`, calibrated on `inputs`, and raises AssertionError unless all is as expected.
+    """Quantizes `model` on `inputs`, and raises AssertionError unless all is as expected.
 
     The graph must have `expected_node`, exactly the given number of each node of
     `expected_node_occurrence`, and the nodes of `expected_node_list` in that order, with any others

@@ -15,8 +15,8 @@ from helpers import batch, called, chain, checked, conv, linear, module, norm
 QUANTIZE, CONV, LINEAR = map(NodeSpec.call_module, ("Quantize", "Int8Conv", "Int8Linear"))
 NORMS = [nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d]
 ARGUMENTS = {
-    "clamp": (-0.5, 0.5), "clip": (-0.5, 0.5), "clamp_min": (-0.2,), "clamp_max": (0.2,), "pow": (2,),
-    "sub": (1,), "div": (3,), "truediv": (3,), "mean": (3, True), "pad": ((1, 1),), "edge_pad": (1,),
+    "clamp": (-0.5, 0.5), "clip": (-0.5, 0.5), "clamp_min": (-0.2,), "clamp_max": (0.2,),
+    "pow": (2,), "sub": (1,), "div": (3,), "truediv": (3,), "mean": (3, True), "pad": ((1, 1),),
     "upsample": (None, 2), "reshape": ((-1, 4, 2, 18),), "transpose": (2, 3), "movedim": (2, 3),
     "permute": ((0, 1, 3, 2),), "narrow": (2, 1, 3), "flip": ((1,),), "roll": (1, 2),
     "repeat": (1, 1, 2, 1), "channel_shuffle": (2,), "expand": (-1, -1, -1, -1),

@@ -43,7 +43,8 @@ def deep_copy(model: nn.Module) -> nn.Module:
             "attribute that cannot be copied, or give the model a __deepcopy__ method."
         ) from error
     for module in result.modules():
-        for table in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        tables: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for table in tables:
             closures = [
                 (key, f)
                 for key, f in table.items()

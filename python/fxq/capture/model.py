@@ -182,8 +182,8 @@ def _check_standalone(context: Context, units: list[Unit]) -> None:
     for module in context.standalone - {unit.module for unit in units}:
         reason = context.why_untraceable(module) or "is not called by the example"
         raise CaptureError(
-            f"{context.index.scope_of(module).module_path!r} cannot be a standalone module, because "
-            f"it {reason}. A standalone module must trace as one graph."
+            f"{context.index.scope_of(module).module_path!r} cannot be a standalone module, "
+            f"because it {reason}. A standalone module must trace as one graph."
         )
 
 

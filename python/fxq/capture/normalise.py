@@ -1,6 +1,6 @@
 """One record for each node that fxq understands, however the user spelled it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -90,7 +90,7 @@ def _bind(defaults: Mapping[str, Any], node: fx.Node) -> dict[str, Any]:
     return values
 
 
-def _operands(op: OpType, values: list[Any]) -> tuple[fx.Node, ...]:
+def _operands(op: OpType, values: Sequence[Any]) -> tuple[fx.Node, ...]:
     values = values[0] if op.kind is Kind.CAT and isinstance(values[0], list | tuple) else values
     if op.kind in ELEMENTWISE_KINDS:
         values = [value for value in values if not isinstance(value, int | float)]
@@ -175,7 +175,7 @@ def _pointwise(op: OpType, node: fx.Node, module: nn.Module | None) -> Op:
     inputs = tuple(node.all_input_nodes)
     if op.name in ("hardtanh", "clamp", "clip") and len(inputs) == 1:
         if isinstance(module, nn.Hardtanh):
-            bounds = module.min_val, module.max_val
+            bounds: Any = module.min_val, module.max_val
         else:
             low, high = (-1, 1) if op.name == "hardtanh" else (None, None)
             values = _bind({"input": REQUIRED, "min": low, "max": high, "inplace": False}, node)

@@ -151,20 +151,20 @@ class Tracer(fx.Tracer):
                 self.context.refused[m] = (self._refusal or Refusal.of(error)).reason
                 roll_back()
         result = super().call_module(m, forward, args, kwargs)
-        if self.context.refused.get(m, "").startswith(LiveMode.REASON) and self._is_idle_in_eval(
-            m, args, kwargs
-        ):
-            facts_of(result.node).only_in_training, facts_of(result.node).effect = True, Effect.PURE
+        by_mode = self.context.refused.get(m, "").startswith(LiveMode.REASON)
+        if by_mode and self._is_idle_in_eval(m, args, kwargs):
+            facts = facts_of(result.node)
+            facts.only_in_training, facts.effect = True, Effect.PURE
         return result
 
     def _is_idle_in_eval(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
-        """Whether tracing it in eval mode gives back its input, as stochastic depth does."""
+        """Whether tracing it in eval mode only gives back its input, as stochastic depth does."""
         if len(args) != 1 or kwargs or not isinstance(args[0], ValueProxy) or has_hooks(module):
             return False
-        roll_back, node = self._checkpoint(), args[0].node
+        roll_back, count = self._checkpoint(), len(self.graph.nodes)
         try:
             with self.mode.as_eval(), self._checked():
-                return module.forward(*args) is args[0] and args[0].node is node
+                return module.forward(*args) is args[0] and len(self.graph.nodes) == count
         except (Refusal, Exception):
             return False
         finally:

@@ -118,7 +118,7 @@ class PrepareCustomConfig:
         return self
 
     def set_preserved_attributes(self, attributes: list[str]) -> Self:
-        """Keeps these modules, tensors and methods on a traced root, even if its graph uses none."""
+        """Keeps these modules, tensors and methods on a traced root, used by its graph or not."""
         self.preserved_attributes = _listed("attributes", attributes, str)
         return self
 

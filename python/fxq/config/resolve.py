@@ -37,12 +37,11 @@ def check_names(mapping: QConfigMapping, index: ModuleIndex) -> None:
     ordered = [name for name, _, _ in mapping.module_name_object_type_order_qconfigs]
     for name in [*mapping.module_name_qconfigs, *ordered]:
         check_module_name(name, index)
-    present = {scope.module_type for scope in index.scopes.values()}
-    for cls, qconfig in mapping.object_type_qconfigs.items():
-        if qconfig and cls in present and issubclass(cls, _NOT_QUANTIZED):  # type: ignore[arg-type]
+    for cls in {scope.module_type for scope in index.scopes.values()}:
+        if mapping.object_type_qconfigs.get(cls) and issubclass(cls, _NOT_QUANTIZED):
             raise ConfigError(
                 f"fxq cannot quantize {cls.__name__}. Remove its rule to keep it in float."
-            )  # type: ignore[union-attr]
+            )
     for regex in mapping.module_name_regex_qconfigs:
         if not any(re.match(regex, path) for path in index.scopes):
             raise ConfigError(

@@ -216,7 +216,7 @@ def _prune(owner: nn.Module, prefix: str, needed: set[str], whole: set[str]) -> 
 
 
 def _with_only(module: nn.Module, is_needed: Callable[..., bool]) -> nn.Module:
-    """A layer whose tensors are read, and that is no longer called, less the weights that are not."""
+    """Of a layer that is no longer called, the tensors that are still read."""
     parameters = dict(module.named_parameters())
     if all(map(is_needed, parameters)):
         return module

@@ -8,7 +8,7 @@ from fxq.ops import definitions
 
 
 class DequantizeWeight(FloatWriter):
-    """Holds an int8 weight, in the float op's own layout, and gives the float that it stands for."""
+    """Holds an int8 weight in the float op's own layout, and gives what it stands for."""
 
     def __init__(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
         super().__init__(FloatFormat(dtype), False, weight_int8=codes, weight_scale=scale)

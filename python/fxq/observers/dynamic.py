@@ -7,7 +7,7 @@ from fxq.observers.base import ObserverBase
 
 
 class DynamicRange(ObserverBase):
-    """Stands for ranges that are taken at run time, one for each row. It is never put in a graph."""
+    """Stands for a range for each row, taken at run time. It is never put in a graph."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x

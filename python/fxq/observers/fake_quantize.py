@@ -21,7 +21,7 @@ class _RoundThrough(torch.autograd.Function):
         return kept.mul_(scale).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return gradient * ctx.saved_tensors[0], None, None, None
 
 

@@ -72,7 +72,7 @@ def weight_observer(factory: ObserverFactory) -> nn.Module:
     if isinstance(observer, RangeObserver):
         observer.prefer_symmetric()
     off_axis = _scheme(observer).startswith("per_channel") and getattr(observer, "ch_axis", 0) != 0
-    # The user's own observer may have only inherited its qscheme. Its zero points are checked later.
+    # The user's own observer may only have inherited its qscheme, so convert checks its results.
     if off_axis or (isinstance(observer, RangeObserver) and not observer.symmetric):
         raise ConfigError(
             f"Weights are symmetric, per tensor or along axis 0, but {type(observer).__name__} has "

@@ -34,7 +34,7 @@ import fxq._C as _C  # noqa: E402
 
 
 def engines() -> list[str]:
-    """The int8 engines that can run on this machine, best first. All give the same bits."""
+    """The int8 engines that can run on this machine, the default first. All give the same bits."""
     return _C.engines()
 
 

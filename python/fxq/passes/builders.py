@@ -66,9 +66,8 @@ class Site:
         op = self.ops[0]
         if op.state:
             return op.weight(self.owner), op.tensor(self.owner, "bias")
-        weight, bias = (
-            node and constant_value(self.owner, node) for node in op.live_state.values()
-        )
+        nodes = op.live_state.values()
+        weight, bias = (constant_value(self.owner, node) if node else None for node in nodes)
         if weight is None or (bias is None and op.live_state["bias"] is not None):
             return None
         weight = op.swapped(weight)
@@ -118,7 +117,7 @@ def _layer(site: Site, operands: list[fx.Node]) -> Built:
         lowering.engine,
         lowering.debug,
     )
-    options, args = dict(op.options), (*operands,)
+    options, args = dict(op.options), tuple[Any, ...](operands)
     if nodes_in(options.get("output_padding")):
         args, options["output_padding"] = (
             (*args, None, options["output_padding"]),

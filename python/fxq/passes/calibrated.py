@@ -18,7 +18,7 @@ _HOW = (
     "Run batches that are not empty through the prepared model (in train mode, if it is for QAT), "
     "or call fxq.calibrate(prepared, batches), before convert_fx."
 )
-_CALLER = 5  # frames from a warning here to the user's call
+_CALLER = 6  # frames from a warning here to the user's call
 
 
 def observers_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
@@ -69,7 +69,8 @@ def check_calibration(graph_modules: list[GraphModule]) -> list[GraphModule]:
     for layer in layers:
         layer.reason, layer.output = layer.reason or "it never ran in calibration", "float"
     if layers:
-        message = f"{', '.join(repr(layer.path) for layer in layers)} never ran in calibration, and stay in float."
+        names = ", ".join(repr(layer.path) for layer in layers)
+        message = f"{names} never ran in calibration, and stay in float."
         warnings.warn(message, FxqWarning, stacklevel=_CALLER)
     return missed
 

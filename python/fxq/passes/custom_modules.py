@@ -1,4 +1,4 @@
-"""Swaps the user's own float modules for their observed forms, and those for their quantized ones."""
+"""Takes the user's own modules from their float to their observed and quantized classes."""
 
 from typing import Any
 

@@ -86,7 +86,7 @@ class _Int8Rewriter(Rewriter):
         self.finish()
 
     def _allow_copies(self) -> None:
-        """Values may now lie in another order in memory than in float, where a view is impossible."""
+        """Values may lie in another order in memory than in float, where no view exists."""
         ops = normalise(self.owner)
         aliasing = Aliasing(self.owner.graph, ops)
         for node in ops:

@@ -1,4 +1,4 @@
-"""The passes in order: from a working copy to a prepared model, and from that to a converted one."""
+"""The passes in order, from a working copy to a prepared model and on to a converted one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,8 +38,8 @@ def _marked_modules(model: nn.Module, request: Request) -> dict[Any, PrepareCust
             module, called = fetch(model, path), _called_by_graphs(model)
             if not isinstance(module, GraphModule) or (path and module not in called):
                 raise ConfigError(
-                    f"{path or 'The model'!r} has int8 inputs or outputs, so it and its caller must "
-                    "be traced. Without them, print(fxq.summary(prepared)) says what was not."
+                    f"{path or 'The model'!r} has int8 inputs or outputs, so it and its caller "
+                    "must be traced. Without them, fxq.summary(prepared) says what was not."
                 )
             marked[module] = custom
     return marked

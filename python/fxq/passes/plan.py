@@ -50,7 +50,7 @@ class Step:
 
 @dataclass
 class Arrival:
-    """A value that comes into the graph as int8: a marked input, or a standalone module's result."""
+    """A value that comes in as int8: a marked input, or a standalone module's result."""
 
     edge: int
     float_readers: list[str]

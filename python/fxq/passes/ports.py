@@ -1,4 +1,4 @@
-"""Where int8 crosses the border of a graph: its own marked ports, and those of standalone modules."""
+"""Where int8 crosses a graph's border: its own marked ports, and those of standalone modules."""
 
 import operator
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def _returns_several(output: fx.Node) -> bool:
 def slots_of(node: fx.Node) -> dict[int | str, Any]:
     """The arguments of a call, or the results of an output node."""
     values: Any = node.args[0] if node.op == "output" and _returns_several(node) else node.args
-    return {**dict(enumerate(values)), **node.kwargs}
+    return dict([*enumerate(values), *node.kwargs.items()])
 
 
 def set_slot(node: fx.Node, slot: int | str, value: fx.Node) -> None:

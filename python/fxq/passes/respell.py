@@ -38,7 +38,7 @@ def as_function(graph_module: GraphModule, node: fx.Node, op: Op) -> fx.Node:
         if op.type.kind is Kind.CONV:
             mode, options["padding"] = options.pop("padding_mode", "zeros"), float_padding(op)
             if mode != "zeros":
-                arguments = (x, pad_order(op.options["padding"]), mode)
+                arguments: Any = (x, pad_order(op.options["padding"]), mode)
                 like = Facts(facts.scope, tensor=facts_of(x).tensor, qconfig=facts.qconfig)
                 x, options["padding"] = (
                     add_node(graph, "call_function", F.pad, arguments, {}, like),
