@@ -104,9 +104,11 @@ def test_a_users_own_observer(base):
         fxq.convert_fx(prepare(small_cnn(), mapping=mapping))
 
 
-@pytest.mark.parametrize("name", ["native", "fbgemm", "qnnpack", "onednn"])
-def test_stock_backend_configs(name):
+@pytest.mark.parametrize("name", ["native", "fbgemm", "qnnpack", "onednn", "executorch"])
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_stock_backend_configs(name, as_dict):
     config = getattr(ao_backend, f"get_{name}_backend_config")()
+    config = config.to_dict() if as_dict else config
     expected = ["Quantize", "Int8Conv", "Int8MaxPool", "Int8Conv", "Flatten", "Int8Linear"]
     found = called(checked(small_cnn(), backend_config=config))
     assert [name for name in found if name.startswith("Int8")] == [
@@ -200,3 +202,31 @@ def test_quantizer_makes_a_static_qconfig_dynamic(call_first):
         called(quantized) == ["Int8Linear", "Linear"]
         and fxq.summary(quantized).int8_mac_fraction == 0.5
     )
+
+
+def test_a_deferred_model_becomes_the_real_one():
+    model, x, quantizer = chain(linear(), linear()), batch(VECTOR), fxq.Quantizer()
+    rules = {"": fxq.default_qconfig, "standalone_module_name": ["1"]}
+    quantized = quantizer.convert(quantizer.prepare_dynamic(model, rules))
+    for too_early in (quantized.state_dict, lambda: setattr(quantized, "1", nn.Identity())):
+        with pytest.raises(fxq.CalibrationError, match="Call it once first"):
+            too_early()
+    assert_same(quantized(x), torch.jit.script(quantized)(x))
+    setattr(quantized, "1", nn.Identity())
+    assert_same(quantized(x), quantized[0](x))
+
+
+def test_spellings_that_scripts_carry_over():
+    entry = fxq.BackendPatternConfig(nn.Linear).set_root_module(nn.Linear)
+    backend = fxq.BackendConfig().set_backend_pattern_config(
+        entry.add_dtype_config(fxq.DTypeConfig())
+    )
+    mapping = {
+        "": fxq.default_qconfig._replace(activation=fxq.MinMaxObserver.with_args(is_dynamic=False))
+    }
+    prepared = calibrated(small_cnn(), mapping=mapping, backend_config=backend)
+    assert "Int8Linear" in called(
+        fxq.convert_fx(prepared, qconfig_mapping=mapping, backend_config=backend)
+    )
+    with pytest.raises(fxq.ConfigError, match="cannot set qconfigs to None"):
+        fxq.convert_fx(prepared, qconfig_mapping={"module_name": [("6", None)]})

@@ -43,6 +43,14 @@ from fxq.observers import (
     PerChannelMinMaxObserver,
 )
 from fxq.ops.native import engines
+from fxq.training import (
+    disable_fake_quant,
+    disable_observer,
+    enable_fake_quant,
+    enable_observer,
+    freeze_bn_stats,
+    update_bn_stats,
+)
 
 __version__ = _version("fxq")
 
@@ -75,7 +83,12 @@ __all__ = [
     "convert_to_reference_fx",
     "default_dynamic_qconfig",
     "default_qconfig",
+    "disable_fake_quant",
+    "disable_observer",
+    "enable_fake_quant",
+    "enable_observer",
     "engines",
+    "freeze_bn_stats",
     "fuse_fx",
     "get_default_qat_qconfig",
     "get_default_qat_qconfig_mapping",
@@ -89,4 +102,5 @@ __all__ = [
     "quantize",
     "scope_map",
     "summary",
+    "update_bn_stats",
 ]

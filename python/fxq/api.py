@@ -15,14 +15,15 @@ from fxq.capture.context import Context
 from fxq.capture.copying import check_model, deep_copy, working_copy
 from fxq.capture.model import capture
 from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig, dict_form
-from fxq.config.mapping import QConfigMapping
+from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig
 from fxq.config.request import check_attributes, read_request
 from fxq.errors import CaptureError, ConfigError, FxqWarning, check_choice
 from fxq.inspection import summary
-from fxq.nn.deferred import Deferred, undeferred
+from fxq.nn.deferred import Deferred, check_built
 from fxq.nn.graph_module import GraphModule, graphs_in
 from fxq.nn.module_index import ModuleIndex
+from fxq.nn.scripting import allow_scripting
 from fxq.ops.native import engines
 from fxq.passes import pipeline
 from fxq.passes.builders import Lowering
@@ -100,10 +101,15 @@ def prepare_qat_fx(
     return prepared
 
 
+def _has_none(mapping: QConfigMapping) -> bool:
+    rules = (rule for key, rules in mapping.to_dict().items() if key for rule in rules)
+    return any(rule[-1] is None for rule in rules)
+
+
 def _converted(
     prepared: nn.Module, custom: Any, lowering: Lowering, how: pipeline.Lower
 ) -> nn.Module:
-    prepared = undeferred(prepared)
+    check_built(prepared)
     _check_prepared("convert_fx", prepared)
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)
@@ -113,7 +119,7 @@ def _converted(
     pipeline.convert(model, lowering, how)
     retire_float_weights(model, lowering)
     convert_custom_modules(model, config)
-    return model.requires_grad_(False)
+    return allow_scripting(model.requires_grad_(False))
 
 
 @_ordinary_tensors()
@@ -123,12 +129,19 @@ def convert_fx(
     *,
     debug: bool = False,
     engine: str | None = None,
+    qconfig_mapping: Any = None,
+    backend_config: Any = None,
 ) -> nn.Module:
     """Returns the int8 form of a calibrated or trained model.
 
     With `debug`, the result runs each int8 op's definition in plain PyTorch, and gives the same
-    bits. Without an `engine`, it uses the best one on whichever machine it runs.
+    bits. Without an `engine`, it uses the default of whichever machine it runs on. The last two
+    arguments are for torch.ao's scripts, which repeat them here: those of prepare hold.
     """
+    if qconfig_mapping is not None and _has_none(as_mapping(qconfig_mapping)):
+        raise ConfigError(
+            "convert_fx cannot set qconfigs to None. Give the mapping to prepare_fx only."
+        )
     if engine not in (None, "x86", "onednn"):  # torch.ao's names for its best x86 engines
         check_choice("engine on this machine", engine, engines())
     chosen = engine if engine in engines() else ""
@@ -150,7 +163,7 @@ def fuse_fx(model: nn.Module) -> nn.Module:
     model, _ = capture(model, Context(ModuleIndex(model)), None, {})
     for _, graph in graphs_in(model):
         fold_all_norms(graph)
-    return model
+    return allow_scripting(model)
 
 
 def calibrate(

@@ -9,7 +9,7 @@ from torch import nn
 from fxq.capture.model import Survey
 from fxq.config.qconfig import QConfig
 from fxq.errors import ConfigError
-from fxq.nn.deferred import undeferred
+from fxq.nn.deferred import check_built
 from fxq.nn.facts import Facts, Scope, facts_of
 from fxq.nn.graph_module import GraphModule, graphs_in, installed_graph, join
 from fxq.passes.calibrated import observers_of, skipped_by
@@ -17,7 +17,7 @@ from fxq.passes.plan import LayerReport
 
 
 def _all_facts(model: nn.Module) -> Iterator[tuple[str, Facts]]:
-    model = undeferred(model)
+    check_built(model)
     graphs = list(graphs_in(model)) if isinstance(model, nn.Module) else []
     if not graphs and not hasattr(model, "_fxq_survey"):
         raise ConfigError(
@@ -105,7 +105,7 @@ def _skipped(graph: GraphModule) -> Iterator[tuple[str, int]]:
 
 def summary(model: nn.Module) -> Summary:
     """A table of a prepared or converted model's layers, with the reason for each one in float."""
-    model = undeferred(model)
+    check_built(model)
     survey: Survey | None = getattr(model, "_fxq_survey", None)
     if survey is None:
         raise ConfigError("summary takes the result of prepare_fx, convert_fx or quantize.")

@@ -11,6 +11,8 @@ from torch import Tensor, fx, nn
 from fxq.api import convert_fx, prepare_fx, prepare_qat_fx
 from fxq.capture.calls import example_call
 from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig, get_default_qat_qconfig
+from fxq.errors import check_choice
+from fxq.nn import int8, layers, resampling
 from fxq.nn.graph_module import fetch, graphs_in
 from fxq.ops.native import engines
 
@@ -60,6 +62,16 @@ def _calls(model: nn.Module) -> list[NodeSpec]:
     return [spec(graph, node) for graph, node in pairs if node.op.startswith("call_")]
 
 
+def _check_names(model: nn.Module, specs: list[NodeSpec | None]) -> None:
+    """A misspelt class would be absent from every graph, and so pass a count of 0."""
+    known = {type(module).__name__ for module in model.modules()}
+    for home in (nn, int8, layers, resampling):
+        known |= {name for name, value in vars(home).items() if isinstance(value, type)}
+    for spec in filter(None, specs):
+        if spec.op == "call_module" and isinstance(spec.target, str):
+            check_choice("module class", spec.target, sorted(known))
+
+
 def _check_nodes(
     calls: list[NodeSpec], counts: Mapping[NodeSpec, int], in_order: Iterable[NodeSpec]
 ) -> None:
@@ -92,6 +104,8 @@ def check_graph_mode_op(
     between. Every engine must give the same bits as `debug=True`. With `debug`, it is the debug
     model whose nodes are checked, and that is returned.
     """
+    quant_type = QuantType[quant_type.name]  # torch.ao's own works too
+    _check_names(model, [expected_node, *(expected_node_occurrence or ())])
     call, training = example_call(inputs, None), quant_type is QuantType.QAT
     qconfig = {
         QuantType.STATIC: default_qconfig,

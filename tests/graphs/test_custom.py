@@ -84,6 +84,8 @@ def test_int8_ends_connect_and_their_scales_are_readable(inputs, outputs):
     )
     given = h = model.first(x)
     if inputs:
+        with pytest.raises(fxq.InputError, match="Argument 'x' is marked as int8"):
+            quantized.unit(h)
         scale, zero_point = quantized.unit.input_qparams(0)
         given = ((h / scale).round() + zero_point).clamp(0, 255).byte()
     y = quantized.unit(given)

@@ -176,3 +176,8 @@ def test_the_reference_form_is_float_ops_between_quantize_and_dequantize():
 def test_the_reference_form_of_one_layer_differs_only_by_float_rounding(mapping):
     prepared, x = calibrated(chain(linear()), VECTOR, mapping), batch(VECTOR)
     assert sqnr(fxq.convert_to_reference_fx(prepared)(x), fxq.convert_fx(prepared)(x)) > 110
+
+
+def test_a_reference_1x1_conv_keeps_the_layout_of_float():
+    model, x = chain(nn.Conv2d(4, 8, 1)), batch()
+    assert fxq.convert_to_reference_fx(calibrated(model))(x).is_contiguous()

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import pytest
@@ -147,3 +148,21 @@ def test_a_parametrization_goes_on_being_trained():
     prepared(x).sum().backward()
     assert [p.grad is not None for p in prepared.parameters()] == [True] * 3
     assert called(fxq.convert_fx(prepared)) == ["Quantize", "Int8Conv"]
+
+
+def test_switches():
+    model, x = residual_net(), batch(size=32)
+    prepared = qat(model).apply(fxq.disable_fake_quant).apply(fxq.freeze_bn_stats).train()
+    assert sqnr(prepared(x), model.eval()(x)) > 100
+    prepared.apply(fxq.enable_fake_quant).apply(fxq.disable_observer)
+    before = copy.deepcopy(prepared.state_dict())
+    assert_quantized_like(copy.deepcopy(prepared).train()(x), model(x))
+    prepared(x * 9)
+    assert_same(prepared.state_dict(), before)
+    prepared.apply(fxq.enable_observer).apply(fxq.update_bn_stats)(x * 9)
+    moved = {
+        name.rpartition(".")[2]
+        for name, value in prepared.state_dict().items()
+        if not torch.equal(value, before[name])
+    }
+    assert {"running_var", "max_val"} <= moved

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxq
-from helpers import assert_same, batch, chain, conv, linear, module, norm
+from helpers import assert_same, batch, chain, checked, conv, linear, module, norm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -66,4 +66,42 @@ def test_fused_and_reference_models_script_too():
     prepared = fxq.prepare_fx(model, fxq.get_default_qconfig_mapping(), (x,))
     prepared(x)
     for result in (fxq.fuse_fx(model), fxq.convert_to_reference_fx(prepared)):
+        assert_same(torch.jit.script(result)(x), result(x))
+
+
+class Checks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = chain(conv(), norm(), nn.ReLU()), conv()
+
+    def forward(self, x):
+        if x.size(1) != 4:
+            raise ValueError("four channels")
+        return self.head(self.body(x))
+
+
+def reverses(self, x):
+    h = torch.cat(self.conv(x).split(2, 1)[::-1], 1)
+    return h.reshape(h.shape[::-1])
+
+
+def convolves_by_its_input(self, x):
+    weight = x[:4, :, :3, :2] / 4
+    return F.conv2d(F.conv_transpose2d(x, weight), weight, padding="same")
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    "model",
+    [
+        Checks().eval(),
+        chain(conv(), Checks()),
+        module(reverses, conv=conv()),
+        module(convolves_by_its_input),
+    ],
+)
+def test_partly_traced_models_reversed_slices_and_live_weights(model):
+    x, quantized = batch(), checked(model)
+    assert fxq.summary(quantized).int8_mac_fraction == 1
+    for result in (quantized, fxq.fuse_fx(model)):
         assert_same(torch.jit.script(result)(x), result(x))

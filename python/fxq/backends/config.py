@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from functools import partialmethod
 from typing import Any, Self
 
 import torch
@@ -107,6 +108,19 @@ class BackendPatternConfig:
         check_type("observation_type", observation_type, ObservationType, "an ObservationType")
         self.observation_type = observation_type
         return self
+
+    def _check_is_torchs(self, what: str, value: Any) -> Self:
+        """fxq fuses and lowers by the kinds of op, and does as torch's own classes would."""
+        if value is not None and not str(getattr(value, "__module__", "")).startswith("torch."):
+            raise ConfigError(f"Pattern {self.pattern!r}: fxq cannot honour its {what}, {value!r}.")
+        return self
+
+    # torch.ao's scripts call these.
+    set_root_module = partialmethod(_check_is_torchs, "root_module")
+    set_qat_module = partialmethod(_check_is_torchs, "qat_module")
+    set_fused_module = partialmethod(_check_is_torchs, "fused_module")
+    set_fuser_method = partialmethod(_check_is_torchs, "fuser_method")
+    set_reference_quantized_module = partialmethod(_check_is_torchs, "reference_quantized_module")
 
     def add_dtype_config(self, dtype_config: DTypeConfig) -> Self:
         check_type("A dtype config", dtype_config, DTypeConfig, "a DTypeConfig")

@@ -14,8 +14,7 @@ from fxq.backends.config import (
     ObservationType,
     Pattern,
 )
-from fxq.compat.backends import translate_backend
-from fxq.compat.qconfigs import is_from_torch_ao
+from fxq.compat.backends import is_torch_ao_backend, translate_backend
 from fxq.errors import check_type
 from fxq.ops.vocabulary import GRID_KEEPING_KINDS, LAYER_KINDS, OP_TYPES, Kind, Spelling
 
@@ -67,7 +66,7 @@ def get_native_backend_config_dict() -> dict[str, Any]:
 def as_backend(value: Any) -> BackendConfig:
     if value is None:
         return get_native_backend_config()
-    if is_from_torch_ao(type(value)) and hasattr(value, "configs"):
+    if is_torch_ao_backend(value):
         return translate_backend(value)
     check_type(
         "backend_config", value, (BackendConfig, Mapping), "a BackendConfig or its dict form"

@@ -98,6 +98,7 @@ def _close_fast_paths(module: nn.Module) -> None:
 def working_copy(model: nn.Module, trainable: bool = False) -> nn.Module:
     check_model(model)
     result = deep_copy(model).eval()
+    vars(result).pop("__prepare_scriptable__", None)  # that of an earlier fuse_fx
     for module in list(result.modules()):
         if not trainable:
             _bake_weights(module)

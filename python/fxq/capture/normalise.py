@@ -67,6 +67,10 @@ class Op:
         return self.type.kind in LAYER_KINDS and is_fixed
 
 
+def is_padded_same(node: fx.Node) -> bool:
+    return any(isinstance(a, str) and a == "same" for a in (*node.args, *node.kwargs.values()))
+
+
 def nodes_in(value: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.map_arg(value, found.append)
@@ -109,7 +113,7 @@ def _from_function(op: OpType, node: fx.Node) -> Op:
         return Op(
             op, inputs, {name: value and value.target for name, value in tensors.items()}, options
         )
-    _require(op.kind in LAYER_KINDS and options.get("padding") != "same")
+    _require(op.kind in LAYER_KINDS)
     return Op(op, inputs, {}, options, tensors)
 
 

@@ -10,7 +10,6 @@ from fxq.capture.copying import check_model, deep_copy
 from fxq.config.custom import STANDALONE_KEYS
 from fxq.config.mapping import as_mapping
 from fxq.config.qconfig import QConfig, default_dynamic_qconfig
-from fxq.errors import CalibrationError
 from fxq.nn.deferred import Deferred
 
 
@@ -23,14 +22,13 @@ def _dynamic(value: Any) -> Any:
 class _Pending(Deferred):
     """Prepares on its first call, and converts too if it has been asked to."""
 
-    def __init__(self, model: nn.Module, qconfigs: Any, is_dynamic: bool) -> None:
-        super().__init__()
-        self.waiting, self.qconfigs, self.is_dynamic = model, qconfigs, is_dynamic
-        self.convert_with_debug: bool | None = None
+    float_model: nn.Module
+    qconfigs: dict[str, Any]
+    is_dynamic: bool
+    convert_with_debug: bool | None = None
 
     def build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
-        prepared = prepare_fx(self.waiting, self.qconfigs, args, example_kwargs=kwargs)
-        del self.waiting
+        prepared = prepare_fx(self.float_model, self.qconfigs, args, example_kwargs=kwargs)
         debug = self.convert_with_debug
         return prepared if debug is None else convert_fx(prepared, debug=debug)
 
@@ -42,9 +40,8 @@ def _pending(model: nn.Module, qconfigs: Any, change: Callable[[Any], Any] | Non
     rules = {
         key: change(value) if change else value for key, value in as_mapping(rest).to_dict().items()
     }
-    return _Pending(
-        deep_copy(model), rules | {key: qconfigs[key] for key in keys}, change is not None
-    )
+    rules |= {key: qconfigs[key] for key in keys}
+    return _Pending(float_model=deep_copy(model), qconfigs=rules, is_dynamic=change is not None)
 
 
 class Quantizer:
@@ -59,12 +56,7 @@ class Quantizer:
         return _pending(model, qconfig_dict, _dynamic)
 
     def convert(self, prepared: nn.Module, debug: bool = False) -> nn.Module:
-        if not isinstance(prepared, _Pending) or prepared.is_built():
+        if not (isinstance(prepared, _Pending) and prepared.is_dynamic):
             return convert_fx(prepared, debug=debug)
-        if not prepared.is_dynamic:
-            raise CalibrationError(
-                "The model saw no data. Run calibration batches through it first."
-            )
-        converted = _Pending(prepared.waiting, prepared.qconfigs, is_dynamic=True)
-        converted.convert_with_debug = debug
-        return converted
+        settings = {"float_model": prepared.float_model, "qconfigs": prepared.qconfigs}
+        return _Pending(**settings, is_dynamic=True, convert_with_debug=debug)

@@ -1,6 +1,7 @@
 """How one op is quantized."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,6 +31,13 @@ class QConfig:
                     "a class, such as MinMaxObserver, or MinMaxObserver.with_args(...)."
                 )
             object.__setattr__(self, role, translate_factory(factory))
+
+    # torch.ao's QConfig is a named tuple.
+    def __iter__(self) -> Iterator[ObserverFactory]:
+        return iter((self.activation, self.weight))
+
+    def _replace(self, **changes: ObserverFactory) -> "QConfig":
+        return replace(self, **changes)
 
 
 _WEIGHT = PerChannelMinMaxObserver.with_args(dtype=torch.int8, qscheme="per_channel_symmetric")

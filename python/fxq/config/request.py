@@ -98,6 +98,10 @@ class Request:
                 self.sealed[module], self.custom_modules[module] = "is a custom module", observed
             by_class = custom.standalone_module_classes.get(cls)
             entry = custom.standalone_module_names.get(name, by_class)
+            if name in custom.standalone_module_names and path != join(base, name):
+                raise ConfigError(
+                    f"{name!r} is another name for {path!r}. Make that one standalone."
+                )
             if entry and path not in self.settings:
                 if module._forward_hooks or module._forward_pre_hooks:
                     raise ConfigError(f"{path!r} has hooks, so it cannot be a standalone module.")

@@ -1,42 +1,50 @@
 """A module that is built from its first call."""
 
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import nn
+from torch import fx, nn
 
 from fxq.errors import CalibrationError
 
 _BUILDING = threading.RLock()
 
 
+def _too_early() -> NoReturn:
+    raise CalibrationError("This model saw no data, so it has no graph yet. Call it once first.")
+
+
 class Deferred(nn.Module):
-    """Afterwards it passes calls and attribute reads on to what it built."""
+    """It then becomes what it built, so that no wrapper is left between the user and the model."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        vars(self).update(settings)
 
     def build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
         raise NotImplementedError
 
-    def is_built(self) -> bool:
-        return "built" in self._modules
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _BUILDING:
-            if not self.is_built():
-                self.built = self.build(args, kwargs)
-        return self.built(*args, **kwargs)
+            if isinstance(self, Deferred):  # another thread may have been first
+                built: Any = self.build(args, kwargs)
+                self.__dict__, self.__class__ = built.__dict__, type(built)
+                if isinstance(built, fx.GraphModule):
+                    built.graph.owning_module = self  # type: ignore[assignment]
+        return self(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        modules = vars(self).get("_modules", {})
-        if name in modules or "built" not in modules or name.startswith("__"):
-            return super().__getattr__(name)
-        return getattr(modules["built"], name)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            _too_early()
+        object.__setattr__(self, name, value)
+
+    def _save_to_state_dict(self, *args: Any) -> NoReturn:
+        _too_early()
+
+    def _load_from_state_dict(self, *args: Any) -> NoReturn:
+        _too_early()
 
 
-def undeferred(model: nn.Module) -> nn.Module:
-    if not isinstance(model, Deferred):
-        return model
-    if not model.is_built():
-        raise CalibrationError(
-            "This model has no graph until its first call. Run a batch through it."
-        )
-    return model.built
+def check_built(model: nn.Module) -> None:
+    if isinstance(model, Deferred):
+        _too_early()

@@ -10,6 +10,7 @@ import copy
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, Self
@@ -22,6 +23,7 @@ from fxq.nn.facts import Scope
 from fxq.nn.serialize import from_records, to_records
 
 PRIVATE = "_fxq"
+_REVERSAL = re.compile(r"\[slice\((?:None|([-\w]+)), (?:None|([-\w]+)), (-\d+)\)\]")
 ScopeAt = Callable[[str], Scope | None]
 _GENERATED = ("_graph", "_code", "_lineno_map", "_prologue_start", "_compiled_call_impl")
 
@@ -175,6 +177,10 @@ class GraphModule(fx.GraphModule, _Indexable):
             _prune(self, "", needed, {*used_paths(self.graph), *self._fxq_preserved})
         self.recompile()
 
+    def recompile(self) -> Any:
+        self.graph.on_generate_code(lambda _: _with_literal_reversals)
+        return super().recompile()
+
     def _pop(self, path: str) -> nn.Module:
         parent, _, name = path.rpartition(".")
         return fetch(self, parent)._modules.pop(name)
@@ -198,6 +204,11 @@ class GraphModule(fx.GraphModule, _Indexable):
         result = memo[id(self)] = GraphModule(self._fxq_scope)
         result.__setstate__(copy.deepcopy(self.__reduce__()[2], memo))
         return result
+
+
+def _with_literal_reversals(lines: list[str]) -> list[str]:
+    """TorchScript gives the wrong items for `parts[slice(None, None, -1)]`, which fx writes."""
+    return [_REVERSAL.sub(r"[\1:\2:\3]", line) for line in lines]
 
 
 def _prune(owner: nn.Module, prefix: str, needed: set[str], whole: set[str]) -> None:

@@ -36,6 +36,14 @@ def expect_dtype(value: Tensor, dtype: torch.dtype, label: str) -> None:
         raise InputError(_message(label, f"{dtype}, not {value.dtype}"))
 
 
+def expect_codes(value: Tensor | None, label: str) -> None:
+    if value is None or value.dtype != torch.uint8:
+        raise InputError(
+            f"{label} is marked as int8, so it must be a plain uint8 tensor of codes: "
+            "(x / scale).round() + zero_point, with those of input_qparams()."
+        )
+
+
 def _is_same(value: Any, expected: Any) -> bool:
     if torch.jit.is_scripting():
         # Scripted arguments already have the example's types, apart from None.

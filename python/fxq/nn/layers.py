@@ -183,11 +183,14 @@ class LiveWeights(nn.Module):
 
     transposed: Final[bool]
     rounds_bias: Final[bool]
+    pads_same: Final[bool]
 
-    def __init__(self, layer: Int8Layer, limit: int, pair_limit: bool, per_channel: bool) -> None:
+    def __init__(
+        self, layer: Int8Layer, limit: int, pair_limit: bool, per_channel: bool, pads_same: bool
+    ) -> None:
         super().__init__()
         self.layer, self.transposed = layer, layer.transposed
-        self.rounds_bias = layer.output_grid is not None
+        self.rounds_bias, self.pads_same = layer.output_grid is not None, pads_same
         self.limit, self.pair_limit, self.per_channel = limit, pair_limit, per_channel
 
     def forward(
@@ -199,6 +202,9 @@ class LiveWeights(nn.Module):
         output_padding: list[int] | None = None,
     ) -> Tensor:
         weight = weight.detach().float()
+        if self.pads_same:  # noqa: SIM102  (TorchScript only skips a plain condition)
+            if list(weight.shape[2:]) != self.layer.kernel_size:
+                raise InputError("With padding='same', the kernel must have the example's size.")
         if self.transposed:
             weight = swap_channels(weight, self.layer.groups)
         scale = weight.flatten(1).abs().amax(1) / self.limit

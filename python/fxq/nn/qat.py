@@ -20,6 +20,13 @@ class FakeQuantizeWeight(nn.Module):
         super().__init__()
         self.factory, self.pair_limit, self.where = factory, pair_limit, where
         self.transposed_groups = transposed_groups
+        self.fake_quant_enabled = nn.Buffer(torch.tensor(True))
+
+    def enable_fake_quant(self, enabled: bool = True) -> None:
+        self.fake_quant_enabled.fill_(enabled)
+
+    def disable_fake_quant(self) -> None:
+        self.enable_fake_quant(False)
 
     def _swapped(self, weight: Tensor) -> Tensor:
         return swap_channels(weight, self.transposed_groups) if self.transposed_groups else weight
@@ -31,6 +38,8 @@ class FakeQuantizeWeight(nn.Module):
         variance: Tensor | None = None,
         eps: float = 0.0,
     ) -> Tensor:
+        if not self.fake_quant_enabled:
+            return weight
         with torch.no_grad():
             folded, gain = self._swapped(weight.detach()), torch.ones(1, dtype=torch.float64)
             if variance is not None:

@@ -87,7 +87,10 @@ class RangeObserver(ObserverBase):
         quant_max: int | None = None,
         *,
         eps: float = SMALLEST_SCALE,
+        is_dynamic: bool = False,
     ) -> None:
+        if is_dynamic:
+            raise ConfigError("For dynamic quantization, use fxq.default_dynamic_qconfig.")
         granularity = "per_channel" if self.per_channel else "per_tensor"
         scheme = f"{granularity}_affine" if qscheme is None else qscheme
         super().__init__(dtype, scheme, reduce_range, quant_min, quant_max)

@@ -91,8 +91,12 @@ class ObserveInTraining(nn.Module):
     def __init__(self, observer: nn.Module) -> None:
         super().__init__()
         self.activation_post_process = observer
+        self.observer_enabled = nn.Buffer(torch.tensor(True))
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        self.observer_enabled.fill_(enabled)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training:
+        if self.training and self.observer_enabled:
             self.activation_post_process(x.detach())
         return x

@@ -82,4 +82,6 @@ def quantize_weight(
     rounded = (pairs / scale[:, None, None]).round().clamp(-limit, limit)
     if pair_limit:
         rounded = _limit_pairs(rounded)
-    return _from_pairs(rounded.to(torch.int8), weight).contiguous(), scale.contiguous()
+    # Not contiguous(), which leaves a 1x1 kernel with strides that convs take for channels-last.
+    codes = _from_pairs(rounded.to(torch.int8), weight).clone(memory_format=torch.contiguous_format)
+    return codes, scale.contiguous()

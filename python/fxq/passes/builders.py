@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxq.capture.normalise import Op, nodes_in
+from fxq.capture.normalise import Op, is_padded_same, nodes_in
 from fxq.errors import CalibrationError
 from fxq.nn import int8, resampling
 from fxq.nn.facts import facts_of
@@ -132,9 +132,11 @@ def _layer(site: Site, operands: list[fx.Node]) -> Built:
     if fixed:
         lowering.layers.append((site.owner, plan, layer))
         return layer, args
-    layer.weight_int8 = torch.empty(0, dtype=torch.int8)
+    layer.weight_int8 = torch.zeros([options.get("groups", 1), 1], dtype=torch.int8)
     chosen = weight_range(plan.factory, torch.ones(2, 1), describe(site.nodes[0]))
-    live = LiveWeights(layer, chosen.limit, plan.pair_limit, chosen.per_channel)
+    live = LiveWeights(
+        layer, chosen.limit, plan.pair_limit, chosen.per_channel, is_padded_same(site.nodes[0])
+    )
     # Read from the node as it is now: lowering may have replaced what computes them.
     head = site.nodes[0]
     given = {**dict(zip(("input", "weight", "bias"), head.args, strict=False)), **head.kwargs}

@@ -5,14 +5,16 @@ from torch import Tensor, fx, nn
 
 from fxq.capture.normalise import normalise, op_of
 from fxq.nn import int8
+from fxq.nn.facts import Facts, facts_of
 from fxq.nn.graph_module import GraphModule
+from fxq.nn.guards import expect_codes
 from fxq.passes.aliasing import Aliasing
 from fxq.passes.builders import Lowering, Site, build, float_format
 from fxq.passes.constants import drop_unread
 from fxq.passes.match import outside_reads
 from fxq.passes.plan import Plan, Step
 from fxq.passes.ports import set_slot, slots_of
-from fxq.passes.rewrite import call_new_module, home_of, replace_chain
+from fxq.passes.rewrite import add_node, call_new_module, home_of, replace_chain
 
 _COPYING: dict[object, str] = {"view": "reshape", "view_as": "reshape_as"}
 
@@ -25,6 +27,16 @@ class Rewriter:
         self.plan: Plan = graph_module._fxq_plan
         self.nodes = {node.name: node for node in graph_module.graph.nodes}
         self.homes: dict[fx.Node, str] = {}
+        self._allow_copies()
+
+    def _allow_copies(self) -> None:
+        """Values may lie in another order in memory than in float, where no view exists."""
+        ops = normalise(self.owner)
+        aliasing = Aliasing(self.owner.graph, ops)
+        for node in ops:
+            if node.target in _COPYING and not aliasing.is_volatile(node):
+                node.target = _COPYING[node.target]
+                node.kwargs = {"shape" if k == "size" else k: v for k, v in node.kwargs.items()}
 
     def insert(self, module: nn.Module, value: fx.Node, verb: str, before: fx.Node) -> fx.Node:
         with self.owner.graph.inserting_before(before):
@@ -65,6 +77,20 @@ class Rewriter:
             set_slot(reader, departure.slot, value)
 
     def finish(self) -> None:
+        graph = self.owner.graph
+        inputs = graph.find_nodes(op="placeholder")
+        for index, node in enumerate(inputs):
+            if f"input_grid_{index}" in self.plan.ports:
+                with graph.inserting_after(inputs[-1]):
+                    arguments = (node, f"Argument '{node.target}'")
+                    add_node(
+                        graph,
+                        "call_function",
+                        expect_codes,
+                        arguments,
+                        {},
+                        Facts(facts_of(node).scope),
+                    )
         for name, edge in self.plan.ports.items():
             self.owner.register_buffer(name, self.grids[edge].clone())
             self.owner._fxq_preserved.append(name)
@@ -73,7 +99,6 @@ class Rewriter:
 
 class _Int8Rewriter(Rewriter):
     def run(self) -> None:
-        self._allow_copies()
         self.quantized: dict[int, fx.Node] = {}
         for arrival in self.plan.arrivals:
             value = self.nodes[self.plan.edges[arrival.edge].value]
@@ -84,15 +109,6 @@ class _Int8Rewriter(Rewriter):
             self._lower(self.site(step))
         self.depart(sources_are_int8=True)
         self.finish()
-
-    def _allow_copies(self) -> None:
-        """Values may lie in another order in memory than in float, where no view exists."""
-        ops = normalise(self.owner)
-        aliasing = Aliasing(self.owner.graph, ops)
-        for node in ops:
-            if node.target in _COPYING and not aliasing.is_volatile(node):
-                node.target = _COPYING[node.target]
-                node.kwargs = {"shape" if k == "size" else k: v for k, v in node.kwargs.items()}
 
     def _operand(self, value: fx.Node, edge: int | None, before: fx.Node) -> fx.Node:
         if edge is None or not self.plan.edges[edge].readers:

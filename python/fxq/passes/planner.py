@@ -94,8 +94,9 @@ class Planner:
     # ---- Ports
 
     def _port_factory(self) -> ObserverFactory:
-        static = (m for m in self.found.matches if m.is_layer and not m.dtypes.is_dynamic)
-        return next((facts_of(m.nodes[0]).qconfig for m in static), default_qconfig).activation
+        qconfigs = filter(None, (facts_of(node).qconfig for node in self.owner.graph.nodes))
+        static = (q for q in qconfigs if row_quant_max(q.activation) is None)
+        return next(static, default_qconfig).activation
 
     def _port_edge(self, value: fx.Node, port: Port, readers: list[str]) -> int:
         owner = port.module or self.owner._fxq_scope.module_path or "the model"

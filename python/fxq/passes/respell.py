@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
-from fxq.capture.normalise import Op
+from fxq.capture.normalise import Op, is_padded_same
 from fxq.nn.facts import Effect, Facts, facts_of, set_facts
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.layers import output_padding_for
@@ -37,6 +37,7 @@ def as_function(graph_module: GraphModule, node: fx.Node, op: Op) -> fx.Node:
     with graph.inserting_before(node):
         if op.type.kind is Kind.CONV:
             mode, options["padding"] = options.pop("padding_mode", "zeros"), float_padding(op)
+            options["padding"] = "same" if is_padded_same(node) else options["padding"]
             if mode != "zeros":
                 arguments: Any = (x, pad_order(op.options["padding"]), mode)
                 like = Facts(facts.scope, tensor=facts_of(x).tensor, qconfig=facts.qconfig)

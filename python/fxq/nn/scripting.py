@@ -1,0 +1,46 @@
+"""Lets `torch.jit.script` take a model whose graphs are installed in the user's own modules."""
+
+import copy
+from functools import partial
+
+from torch import nn
+
+from fxq.errors import ConfigError
+from fxq.nn.graph_module import GraphModule, installed_graph, replace_module
+from fxq.nn.stand_in import DequantizedWeight
+
+_HOOK = "__prepare_scriptable__"
+
+
+def _as_graph_module(path: str, host: nn.Module, view: GraphModule) -> GraphModule:
+    if host._forward_hooks or host._forward_pre_hooks:
+        raise ConfigError(f"{path or 'The model'!r} has hooks and a graph, so cannot be scripted.")
+    attributes = vars(host)
+    attributes.update({k: v for k, v in vars(view).items() if k.startswith("_fxq_constant")})
+    for name in [
+        name for name, value in attributes.items() if isinstance(value, DequantizedWeight)
+    ]:
+        del attributes[name]
+    return GraphModule.replacing(host, view.graph, lambda _: None)
+
+
+def _scriptable_copy(model: nn.Module) -> nn.Module:
+    """TorchScript compiles a class's forward, so each graph becomes a module of its own."""
+    model = copy.deepcopy(model)
+    del vars(model)[_HOOK]
+    hosts = [
+        (path, host, view)
+        for path, host in model.named_modules()
+        if (view := installed_graph(host))
+    ]
+    replacements = {host: _as_graph_module(path, host, view) for path, host, view in hosts}
+    model = replacements.get(model, model)
+    for host, replacement in replacements.items():
+        replace_module(model, host, replacement)
+    return model
+
+
+def allow_scripting(model: nn.Module) -> nn.Module:
+    if any(map(installed_graph, model.modules())):
+        vars(model)[_HOOK] = partial(_scriptable_copy, model)
+    return model

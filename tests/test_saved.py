@@ -1,0 +1,69 @@
+"""What a release saved must open in every later one.
+
+Run this file to add the current version's sample to tests/saved. Never replace an older one.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import fxq
+
+FOLDER = Path(__file__).with_name("saved")
+
+
+def float_model():
+    """Only stock modules, so that the samples depend on no class of the tests."""
+    unit = nn.Sequential(
+        nn.Conv2d(4, 4, 3, groups=4), nn.Hardswish(), nn.ConvTranspose2d(4, 4, 2, 2)
+    )
+    first = nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)
+    resize = nn.ZeroPad2d(1), nn.UpsamplingBilinear2d(7), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(2)
+    return nn.Sequential(*first, unit, *resize, nn.Flatten(), nn.Linear(16, 8), nn.Linear(8, 3))
+
+
+def prepared_with(prepare, x):
+    ports = {"input_quantized_idxs": [0], "output_quantized_idxs": [0]}
+    custom = {"standalone_module_name": [("4", None, None, ports, None)]}
+    mapping = {"": fxq.default_qconfig, "module_name": [("11", fxq.default_dynamic_qconfig)]}
+    prepared = prepare(float_model(), mapping, (x,), custom)
+    prepared(x)
+    return prepared
+
+
+def make_sample():
+    x = torch.randn(4, 3, 8, 8)
+    partly_traced = float_model()
+    partly_traced.generate = None
+    prepared = {p.__name__: prepared_with(p, x) for p in (fxq.prepare_fx, fxq.prepare_qat_fx)}
+    converted = {
+        "traced": fxq.convert_fx(prepared["prepare_fx"]),
+        "partly": fxq.quantize(partly_traced, [x]),
+    }
+    outputs = {name: model(x) for name, model in converted.items()}
+    outputs |= {name: fxq.convert_fx(model)(x) for name, model in prepared.items()}
+    return {"x": x, "prepared": prepared, "converted": converted, "outputs": outputs}
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pt")), ids=lambda path: path.stem)
+def test_a_released_sample_still_opens_and_gives_its_outputs(path):
+    sample = torch.load(path, weights_only=False)
+    x, outputs = sample["x"], sample["outputs"]
+    for name, model in sample["converted"].items():
+        assert torch.equal(model(x), outputs[name]) and fxq.summary(model).int8_mac_fraction == 1
+    for name, model in sample["prepared"].items():
+        torch.testing.assert_close(fxq.convert_fx(model)(x), outputs[name], rtol=0, atol=0.02)
+    fresh = fxq.convert_fx(prepared_with(fxq.prepare_fx, x))
+    fresh.load_state_dict(sample["converted"]["traced"].state_dict())
+    assert torch.equal(fresh(x), outputs["traced"])
+
+
+def test_this_version_has_a_sample():
+    assert (FOLDER / f"{fxq.__version__}.pt").exists()
+
+
+if __name__ == "__main__":
+    with (FOLDER / f"{fxq.__version__}.pt").open("xb") as file, torch.no_grad():
+        torch.save(make_sample(), file)
