@@ -38,7 +38,7 @@ struct Bins {
 };
 // Each bin has several adjacent counters, so that a run of equal values (half of a ReLU's output is
 // zero) does not wait on one memory location.
-inline constexpr int kCountersPerBin = 8;
+inline constexpr int kCountersPerBin = 4;
 
 // Where a rounded value lands: clamp(round_half_even(v) + zero_point, min, max).
 struct Target {
