@@ -144,8 +144,8 @@ def convert_fx(
         )
     if engine not in (None, "x86", "onednn"):  # torch.ao's names for its best x86 engines
         check_choice("engine on this machine", engine, engines())
-    chosen = engine if engine in engines() else ""
-    return _converted(prepared, convert_custom_config, Lowering(chosen or "", debug), lower)
+    chosen = engine if engine and engine in engines() else ""
+    return _converted(prepared, convert_custom_config, Lowering(chosen, debug), lower)
 
 
 @_ordinary_tensors()

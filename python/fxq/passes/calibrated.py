@@ -33,8 +33,7 @@ def skipped_by(observer: nn.Module) -> int:
 
 
 def _was_missed(graph_module: GraphModule) -> bool:
-    observers = [observer for _, observer in observers_of(graph_module)]
-    return bool(observers) and not any(has_data(o) or skipped_by(o) for o in observers)
+    return not any(has_data(o) or skipped_by(o) for _, o in observers_of(graph_module))
 
 
 def _check_edges(graph_module: GraphModule) -> Iterator[str]:

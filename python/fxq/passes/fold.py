@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq.capture.normalise import Op, normalise
-from fxq.nn.facts import Facts, facts_of
+from fxq.nn.facts import facts_of
 from fxq.nn.folded import LinearNorm
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.guards import expect_rank
@@ -16,7 +16,7 @@ from fxq.ops.weights import per_output
 from fxq.passes.aliasing import data_readers
 from fxq.passes.plan import Plan
 from fxq.passes.respell import float_padding
-from fxq.passes.rewrite import add_node, first_argument, home_of, replace_chain
+from fxq.passes.rewrite import add_guard, first_argument, home_of, replace_chain
 
 
 def _gain_and_shift(owner: nn.Module, norm: Op) -> tuple[Tensor, Tensor]:
@@ -64,7 +64,7 @@ def fold_planned_norms(graph_module: GraphModule) -> None:
         if layer.type.kind is Kind.LINEAR:
             label = f"The input of '{facts.owner.module_path}'"
             with graph.inserting_before(head):
-                add_node(graph, "call_function", expect_rank, (x, 2, label), {}, Facts(facts.scope))
+                add_guard(graph, expect_rank, (x, 2, label), facts.scope)
         step.weight.gain = _gain_and_shift(graph_module, norm)[0].float()
         node = replace_chain(
             graph_module, chain, _folded_layer(graph_module, layer, norm), (x,), at=head

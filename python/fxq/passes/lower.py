@@ -5,7 +5,7 @@ from torch import Tensor, fx, nn
 
 from fxq.capture.normalise import normalise, op_of
 from fxq.nn import int8
-from fxq.nn.facts import Facts, facts_of
+from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.guards import expect_codes
 from fxq.passes.aliasing import Aliasing
@@ -14,7 +14,7 @@ from fxq.passes.constants import drop_unread
 from fxq.passes.match import outside_reads
 from fxq.passes.plan import Plan, Step
 from fxq.passes.ports import set_slot, slots_of
-from fxq.passes.rewrite import add_node, call_new_module, home_of, replace_chain
+from fxq.passes.rewrite import add_guard, call_new_module, home_of, replace_chain
 
 _COPYING: dict[object, str] = {"view": "reshape", "view_as": "reshape_as"}
 
@@ -83,14 +83,7 @@ class Rewriter:
             if f"input_grid_{index}" in self.plan.ports:
                 with graph.inserting_after(inputs[-1]):
                     arguments = (node, f"Argument '{node.target}'")
-                    add_node(
-                        graph,
-                        "call_function",
-                        expect_codes,
-                        arguments,
-                        {},
-                        Facts(facts_of(node).scope),
-                    )
+                    add_guard(graph, expect_codes, arguments, facts_of(node).scope)
         for name, edge in self.plan.ports.items():
             self.owner.register_buffer(name, self.grids[edge].clone())
             self.owner._fxq_preserved.append(name)

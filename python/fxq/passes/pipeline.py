@@ -31,11 +31,11 @@ Lower = Callable[[GraphModule, list[Tensor], Lowering], None]
 
 def _marked_modules(model: nn.Module, request: Request) -> dict[Any, PrepareCustomConfig]:
     """The root and the standalone modules, where they have int8 inputs or outputs."""
-    marked = {}
+    marked, called = {}, _called_by_graphs(model)
     for path, settings in request.settings.items():
         custom = settings.custom
         if custom.input_quantized_indexes or custom.output_quantized_indexes:
-            module, called = fetch(model, path), _called_by_graphs(model)
+            module = fetch(model, path)
             if not isinstance(module, GraphModule) or (path and module not in called):
                 raise ConfigError(
                     f"{path or 'The model'!r} has int8 inputs or outputs, so it and its caller "

@@ -45,6 +45,10 @@ def add_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, like
     return set_facts(graph.create_node(op, target, args, kwargs), facts)
 
 
+def add_guard(graph: fx.Graph, guard: Any, args: tuple[Any, ...], scope: Scope) -> None:
+    add_node(graph, "call_function", guard, args, {}, Facts(scope))
+
+
 def read_attribute(graph_module: GraphModule, path: str | None, scope: Scope) -> fx.Node | None:
     if path is None:
         return None
