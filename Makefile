@@ -21,8 +21,9 @@ build: .venv/.built
 		--config-settings=cmake.define.FXQ_WARNINGS_AS_ERRORS=$(if $(CI),ON,OFF)
 	touch $@
 
+# Threads that spin while they wait would starve the other process.
 test: build
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 # The kernels alone, so it needs no .venv. Static linking spares qemu a search for ARM libraries.
 test-arm:

@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 import fxq
-from bench import accuracy, calibration, latency, observers
+from bench import accuracy, calibration, fake_quantize, latency, observers, training
 
-TIMED = {"observers": observers, "calibration": calibration, "latency": latency}
+ON_ANY_DEVICE = {"observers": observers, "fake-quantize": fake_quantize, "training": training}
+TIMED = {**ON_ANY_DEVICE, "calibration": calibration, "latency": latency}
 
 
 def print_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> None:
@@ -26,19 +27,25 @@ def main() -> None:
     parser.add_argument(
         "--imagenet", type=Path, help="a folder with calibration/ and eval/, each with a labels.tsv"
     )
+    parser.add_argument("--device", default="cpu", help=f"for {', '.join(ON_ANY_DEVICE)}")
     options = parser.parse_args()
+    chosen = options.only or (TIMED if options.device == "cpu" else ON_ANY_DEVICE)
     if options.only and "accuracy" in options.only and not options.imagenet:
         parser.error("accuracy needs --imagenet DIR")
     warnings.filterwarnings("ignore", module=r"torch\.|bench\.peers")
     print(f"fxq {fxq.__version__}, torch {torch.__version__}, {platform.machine()}, ", end="")
     print(f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
+    if options.device.startswith("cuda"):
+        print(torch.cuda.get_device_name(options.device))
     torch.manual_seed(0)
     with torch.no_grad():
         for name, benchmark in TIMED.items():
-            if name in (options.only or TIMED):
-                print_table(benchmark.HEADER, benchmark.rows())
+            if name in chosen:
+                device = [options.device] if name in ON_ANY_DEVICE else []
+                print_table(benchmark.HEADER, benchmark.rows(*device))
         if options.imagenet and "accuracy" in (options.only or ["accuracy"]):
             print_table(accuracy.HEADER, accuracy.rows(options.imagenet))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -22,3 +22,9 @@ def ao_quantize(model: nn.Module, batches: list[Tensor]) -> nn.Module:
     for batch in batches:
         prepared(batch)
     return quantize_fx.convert_fx(prepared)  # type: ignore[arg-type]
+
+
+def ao_prepare_qat(model: nn.Module, example: Tensor) -> nn.Module:
+    torch.backends.quantized.engine = ENGINE
+    mapping = ao.get_default_qat_qconfig_mapping(ENGINE)
+    return quantize_fx.prepare_qat_fx(copy.deepcopy(model), mapping, (example,)).to(example.device)

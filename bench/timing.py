@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass(frozen=True)
 class Timings:
@@ -20,15 +22,23 @@ class Timings:
         return statistics.median(a / b for a, b in pairs)
 
 
-def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, repeats: int = 1) -> Timings:
+def _now(device: str) -> float:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def in_turns(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, repeats: int = 1, device: str = "cpu"
+) -> Timings:
     """In each round, each rival runs once to warm up and then `repeats` times."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for number in range(rounds):
         # Reversed every other round, so that no rival always inherits another's heap and caches.
         for name in list(rivals)[:: -1 if number % 2 else 1]:
             rivals[name]()
-            start = time.perf_counter()
+            start = _now(device)
             for _ in range(repeats):
                 rivals[name]()
-            times[name].append((time.perf_counter() - start) / repeats * 1e3)
+            times[name].append((_now(device) - start) / repeats * 1e3)
     return Timings(times)

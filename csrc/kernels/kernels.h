@@ -164,6 +164,36 @@ struct Transpose {
   int64_t columns;
 };
 
+// A fake quantizer's grid: y = clamp(round_half_even(x * inverse), low, high) * scale, and NaN for
+// NaN. A scale of zero stands for no grid, and leaves x as it is.
+struct Steps {
+  const float* scale;
+  const float* inverse;
+  const float* low;
+  const float* high;
+  bool vary;  // the arrays hold a value for each element, and not one for all
+};
+
+// Bit i % 8 of a mask's byte i / 8 belongs to element i. Spare bits of the last byte are zero.
+inline constexpr int kMaskBits = 8;
+
+// Values to clamp to [min, max], which is the activation, and then to round. A value's gradient
+// passes if it lies strictly within those two, and its grid does not clip it.
+struct Rounding {
+  const void* x;
+  int64_t n;
+  float min;
+  float max;
+  Steps steps;
+};
+
+// A result that would not stay in the cache can bypass it, which saves reading its lines first. It
+// must then be float32 on a 32-byte boundary, and the caller must fence.
+struct Output {
+  void* data;
+  bool bypasses_cache;
+};
+
 struct FloatKernels {
   void (*min_max)(const void* x, int64_t n, Range& range);
   // Widens mins[c] and maxs[c] by column c, and returns how many values it skipped.
@@ -174,6 +204,13 @@ struct FloatKernels {
   void (*histogram)(const void* x, int64_t n, Bins bins, uint32_t* counters, Range& range);
   // NaN becomes the zero point.
   void (*quantize)(const void* x, int64_t n, float inverse_scale, Target target, uint8_t* y);
+  // `mask`, unless it is null, gets a one for each gradient that passes.
+  void (*fake_quantize)(const Rounding& rounding, Output y, uint8_t* mask);
+  void (*masked_gradient)(const void* dy, const uint8_t* mask, int64_t n, Output dx);
+  // Returns the sum of dy * dy/dlog(scale). If the steps vary, its terms also go to `terms`.
+  float (*learned_gradient)(const Rounding& rounding, const void* dy, Output dx, float* terms);
+  // The largest finite |a[i] / 2 + b[i] / 2| where paired[i] is -1 and not 0.
+  float (*largest_pair_mean)(const void* a, const void* b, const int32_t* paired, int64_t n);
 };
 
 struct Kernels {

@@ -2,6 +2,7 @@
 // namespace of that name, so no two compilations share a symbol.
 #include "kernels/loops/elementwise.h"
 #include "kernels/loops/epilogue.h"
+#include "kernels/loops/fake_quantize.h"
 #include "kernels/loops/gather.h"
 #include "kernels/loops/multiply.h"
 #include "kernels/loops/observe.h"
@@ -14,7 +15,16 @@
 namespace fxq::kernels::FXQ_ISA {
 
 template <typename T>
-constexpr FloatKernels kFloatKernels = {min_max<T>, min_max_columns<T>, histogram<T>, quantize<T>};
+constexpr FloatKernels kFloatKernels = {
+    .min_max = min_max<T>,
+    .min_max_columns = min_max_columns<T>,
+    .histogram = histogram<T>,
+    .quantize = quantize<T>,
+    .fake_quantize = fake_quantize<T>,
+    .masked_gradient = masked_gradient<T>,
+    .learned_gradient = learned_gradient<T>,
+    .largest_pair_mean = largest_pair_mean<T>,
+};
 
 extern const Kernels kTable = {
     .name = FXQ_NAME(FXQ_ISA),

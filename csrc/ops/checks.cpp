@@ -49,6 +49,25 @@ kernels::FloatType Check::floats(const char* name, const Tensor& value) const {
   return kernels::FloatType(found - kTypes);
 }
 
+bool Check::flag(const char* name, const Tensor& value) const {
+  array(name, value, at::kFloat, 1);
+  return *value.const_data_ptr<float>() != 0;
+}
+
+int64_t Check::channels(const Tensor& x, std::optional<int64_t> axis) const {
+  if (!axis) return 1;
+  that(-x.dim() <= *axis && *axis < x.dim(), "axis ", *axis, " is out of range for shape ",
+       x.sizes());
+  return x.size(*axis);
+}
+
+const float* Check::optional_floats(const char* name, const OptionalTensor& value,
+                                    int64_t size) const {
+  if (!value) return nullptr;
+  array(name, *value, at::kFloat, size);
+  return value->const_data_ptr<float>();
+}
+
 Grid Check::grid(const char* name, const Tensor& value) const {
   array(name, value, at::kFloat, 4);
   const float* v = value.const_data_ptr<float>();

@@ -50,6 +50,12 @@ class Check {
   // Contiguous, and of exactly this many elements.
   void array(const char* name, const Tensor& value, at::ScalarType dtype, int64_t size) const;
   kernels::FloatType floats(const char* name, const Tensor& value) const;
+  // A switch is a float32 tensor, so that other devices can read it without the host.
+  bool flag(const char* name, const Tensor& value) const;
+  // How many channels `x` has along `axis`, or 1 without one.
+  int64_t channels(const Tensor& x, std::optional<int64_t> axis) const;
+  // The float32 values of an argument that may be None, which gives null.
+  const float* optional_floats(const char* name, const OptionalTensor& value, int64_t size) const;
   Grid grid(const char* name, const Tensor& value) const;
   Activation activation(std::string_view name) const;
   void sizes(const char* name, at::IntArrayRef values, int64_t count, int64_t least) const;

@@ -1,10 +1,13 @@
 // Observer updates. The state is plain tensors that the Python module owns.
+#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include <array>
 #include <cmath>
 #include <mutex>
 
 #include "kernels/histogram.h"
+#include "ops/ranges.h"
 #include "ops/statistics.h"
 
 namespace fxq::ops {
@@ -12,47 +15,12 @@ namespace {
 
 constexpr int64_t kMinBins = 4, kMaxBins = 1 << 16;
 
-// Ops run without the GIL, so two threads can calibrate one model. Reading the data is parallel;
-// only the short update of the state takes this.
-std::mutex state_mutex;
-
-void widen(float& min, float& max, float low, float high, std::optional<double> averaging) {
-  if (low > high) return;
-  if (averaging && min <= max) {
-    min = float(min + *averaging * (double(low) - min));
-    max = float(max + *averaging * (double(high) - max));
-  } else {
-    min = std::min(min, low);
-    max = std::max(max, high);
-  }
-}
-
 void observe_min_max(const Tensor& x, const Tensor& min, const Tensor& max, const Tensor& skipped,
-                     std::optional<int64_t> axis, std::optional<double> averaging) {
+                     std::optional<int64_t> axis, std::optional<double> averaging,
+                     const OptionalTensor& seen, const OptionalTensor& enabled) {
   constexpr Check check("observe_min_max");
-  const kernels::FloatType type = check.floats("x", x);
-  check.that(!axis || (-x.dim() <= *axis && *axis < x.dim()), "axis ", axis.value_or(0),
-             " is out of range for shape ", x.sizes());
-  check.that(!averaging || (0 <= *averaging && *averaging <= 1), "averaging must be within 0..1");
-  const int64_t channels = axis ? x.size(*axis) : 1;
-  check.array("min", min, at::kFloat, channels);
-  check.array("max", max, at::kFloat, channels);
-  check.array("skipped", skipped, at::kLong, 1);
-  if (x.numel() == 0) return;
-
-  ChannelRanges seen(1);
-  if (axis) {
-    seen = channel_ranges_of(x, type, (*axis + x.dim()) % x.dim());
-  } else {
-    const kernels::Range range = range_of(x, type);
-    seen.mins[0] = range.min, seen.maxs[0] = range.max, seen.skipped = range.skipped;
-  }
-  float *mins = min.mutable_data_ptr<float>(), *maxs = max.mutable_data_ptr<float>();
-  const std::lock_guard lock(state_mutex);
-  for (int64_t c = 0; c < channels; ++c) {
-    widen(mins[c], maxs[c], seen.mins[c], seen.maxs[c], averaging);
-  }
-  *skipped.mutable_data_ptr<int64_t>() += seen.skipped;
+  Ranges ranges(check, x, axis, {min, max, skipped, seen}, averaging);
+  if (!enabled || check.flag("enabled", *enabled)) ranges.observe(check.activation("none"));
 }
 
 // A view of a histogram's tensors. The caller holds `state_mutex`.
@@ -103,7 +71,7 @@ void observe_histogram(const Tensor& x, const Tensor& min, const Tensor& max, co
   if (batch.min <= batch.max) found = counts_of(x, type, bins_of(batch));
   const bool fits = found && found->outside == 0;
   const kernels::Range range = fits ? found->range : range_of(x, type);
-  widen(batch.min, batch.max, range.min, range.max, std::nullopt);
+  batch.min = std::min(batch.min, range.min), batch.max = std::max(batch.max, range.max);
   if (!fits) found = counts_of(x, type, bins_of(batch));
   batch.counts = found->in_bin;
 
@@ -112,9 +80,8 @@ void observe_histogram(const Tensor& x, const Tensor& min, const Tensor& max, co
   *skipped.mutable_data_ptr<int64_t>() += range.skipped;
 }
 
-std::tuple<double, double> search_range(const Tensor& min, const Tensor& max, const Tensor& counts,
-                                        std::string_view method, int64_t steps, bool symmetric,
-                                        double percentile) {
+Tensor search_range(const Tensor& min, const Tensor& max, const Tensor& counts,
+                    std::string_view method, int64_t steps, bool symmetric, double percentile) {
   constexpr Check check("search_range");
   check.that(method == "mse" || method == "percentile" || method == "entropy",
              "method must be 'mse', 'percentile' or 'entropy', not '", method, "'");
@@ -126,7 +93,9 @@ std::tuple<double, double> search_range(const Tensor& min, const Tensor& max, co
                            : method == "entropy"
                                ? kernels::search_entropy(histogram, steps, symmetric)
                                : kernels::search_percentile(histogram, percentile / 100);
-  return {low, high};
+  const Tensor ends = at::empty({2}, at::TensorOptions(at::kFloat));
+  std::ranges::copy(std::array{float(low), float(high)}, ends.mutable_data_ptr<float>());
+  return ends;
 }
 
 }  // namespace
@@ -134,13 +103,13 @@ std::tuple<double, double> search_range(const Tensor& min, const Tensor& max, co
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def(
       "observe_min_max(Tensor x, Tensor(a!) min, Tensor(b!) max, Tensor(c!) skipped, int? axis, "
-      "float? averaging) -> ()");
+      "float? averaging, Tensor(d!)? seen, Tensor? enabled) -> ()");
   library.def(
       "observe_histogram(Tensor x, Tensor(a!) min, Tensor(b!) max, Tensor(c!) counts, "
       "Tensor(d!) skipped) -> ()");
   library.def(
       "search_range(Tensor min, Tensor max, Tensor counts, str method, int steps, bool symmetric, "
-      "float percentile) -> (float, float)");
+      "float percentile) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(fxq, CPU, library) {

@@ -30,12 +30,14 @@ from fxq.config.qconfig import (
     get_default_qat_qconfig,
     get_default_qconfig,
 )
+from fxq.distributed import sync_ranges
 from fxq.errors import CalibrationError, CaptureError, ConfigError, FxqError, FxqWarning, InputError
 from fxq.inspection import qconfig_map, scope_map, summary
 from fxq.nn.facts import Scope
 from fxq.observers import (
     FakeQuantize,
     HistogramObserver,
+    LearnableFakeQuantize,
     MinMaxObserver,
     MovingAverageMinMaxObserver,
     MovingAveragePerChannelMinMaxObserver,
@@ -67,6 +69,7 @@ __all__ = [
     "FxqWarning",
     "HistogramObserver",
     "InputError",
+    "LearnableFakeQuantize",
     "MinMaxObserver",
     "MovingAverageMinMaxObserver",
     "MovingAveragePerChannelMinMaxObserver",
@@ -102,5 +105,6 @@ __all__ = [
     "quantize",
     "scope_map",
     "summary",
+    "sync_ranges",
     "update_bn_stats",
 ]

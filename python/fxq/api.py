@@ -18,6 +18,7 @@ from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig, dict_for
 from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig
 from fxq.config.request import check_attributes, read_request
+from fxq.distributed import share_ranges_under_ddp
 from fxq.errors import CaptureError, ConfigError, FxqWarning, check_choice
 from fxq.inspection import summary
 from fxq.nn.deferred import Deferred, check_built
@@ -32,6 +33,7 @@ from fxq.passes.fold import fold_all_norms
 from fxq.passes.lower import lower
 from fxq.passes.reference import lower_to_reference
 from fxq.passes.retire import retire_float_weights
+from fxq.training import add_norm_switches, calibrating, drop_hook, remove_norm_switches
 
 Config = Mapping[str, Any]  # any config's dict form
 _MODES = {"static": default_qconfig, "dynamic": default_dynamic_qconfig}
@@ -46,7 +48,11 @@ def _ordinary_tensors() -> Iterator[None]:
 
 def _check_prepared(verb: str, model: nn.Module) -> None:
     if not hasattr(model, "_fxq_survey"):
-        raise ConfigError(f"{verb} takes the result of prepare_fx, not a {type(model).__name__}.")
+        is_wrapper = hasattr(getattr(model, "module", None), "_fxq_survey")
+        raise ConfigError(
+            f"{verb} takes the result of prepare_fx, not a {type(model).__name__}."
+            + (" Pass its .module." if is_wrapper else "")
+        )
     if any(graph._fxq_plan.is_lowered for _, graph in graphs_in(model)):
         raise ConfigError(
             f"{verb} takes the result of prepare_fx, but this one is already converted."
@@ -98,6 +104,8 @@ def prepare_qat_fx(
     modes = {path: module.training for path, module in model.named_modules()}
     for path, module in prepared.named_modules():
         module.training = modes.setdefault(path, modes[path.rpartition(".")[0]])
+    add_norm_switches(prepared)
+    prepared.register_forward_hook(share_ranges_under_ddp)
     return prepared
 
 
@@ -110,10 +118,13 @@ def _converted(
     prepared: nn.Module, custom: Any, lowering: Lowering, how: pipeline.Lower
 ) -> nn.Module:
     check_built(prepared)
+    prepared = getattr(prepared, "_orig_mod", prepared)  # inside torch.compile's wrapper
     _check_prepared("convert_fx", prepared)
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)
-    model = deep_copy(prepared).eval()
+    model = deep_copy(prepared, to_cpu=True)
+    remove_norm_switches(model)
+    drop_hook(model.eval()._forward_hooks, share_ranges_under_ddp)
     if isinstance(model, GraphModule):
         model._fxq_preserved += config.preserved_attributes
     pipeline.convert(model, lowering, how)
@@ -173,10 +184,12 @@ def calibrate(
 
     A batch is a tensor, a tuple or list of arguments, a mapping of keyword arguments, or an
     `(inputs, labels)` pair if `forward` takes one input. `forward(model, batch)` covers the rest.
+    A model that is prepared for training runs in eval mode and without rounding while this lasts.
     """
     if not isinstance(prepared, Deferred):
         _check_prepared("calibrate", prepared)
-    run_batches(prepared, Batches(batches), forward)
+    with calibrating(prepared):
+        run_batches(prepared, Batches(batches), forward)
 
 
 def quantize(

@@ -1,8 +1,16 @@
 """Switches for quantization-aware training, each for use as `prepared.apply(switch)`."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fxq.observers.switches import Observing, Rounding, switch
+
+FROZEN = "stats_frozen"  # a norm's buffer, by which a state_dict records `freeze_bn_stats`
 
 
 def _call(module: nn.Module, method: str, enabled: bool) -> None:
@@ -29,6 +37,11 @@ def disable_fake_quant(module: nn.Module) -> None:
     _call(module, "enable_fake_quant", False)
 
 
+def _record_freezing(module: nn.Module) -> None:
+    if FROZEN in module._buffers:
+        module.get_buffer(FROZEN).fill_("_fxq_mode" in vars(module))
+
+
 def _remember_mode(norm: nn.Module, mode: bool = True) -> nn.Module:
     vars(norm)["_fxq_mode"] = mode
     return norm
@@ -36,9 +49,10 @@ def _remember_mode(norm: nn.Module, mode: bool = True) -> nn.Module:
 
 def freeze_bn_stats(module: nn.Module) -> None:
     """Makes batch norms use their running statistics and keep them, even after `train()`."""
-    if isinstance(module, nn.modules.batchnorm._BatchNorm) and "_fxq_mode" not in vars(module):
+    if isinstance(module, _BatchNorm) and "_fxq_mode" not in vars(module):
         _remember_mode(module, module.training)
         vars(module).update(training=False, train=partial(_remember_mode, module))
+    _record_freezing(module)
 
 
 def update_bn_stats(module: nn.Module) -> None:
@@ -46,3 +60,55 @@ def update_bn_stats(module: nn.Module) -> None:
     if "_fxq_mode" in vars(module):
         del vars(module)["train"]
         module.training = vars(module).pop("_fxq_mode")
+    _record_freezing(module)
+
+
+def _freeze_as_loaded(norm: nn.Module, _: Any) -> None:
+    if not norm.get_buffer(FROZEN).is_meta:
+        (freeze_bn_stats if norm.get_buffer(FROZEN) else update_bn_stats)(norm)
+
+
+def add_norm_switches(model: nn.Module) -> None:
+    for norm in model.modules():
+        if isinstance(norm, _BatchNorm) and norm.running_mean is not None:
+            norm.register_buffer(
+                FROZEN, switch("_fxq_mode" in vars(norm)).to(norm.running_mean.device)
+            )
+            norm.register_load_state_dict_post_hook(_freeze_as_loaded)
+
+
+def remove_norm_switches(model: nn.Module) -> None:
+    for norm in model.modules():
+        update_bn_stats(norm)
+        if norm._buffers.pop(FROZEN, None) is not None:
+            drop_hook(norm._load_state_dict_post_hooks, _freeze_as_loaded)
+
+
+def drop_hook(hooks: dict[int, Any], function: object) -> None:
+    for key in [key for key, hook in hooks.items() if hook is function]:
+        del hooks[key]
+
+
+@contextlib.contextmanager
+def calibrating(model: nn.Module) -> Iterator[None]:
+    """Makes a model that is prepared for training run as float does in eval mode, and observe."""
+    modes = {module: module.training for module in model.modules()}
+    rounding = {m: m.fake_quant_enabled.clone() for m in modes if isinstance(m, Rounding)}
+    observing = [m for m in modes if isinstance(m, Observing)]
+    if not rounding and not observing:
+        modes = {}
+    try:
+        for module in modes:
+            module.training = False
+        for module in rounding:
+            module.disable_fake_quant()
+        for module in observing:
+            module.calibrating = True
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        for module, state in rounding.items():
+            module.fake_quant_enabled.copy_(state)
+        for module in observing:
+            module.calibrating = False

@@ -62,6 +62,10 @@ def makes_tensors(self, x):
     return self.fc(x) + total + torch.arange(x.size(1))[:, None] + GLOBAL + self.plain
 
 
+def reads_properties(self, x):
+    return self.fc(x).mT @ x @ self.fc.weight.T + torch.ones(1, device=self.fc.weight.device)
+
+
 def returns_containers(self, x):
     y = self.fc(x)
     return {"pair": Pair(y, None), "list": [y, 3], "ordered": OrderedDict(b=y, a=x.shape[0])}
@@ -79,6 +83,7 @@ def uses_a_recurrent_layer(self, x):
         counts_with_sizes,
         asks_types,
         makes_tensors,
+        reads_properties,
         returns_containers,
         uses_a_recurrent_layer,
     ],

@@ -22,7 +22,15 @@ def valid_calls():
     kernel, matrix = torch.ones(4, 2, 3, 3, dtype=torch.int8), torch.ones(4, 6, dtype=torch.int8)
     window = ([2, 2], [2, 2], [1, 1])
     geometry = ([1, 1], [1, 1, 1, 1], [1, 1], 2, False)
+    x, on, grids = image.float(), torch.ones(1), g.repeat(4, 1)
+    rule = (0, 255, False, 1e-30, "relu")
+    ranges = (-torch.ones(4), torch.ones(4), torch.ones(4), skipped)
     return {
+        "observe_fake_quantize": (x, *ranges, on, on, torch.ones(4), 1, 0.5, *rule),
+        "fake_quantize": (x, grids, None, 1, "relu6", True),
+        "masked_gradient": (x, codes(36), [144, 1, 24, 4]),
+        "learned_gradient": (x, x, grids, 1, "none"),
+        "weight_grid": (kernel.float(), *per_channel, on, on, 127, True, False, 1e-30),
         "quantize": (torch.randn(9), g),
         "dequantize": (image, g),
         "add": (image, g, image, g, g, "relu"),
@@ -49,7 +57,7 @@ def valid_calls():
         "adaptive_avg_pool": (image, g, g, [2, 2]),
         "conv": (image, g, kernel, *per_channel, image, g, g, "relu", "", *geometry),
         "linear": (image, g, matrix, *per_channel, torch.randn(4), None, None, "none", ""),
-        "observe_min_max": (image.float(), *per_channel, skipped, 1, 0.5),
+        "observe_min_max": (image.float(), *per_channel, skipped, 1, 0.5, torch.ones(4), on),
         "observe_histogram": (image.float(), *state, counts, skipped),
         "search_range": (*state, counts, "entropy", 15, False, 99.0),
     }
@@ -109,7 +117,8 @@ def fuzz(rounds):
 
 def test_the_valid_calls_cover_every_op():
     registered = {s.name for s in torch._C._jit_get_all_schemas() if s.name.startswith("fxq::")}
-    assert registered == {f"fxq::{name}" for name in valid_calls()}
+    in_python = ("least_error_range", "share_ranges")
+    assert registered == {f"fxq::{name}" for name in (*valid_calls(), *in_python)}
     for name, arguments in valid_calls().items():
         getattr(ops, name)(*arguments)
 

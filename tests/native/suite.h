@@ -42,6 +42,7 @@ class Suite {
 
 void test_elementwise(Suite& suite);
 void test_epilogue(Suite& suite);
+void test_fake_quantize(Suite& suite);
 void test_layout(Suite& suite);
 void test_multiply(Suite& suite);
 void test_observe(Suite& suite);

@@ -7,14 +7,6 @@ namespace fxq::kernels::FXQ_ISA {
 
 inline constexpr float kInfinity = __builtin_inff();
 
-inline I32 is_finite(F32 v) { return ((I32)v & 0x7f800000) != 0x7f800000; }
-
-inline I32 lane_numbers() {
-  I32 numbers{};
-  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
-  return numbers;
-}
-
 struct LaneRanges {
   F32 low = splat(kInfinity);
   F32 high = splat(-kInfinity);

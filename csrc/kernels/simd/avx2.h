@@ -13,6 +13,7 @@ inline constexpr bool kDotIsSigned = false;
 
 inline F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 inline F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+inline F32 clamp(F32 v, F32 low, F32 high) { return min(high, max(low, v)); }
 
 inline F32 load_floats(const float* x) { return load<F32>(x); }
 inline F32 load_floats(const double* x) {
@@ -23,6 +24,17 @@ inline F32 load_floats(const BFloat16* x) {
   return (F32)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(x)), 16);
 }
 inline F32 load_floats(const Float16* x) { return _mm256_cvtph_ps(load<__m128i>(x)); }
+
+inline void stream(float* y, F32 v) { _mm256_stream_ps(y, v); }
+inline void store_halves(void* y, U32 v) {
+  store(y, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                            _mm256_extracti128_si256((__m256i)v, 1)));
+}
+inline void store_floats(Float16* y, F32 v) {
+  store(y, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline uint32_t lane_bits(I32 v) { return _mm256_movemask_ps((F32)v); }
 
 inline I32 load_bytes(const uint8_t* x) { return (I32)_mm256_cvtepu8_epi32(_mm_loadu_si64(x)); }
 inline void store_bytes(uint8_t* y, I32 v) {

@@ -13,6 +13,7 @@ inline constexpr bool kDotIsSigned = true;
 
 inline F32 min(F32 a, F32 b) { return vminnmq_f32(a, b); }
 inline F32 max(F32 a, F32 b) { return vmaxnmq_f32(a, b); }
+inline F32 clamp(F32 v, F32 low, F32 high) { return vminq_f32(vmaxq_f32(v, low), high); }
 
 inline F32 load_floats(const float* x) { return load<F32>(x); }
 inline F32 load_floats(const double* x) {
@@ -20,6 +21,13 @@ inline F32 load_floats(const double* x) {
 }
 inline F32 load_floats(const BFloat16* x) { return (F32)vshll_n_u16(load<uint16x4_t>(x), 16); }
 inline F32 load_floats(const Float16* x) { return vcvt_f32_f16(load<float16x4_t>(x)); }
+
+// Arm cores notice whole lines being written, and bypass the cache by themselves.
+inline void stream(float* y, F32 v) { store(y, v); }
+inline void store_halves(void* y, U32 v) { store(y, vmovn_u32(v)); }
+inline void store_floats(Float16* y, F32 v) { store(y, vcvt_f16_f32(v)); }
+
+inline uint32_t lane_bits(I32 v) { return vaddvq_s32(v & I32{1, 2, 4, 8}); }
 
 inline I32 load_bytes(const uint8_t* x) {
   const uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(load<uint32_t>(x)));

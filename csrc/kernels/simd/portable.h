@@ -18,6 +18,8 @@ using FourHalves = uint16_t __attribute__((vector_size(2 * kLanes)));
 // Both return `b` when `a` is NaN.
 inline F32 min(F32 a, F32 b) { return a < b ? a : b; }
 inline F32 max(F32 a, F32 b) { return a > b ? a : b; }
+// NaN stays NaN.
+inline F32 clamp(F32 v, F32 low, F32 high) { return min(high, max(low, v)); }
 
 inline F32 load_floats(const float* x) { return load<F32>(x); }
 inline F32 load_floats(const double* x) {
@@ -33,6 +35,29 @@ inline F32 load_floats(const Float16* x) {
   const U32 finite = (U32)((F32)magnitude * 0x1p112f);
   const U32 value = magnitude >= (0x7c00u << 13) ? magnitude | 0x7f800000u : finite;
   return (F32)(value | (bits & 0x8000) << 16);
+}
+
+// A store to an aligned address, which need not go through the cache. A fence must follow.
+inline void stream(float* y, F32 v) { store(y, v); }
+
+// Every lane is within 0..65535.
+inline void store_halves(void* y, U32 v) { store(y, __builtin_convertvector(v, FourHalves)); }
+
+// Half to even. NaN stays NaN, with any payload.
+inline void store_floats(Float16* y, F32 v) {
+  const U32 magnitude = (U32)v & 0x7fffffff;
+  // Below 2^-14 the last place is 2^-24, as it is for a float32 just over one half.
+  const U32 subnormal = (U32)((F32)magnitude + 0.5f) - (U32)splat(0.5f);
+  const U32 normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const U32 too_large = magnitude > 0x7f800000u ? U32{} + 0x7e00 : U32{} + 0x7c00;
+  const U32 in_range = magnitude < (113u << 23) ? subnormal : normal;
+  store_halves(y, (magnitude < (143u << 23) ? in_range : too_large) | ((U32)v >> 16 & 0x8000));
+}
+
+// Bit i is set if lane i is. Every lane is 0 or -1.
+inline uint32_t lane_bits(I32 v) {
+  const I32 bits = v & I32{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
 }
 
 inline I32 load_bytes(const uint8_t* x) { return __builtin_convertvector(load<FourBytes>(x), I32); }

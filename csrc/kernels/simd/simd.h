@@ -42,9 +42,23 @@ FXQ_INLINE inline I32 load_bytes(const uint8_t* x, int lanes) {
   return load_bytes(part);
 }
 
-FXQ_INLINE inline void store_floats(float* y, F32 v, int lanes) {
-  if (lanes == kLanes) return store(y, v);
-  for (int i = 0; i < lanes; ++i) y[i] = v[i];
+inline void store_floats(float* y, F32 v) { store(y, v); }
+inline void store_floats(double* y, F32 v) {
+  using F64 = double __attribute__((vector_size(2 * kVectorBytes)));
+  const F64 wide = __builtin_convertvector(v, F64);
+  __builtin_memcpy(y, &wide, sizeof wide);
+}
+inline void store_floats(BFloat16* y, F32 v) {
+  const U32 bits = (U32)v, half_to_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  store_halves(y, v == v ? half_to_even : U32{} + 0x7fc0);
+}
+
+template <typename T>
+FXQ_INLINE inline void store_floats(T* y, F32 v, int lanes) {
+  if (lanes == kLanes) return store_floats(y, v);
+  T part[kLanes];
+  store_floats(part, v);
+  for (int i = 0; i < lanes; ++i) y[i] = part[i];
 }
 
 FXQ_INLINE inline void store_bytes(uint8_t* y, I32 v, int lanes) {
@@ -56,7 +70,15 @@ FXQ_INLINE inline F32 load_operand(const Operand& x, int64_t i, int lanes) {
   return to_float(load_bytes(x.data + i, lanes) - x.zero_point) * x.multiplier;
 }
 
-inline F32 zero_if_nan(F32 v) { return (F32)((I32)v & (v == v)); }
+inline F32 zero_unless(I32 condition, F32 v) { return (F32)((I32)v & condition); }
+inline F32 zero_if_nan(F32 v) { return zero_unless(v == v, v); }
+inline I32 is_finite(F32 v) { return ((I32)v & 0x7f800000) != 0x7f800000; }
+
+inline I32 lane_numbers() {
+  I32 numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
 
 // Rounds onto a Target. It clamps first, because converting a huge float to int32 is not portable.
 class Rounder {

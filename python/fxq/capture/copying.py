@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import operator
+from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils._pytree import tree_leaves
 
 from fxq.errors import CaptureError
-from fxq.nn.graph_module import graphs_in
+from fxq.nn.graph_module import graphs_in, installed_graph
 
 
 def check_model(model: nn.Module) -> None:
@@ -29,12 +31,34 @@ def check_model(model: nn.Module) -> None:
             raise CaptureError(f"{where} has lazy parameters. Run the model once first.")
 
 
-def deep_copy(model: nn.Module) -> nn.Module:
-    # deepcopy rejects computed tensors, such as the weight that the old weight_norm leaves behind.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    memo = {
-        id(v): v.detach().clone() for v in attributes if isinstance(v, Tensor) and not v.is_leaf
-    }
+def _tensors_of(model: nn.Module) -> Iterator[Tensor]:
+    for module in model.modules():
+        holders = [module, *filter(None, [installed_graph(module)])]
+        values = [{**m._parameters, **m._buffers, **vars(m)} for m in holders]
+        yield from (v for v in tree_leaves(values) if isinstance(v, Tensor))
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    if tensor.is_meta or hasattr(tensor, "device_mesh"):
+        raise CaptureError(
+            "The model has meta or sharded tensors. Prepare a whole copy of the float model, load "
+            "the full state_dict into it, and convert that."
+        )
+    copied = tensor.detach().to("cpu", copy=True)
+    return (
+        nn.Parameter(copied, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copied
+    )
+
+
+def deep_copy(model: nn.Module, to_cpu: bool = False) -> nn.Module:
+    """With `to_cpu`, tensors are copied straight there, and take no more room on their device."""
+    memo = {}
+    for tensor in {id(tensor): tensor for tensor in _tensors_of(model)}.values():
+        if to_cpu and (not tensor.is_cpu or hasattr(tensor, "device_mesh")):
+            memo[id(tensor)] = _on_cpu(tensor)
+        elif not tensor.is_leaf:
+            # deepcopy rejects these, such as the weight that the old weight_norm leaves behind.
+            memo[id(tensor)] = tensor.detach().clone()
     try:
         result = copy.deepcopy(model, memo)
     except Exception as error:

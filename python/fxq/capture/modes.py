@@ -1,7 +1,8 @@
 """Keeps `train()` and `eval()` working in graphs that will be trained.
 
 While such a graph is traced, `self.training` is a stand-in. Handing it to dropout is understood.
-Any other use refuses the module, which then keeps its Python forward and so its two modes.
+Any other use refuses the module, which then keeps its Python forward and so its two modes. The
+exception is a subclass of batch norm, which `norms.py` may split into the norm and the rest.
 """
 
 import contextlib
@@ -14,9 +15,13 @@ from torch import fx, nn
 
 from fxq.capture.calls import Call
 from fxq.capture.context import is_stock_leaf
+from fxq.capture.normalise import norm_path
+from fxq.capture.norms import can_split
+from fxq.capture.proxy import ValueProxy
 from fxq.capture.watching import patched
 from fxq.nn.facts import facts_of, set_facts
-from fxq.nn.graph_module import GraphModule, join
+from fxq.nn.graph_module import GraphModule, fetch, join
+from fxq.nn.qat import batch_norm_of
 
 if TYPE_CHECKING:
     from fxq.capture.tracer import Tracer
@@ -35,6 +40,7 @@ class LiveMode:
 
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer, self._is_live = tracer, tracer.context.live_modes
+        self.split_norm: nn.Module | None = None  # the one that is being traced
 
     def refuse(self, *_: Any) -> NoReturn:
         self._tracer.refuse(self.REASON)
@@ -55,14 +61,24 @@ class LiveMode:
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         def get(module: nn.Module) -> Any:
-            return (
-                self if self._is_live and not self._tracer.is_paused() else vars(module)["training"]
-            )
+            is_live = self._is_live and module is not self.split_norm
+            return self if is_live and not self._tracer.is_paused() else vars(module)["training"]
 
         def put(module: nn.Module, value: bool) -> None:
             vars(module)["training"] = value
 
         return patched(nn.Module, "training", property(get, put))
+
+    @contextlib.contextmanager
+    def entering(self, module: nn.Module, args: tuple[Any, ...]) -> Iterator[None]:
+        example = args[0]._example if len(args) == 1 and isinstance(args[0], ValueProxy) else None
+        with self._tracer.paused():
+            splits = self._is_live and can_split(module, example)
+        before, self.split_norm = self.split_norm, module if splits else None
+        try:
+            yield
+        finally:
+            self.split_norm = before
 
     @contextlib.contextmanager
     def as_eval(self) -> Iterator[None]:
@@ -81,6 +97,8 @@ def _dropout_functions(graph: fx.Graph) -> list[fx.Node]:
 def in_training(module: nn.Module, graph: fx.Graph, opaque: set[nn.Module]) -> Iterator[None]:
     """Switches the traced code and its graph to train mode, but not the modules that both call."""
     called = {inner for outer in opaque for inner in outer.modules()}
+    splits = graph.find_nodes(op="call_function", target=batch_norm_of)
+    called |= {fetch(module, str(norm_path(node))) for node in splits}
     traced = [m for m in module.modules() if m not in called and not is_stock_leaf(m)]
 
     def switch(training: bool) -> None:

@@ -11,6 +11,7 @@ from fxq.capture.refusal import has_hooks
 from fxq.nn.facts import Effect, facts_of
 from fxq.nn.graph_module import fetch
 from fxq.nn.guards import expect_rank, expect_tensor
+from fxq.nn.qat import batch_norm_of
 from fxq.ops.vocabulary import (
     BY_NAME,
     ELEMENTWISE_KINDS,
@@ -117,12 +118,17 @@ def _from_function(op: OpType, node: fx.Node) -> Op:
     return Op(op, inputs, {}, options, tensors)
 
 
-def _from_module(op: OpType, node: fx.Node, module: nn.Module) -> Op:
-    values = _bind(dict.fromkeys(op.inputs, REQUIRED), node)
+def norm_path(node: fx.Node) -> str | None:
+    """The module whose mode a batch norm follows. One that is spelled as a function has none."""
+    holder: Any = node.args[1] if node.target is batch_norm_of else node
+    return None if holder.op == "call_function" else holder.target
+
+
+def _from_module(op: OpType, path: str, module: nn.Module, operands: Sequence[Any]) -> Op:
     present = [name for name in op.state if getattr(module, name) is not None]
-    state = {name: f"{node.target}.{name}" if name in present else None for name in op.state}
+    state = {name: f"{path}.{name}" if name in present else None for name in op.state}
     options = {name: getattr(module, name, default) for name, default in op.options.items()}
-    return Op(op, _operands(op, list(values.values())), state, options)
+    return Op(op, _operands(op, operands), state, options)
 
 
 def _per_axis(value: Any, rank: int) -> list[int]:
@@ -197,6 +203,9 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
     reads_sizes = node.target is getattr and node.args[1] in ("shape", "ndim", "device")
     if reads_sizes or (node.target in (expect_rank, expect_tensor) and not node.users):
         return _first_input_only(BY_NAME["size"], node)
+    if node.target is batch_norm_of:
+        norm, path = BY_NAME["batch_norm"], str(norm_path(node))
+        return _canonical(_from_module(norm, path, fetch(owner, path), node.args[:1]), owner)
     op = op_type_of(node.target if module is None else type(module))
     if op is None:
         raise _NotUnderstood
@@ -204,8 +213,10 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
         return _first_input_only(op, node)
     if op.kind is Kind.POINTWISE:
         return _pointwise(op, node, module)
-    read = _from_function(op, node) if module is None else _from_module(op, node, module)
-    return _canonical(read, owner)
+    if module is None:
+        return _canonical(_from_function(op, node), owner)
+    operands = list(_bind(dict.fromkeys(op.inputs, REQUIRED), node).values())
+    return _canonical(_from_module(op, str(node.target), module, operands), owner)
 
 
 def is_dropout(op: Op | None) -> bool:

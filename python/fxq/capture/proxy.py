@@ -40,10 +40,10 @@ class Source:
 
 _RANK_QUERIES = {"dim", "ndim", "ndimension"}
 _DTYPE_QUERIES = {"dtype", "is_floating_point", "is_complex", "element_size", "itemsize"}
-# A parameter's answers to these are the same on every call.
+# A parameter's answers to these are the same on every call. Its device is not: models move.
 STATE_QUERIES = _RANK_QUERIES | _DTYPE_QUERIES | {
     *("shape", "size", "numel", "nelement", "stride", "is_contiguous", "requires_grad", "layout"),
-    *("device", "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "__len__", "__hash__"),
+    *("is_meta", "is_sparse", "is_nested", "__len__", "__hash__"),
 }  # fmt: skip
 
 
@@ -91,7 +91,8 @@ class ValueProxy(fx.Proxy):
                 self.tracer.refuse(f"reads '{name}' of a value that only an example could show")
             known = getattr(Tensor, name)
         else:
-            known = getattr(example, name)
+            with self.tracer.paused():  # or reading a property would be recorded, on a constant
+                known = getattr(example, name)
             if isinstance(example, Tensor):
                 if self.node.op == "get_attr" and name in STATE_QUERIES:
                     return known

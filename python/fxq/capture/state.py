@@ -3,7 +3,8 @@
 import contextlib
 import random
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -107,14 +108,27 @@ class PythonRandomness:
         np.random.set_state(self._numpy)
 
 
+def _generator_states() -> list[Callable[[], None]]:
+    """A way back to the state of the CPU's generator, and of the accelerator's that are in use."""
+    ways = [partial(torch.set_rng_state, torch.get_rng_state())]
+    accelerator = torch.accelerator.current_accelerator()
+    backend: Any = accelerator and torch.get_device_module(accelerator)
+    # Asking one that has not started would start it.
+    if backend and getattr(backend, "is_initialized", backend.is_available)():
+        for index in range(backend.device_count()):
+            ways.append(partial(backend.set_rng_state, backend.get_rng_state(index), index))
+    return list(ways)
+
+
 @contextlib.contextmanager
 def undone(modules: Iterable[nn.Module]) -> Iterator[Snapshot]:
     """Afterwards the modules and the random generators are as they were."""
     snapshot = Snapshot(modules)
-    torch_state, python = torch.get_rng_state(), PythonRandomness()
+    torch_states, python = _generator_states(), PythonRandomness()
     try:
         yield snapshot
     finally:
         snapshot.restore()
-        torch.set_rng_state(torch_state)
+        for restore in torch_states:
+            restore()
         python.restore()

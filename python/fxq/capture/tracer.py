@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
@@ -30,6 +31,7 @@ from fxq.capture.state import PythonRandomness, undone
 from fxq.nn import guards
 from fxq.nn.facts import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
 from fxq.nn.graph_module import fetch, join
+from fxq.nn.qat import batch_norm_of
 
 _CONSTANTS = (type(None), bool, str, torch.dtype)
 _VALUES = (
@@ -113,7 +115,7 @@ class Tracer(fx.Tracer):
         return self._paused or threading.get_ident() != self._thread
 
     @contextlib.contextmanager
-    def _pause(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         before, self._paused = self._paused, True
         try:
             yield
@@ -145,7 +147,8 @@ class Tracer(fx.Tracer):
         if not self.is_leaf_module(m, "") and self._refusal is None:
             roll_back = self._checkpoint()
             try:
-                with self.inside(self.context.index.scope_of(m)), self._checked():
+                scope = self.context.index.scope_of(m)
+                with self.inside(scope), self._checked(), self.mode.entering(m, args):
                     return super().call_module(m, self._forward_of(m, forward), args, kwargs)
             except (Refusal, Exception) as error:
                 self.context.refused[m] = (self._refusal or Refusal.of(error)).reason
@@ -228,7 +231,7 @@ class Tracer(fx.Tracer):
     def _proxy(self, node: fx.Node, outcome: Outcome) -> ValueProxy:
         facts, value = facts_of(node), outcome.value
         facts.effect, facts.macs = outcome.effect, outcome.macs
-        with self._pause():
+        with self.paused():
             if node.target in _SPLITS and isinstance(value, tuple) and value:
                 facts.tensor = TensorFacts.of(value[0])
             elif (
@@ -289,7 +292,7 @@ class Tracer(fx.Tracer):
             return guess(target, call)
         try:
             with (
-                self._pause(),
+                self.paused(),
                 undone(self.context.stateful) if opaque else contextlib.nullcontext(),
             ):
                 outcome = evaluate(function, call)
@@ -299,6 +302,9 @@ class Tracer(fx.Tracer):
 
     def record(self, kind: str, target: Any, args: Any, kwargs: Any = None) -> ValueProxy:
         """Adds a node, and runs it on the example."""
+        if target is F.batch_norm and (norm := self.mode.split_norm):
+            holder = self.create_node("get_attr", self.path_of_module(norm), (), {})
+            target, args, kwargs = batch_norm_of, (args[0], self._proxy(holder, Outcome(norm))), {}
         kwargs, function = kwargs or {}, self._function(kind, target)
         follows_mode = target in DROPOUTS and any(a is self.mode for a in (*args, *kwargs.values()))
         if follows_mode:

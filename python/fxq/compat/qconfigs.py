@@ -13,7 +13,12 @@ from fxq.observers.reading import ObserverFactory
 from fxq.ops.dtypes import name_of, plain_dtype, scheme_name
 
 _NATIVE = {name: getattr(observers, name) for name in observers.__all__ if "Observer" in name}
-_FAKE_QUANTIZERS = ("FakeQuantize", "FusedMovingAvgObsFakeQuantize", "FixedQParamsFakeQuantize")
+_FAKE_QUANTIZERS = {
+    "FakeQuantize": observers.FakeQuantize,
+    "FusedMovingAvgObsFakeQuantize": observers.FakeQuantize,
+    "FixedQParamsFakeQuantize": observers.FakeQuantize,
+    "_LearnableFakeQuantize": observers.LearnableFakeQuantize,
+}
 
 
 def is_from_torch_ao(value: object) -> bool:
@@ -55,7 +60,7 @@ def _from_observer(observer: Any, factory: ObserverFactory) -> ObserverFactory:
     if name in _FAKE_QUANTIZERS:
         inner = _from_observer(observer.activation_post_process, factory)
         return (
-            observers.FakeQuantize.with_args(observer=inner)
+            _FAKE_QUANTIZERS[name].with_args(observer=inner)
             if isinstance(inner, Factory)
             else factory
         )

@@ -40,6 +40,7 @@ class TensorFacts:
     dtype: torch.dtype
     shape: tuple[int, ...]
     dim_order: tuple[int, ...]  # outermost in memory first; empty if contiguous
+    device: str = "cpu"
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
@@ -49,7 +50,7 @@ class TensorFacts:
         plain, channels_last = [*range(tensor.dim())], [0, *range(2, tensor.dim()), 1]
         is_plain = by_stride == plain or (tensor.is_contiguous() and by_stride == channels_last)
         order = () if is_plain else tuple(by_stride)
-        return cls(tensor.dtype, tuple(tensor.shape), order)
+        return cls(tensor.dtype, tuple(tensor.shape), order, str(tensor.device))
 
 
 class Effect(enum.Enum):
@@ -78,6 +79,12 @@ class Facts:
 
 def facts_of(node: fx.Node) -> Facts:
     return node.meta["fxq"]
+
+
+def device_of(node: fx.Node) -> str:
+    """Where the example's value was."""
+    tensor = facts_of(node).tensor
+    return tensor.device if tensor else "cpu"
 
 
 def set_facts(node: fx.Node, facts: Facts) -> fx.Node:

@@ -13,7 +13,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch import fx, nn
@@ -220,19 +220,25 @@ def _prune(owner: nn.Module, prefix: str, needed: set[str], whole: set[str]) -> 
                 del members[name]
             elif isinstance(member, Namespace):
                 _prune(member, path, needed, whole)
-            elif isinstance(member, nn.Module) and path not in whole and not member._modules:
+            elif path not in whole and _may_be_emptied(member):
                 owner._modules[name] = _with_only(
                     member, lambda inner, at=path: join(at, inner) in needed
                 )
 
 
+def _may_be_emptied(member: object) -> TypeGuard[nn.Module]:
+    is_norm = isinstance(member, nn.modules.batchnorm._BatchNorm)  # which may hold its activation
+    return is_norm or (isinstance(member, nn.Module) and not member._modules)
+
+
 def _with_only(module: nn.Module, is_needed: Callable[..., bool]) -> nn.Module:
-    """Of a layer that is no longer called, the tensors that are still read."""
-    parameters = dict(module.named_parameters())
-    if all(map(is_needed, parameters)):
+    """Of a layer that is no longer called, the tensors and children that are still used."""
+    parameters = dict(module.named_parameters(recurse=False))
+    if all(map(is_needed, parameters)) and not module._modules:
         return module
     rest = Namespace()
-    for name, value in {**parameters, **dict(module.named_buffers())}.items():
+    rest._modules.update({name: m for name, m in module._modules.items() if is_needed(name)})
+    for name, value in {**parameters, **dict(module.named_buffers(recurse=False))}.items():
         if is_needed(name):
             setattr(rest, name, value if name in parameters else nn.Buffer(value))
     return rest

@@ -1,60 +1,149 @@
 """What a graph gains for quantization-aware training, besides its fake quantizers."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from fxq.observers.reading import ObserverFactory, weight_range
-from fxq.ops.weights import per_output, quantize_weight, swap_channels
+from fxq.observers.fake_quantize import FakeQuantize
+from fxq.observers.learnable import ratio_of
+from fxq.observers.min_max import is_stock_min_max
+from fxq.observers.reading import ObserverFactory, weight_observer, weight_range
+from fxq.observers.switches import Rounding
+from fxq.ops.clipping import least_error_range
+from fxq.ops.neutral.ranges import GridRule
+from fxq.ops.weights import SMALLEST_SCALE, per_output, swap_channels
 
 
-class FakeQuantizeWeight(nn.Module):
-    """Rounds a weight as convert would at this moment. Gradients pass straight through.
+def batch_norm_of(x: Tensor, norm: Any) -> Tensor:
+    """Only the batch norm of a subclass that does more in its `forward`."""
+    stock = nn.SyncBatchNorm if isinstance(norm, nn.SyncBatchNorm) else _BatchNorm
+    return stock.forward(norm, x)
 
-    Given a batch norm's weight and variance, it rounds the folded weight and then unfolds it, so
-    that the norm after the layer can go on using batch statistics.
+
+class Norm(NamedTuple):
+    """The batch norm after a layer, which convert will fold into it."""
+
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    training: bool
+
+    def gain(self) -> Tensor:
+        gain = (self.variance.float() + self.eps).rsqrt()
+        return gain if self.weight is None else gain * self.weight.detach().float()
+
+    def folded_bias(self, bias: Tensor | None, gain: Tensor) -> Tensor:
+        shift = (-self.mean.float() if bias is None else bias.float() - self.mean) * gain
+        return shift if self.bias is None else shift + self.bias
+
+
+class TrainedWeight(NamedTuple):
+    """A weight as training rounded it, with the outputs first and any norm folded in."""
+
+    codes: Tensor
+    scale: Tensor
+    limit: int
+    per_channel: bool
+
+
+class FakeQuantizeWeight(Rounding):
+    """Rounds a layer's weight and bias as convert would at this moment.
+
+    The weight is not scaled by the norm that follows, which so goes on using batch statistics.
+    Gradients pass straight through, except where a learned scale clips.
     """
 
+    log_ratio: nn.Parameter | None
+
     def __init__(
-        self, factory: ObserverFactory, pair_limit: bool, transposed_groups: int | None, where: str
+        self,
+        factory: ObserverFactory,
+        pair_limit: bool,
+        transposed_groups: int | None,
+        like: Tensor,
+        where: str,
     ) -> None:
+        """`like` has the shape of the weight as it is stored."""
         super().__init__()
-        self.factory, self.pair_limit, self.where = factory, pair_limit, where
-        self.transposed_groups = transposed_groups
-        self.fake_quant_enabled = nn.Buffer(torch.tensor(True))
+        self.pair_limit, self.transposed_groups = pair_limit, transposed_groups
+        chosen = weight_range(factory, self._swapped(like).float().cpu(), where)
+        self.limit, self.per_channel = chosen.limit, chosen.per_channel
+        observer = weight_observer(factory)
+        self.own_observer = None if is_stock_min_max(observer) else factory
+        self.least_scale = observer.eps if is_stock_min_max(observer) else SMALLEST_SCALE
+        self.register_parameter("log_ratio", None)
 
-    def enable_fake_quant(self, enabled: bool = True) -> None:
-        self.fake_quant_enabled.fill_(enabled)
-
-    def disable_fake_quant(self) -> None:
-        self.enable_fake_quant(False)
+    def learn_scale(self, weight: Tensor, norm: tuple[Any, ...] | None) -> None:
+        """Adds a learned ratio to the scale that covers the weight, starting at the best one."""
+        rows = self._swapped(weight).flatten(1).float()
+        if not self.per_channel:
+            rows = (rows if norm is None else rows * Norm(*norm).gain()[:, None]).reshape(1, -1)
+        rule = GridRule(-self.limit, self.limit, True, SMALLEST_SCALE)
+        kept = least_error_range(rows, 0, rule).abs().amax(1) / rows.abs().amax(1)
+        self.log_ratio = nn.Parameter(kept.log().nan_to_num(0, 0, 0))
 
     def _swapped(self, weight: Tensor) -> Tensor:
         return swap_channels(weight, self.transposed_groups) if self.transposed_groups else weight
 
+    def _observed_scale(self, weight: Tensor, gain: Tensor | None) -> Tensor | None:
+        """The user's observer sees the folded weight, as it would in post-training quantization."""
+        if self.own_observer is None:
+            return None
+        size = weight.new_ones(len(weight), dtype=torch.float32) if gain is None else gain.abs()
+        size = size.where(size > 0, 1.0 if self.per_channel else 0.0)
+        observer = weight_observer(self.own_observer).to(weight.device)
+        observer(weight * per_output(size if gain is None else size.copysign(gain), weight))
+        scale = torch.as_tensor(observer.calculate_qparams()[0]).to(size).reshape(-1)  # type: ignore[operator]
+        return scale / size.where(size > 0, 1.0)
+
+    def _rounded(
+        self, weight: Tensor, gain: Tensor | None, enabled: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The rounded weight, the step of each of its rows, and that step after folding."""
+        ratio = None if self.log_ratio is None else ratio_of(self.log_ratio)
+        given = (gain, self._observed_scale(weight.detach(), gain), ratio, enabled)
+        rule = (self.limit, self.pair_limit, self.per_channel, self.least_scale)
+        grid, folded = torch.ops.fxq.weight_grid.default(weight, *given, *rule)
+        return (
+            torch.ops.fxq.fake_quantize.default(weight, grid, ratio, 0, "none", False)[0],
+            grid,
+            folded,
+        )
+
+    def trained(self, weight: Tensor, norm: tuple[Any, ...] | None) -> TrainedWeight:
+        gain = None if norm is None else Norm(*norm).gain()
+        on = torch.ones_like(self.fake_quant_enabled)
+        rounded, grid, scale = self._rounded(self._swapped(weight).float(), gain, on)
+        step = grid[:, 0] if gain is None else grid[:, 0].copysign(gain).where(gain != 0, torch.inf)
+        codes = (rounded / per_output(step, rounded)).round().to(torch.int8)
+        return TrainedWeight(codes, scale, self.limit, self.per_channel)
+
     def forward(
         self,
         weight: Tensor,
-        norm_weight: Tensor | None = None,
-        variance: Tensor | None = None,
-        eps: float = 0.0,
-    ) -> Tensor:
-        if not self.fake_quant_enabled:
-            return weight
-        with torch.no_grad():
-            folded, gain = self._swapped(weight.detach()), torch.ones(1, dtype=torch.float64)
-            if variance is not None:
-                gain = norm_gain(norm_weight, variance, eps)
-                folded = (folded * per_output(gain, folded)).to(weight.dtype)
-            chosen = weight_range(self.factory, folded.float(), self.where)
-            codes, scale = quantize_weight(
-                folded, chosen.scale, chosen.limit, self.pair_limit, chosen.per_channel
-            )
-            # A channel that the norm switches off has nothing to round, and nothing to divide by.
-            error = (codes * per_output(scale, codes) - folded) / per_output(gain, folded)
-            error = self._swapped(error.nan_to_num(0, 0, 0)).to(weight.dtype)
-        return weight + error
-
-
-def norm_gain(weight: Tensor | None, variance: Tensor, eps: float) -> Tensor:
-    """What a batch norm in eval mode multiplies each channel by."""
-    return (variance.double() + eps).rsqrt() * (1 if weight is None else weight)
+        bias: Tensor | None = None,
+        norm: tuple[Any, ...] | None = None,
+        source: FakeQuantize | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`source` rounds the layer's input. It is given if the bias will be an integer."""
+        self.follow(weight)
+        after = None if norm is None else Norm(*norm)
+        if after.training if after else bias is None:
+            source = None  # batch statistics cancel whatever is added to the bias
+        # Otherwise each row has the same codes with the gain as without.
+        needs_gain = not self.per_channel or self.own_observer or self.least_scale > SMALLEST_SCALE
+        gain = after.gain() if after and (needs_gain or source is not None) else None
+        rounded, grid, scale = self._rounded(self._swapped(weight), gain, self.fake_quant_enabled)
+        if source is not None:
+            with torch.no_grad():
+                whole = after.folded_bias(bias, gain) if after and gain is not None else bias
+                input_scale = source.latest_scale()
+                steps = torch.div(whole, input_scale * scale)  # type: ignore[arg-type]
+                error = (steps.round() - steps).nan_to_num(0) * (input_scale * grid[:, 0])
+                error = (error if gain is None else error * gain.sign()).to(weight.dtype)
+            bias = error if bias is None else bias + error
+        return self._swapped(rounded), bias

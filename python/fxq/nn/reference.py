@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq.nn.int8 import FloatFormat, FloatWriter
+from fxq.nn.qat import FakeQuantizeWeight
 from fxq.ops import definitions
 
 
@@ -27,3 +28,10 @@ class RoundRows(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         centred, scale = definitions.quantize_rows(x, self.quant_max)
         return (centred * scale).to(x.dtype)
+
+
+class RoundWeight(FakeQuantizeWeight):
+    """Quantize, then dequantize, for a weight that changes from call to call."""
+
+    def forward(self, weight: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(weight)[0]

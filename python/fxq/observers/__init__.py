@@ -3,6 +3,7 @@
 from fxq.observers.base import ObserverBase
 from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.histogram import HistogramObserver
+from fxq.observers.learnable import LearnableFakeQuantize
 from fxq.observers.min_max import (
     MinMaxObserver,
     MovingAverageMinMaxObserver,
@@ -13,6 +14,7 @@ from fxq.observers.min_max import (
 __all__ = [
     "FakeQuantize",
     "HistogramObserver",
+    "LearnableFakeQuantize",
     "MinMaxObserver",
     "MovingAverageMinMaxObserver",
     "MovingAveragePerChannelMinMaxObserver",

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fxq.errors import CalibrationError, ConfigError
 from fxq.ops.buffers import FixedDtypeModule
 from fxq.ops.dtypes import plain_dtype, scheme_name
+from fxq.ops.neutral.ranges import GridRule, current_range, qparams
 from fxq.ops.weights import SMALLEST_SCALE
 
 
@@ -76,6 +77,7 @@ class RangeObserver(ObserverBase):
     min_val: Tensor
     max_val: Tensor
     skipped: Tensor
+    seen: Tensor | None  # see `current_range`
     per_channel = False
 
     def __init__(
@@ -100,14 +102,25 @@ class RangeObserver(ObserverBase):
                 f"{type(self).__name__} needs a {granularity} qscheme, not {self.qscheme}."
             )
         self.eps = max(float(eps), SMALLEST_SCALE)
-        self._start_ranges((0,) if self.per_channel else ())
         self.register_buffer("skipped", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("seen", None)
+        self._start_ranges((0,) if self.per_channel else ())
 
     def _start_ranges(self, shape: tuple[int, ...]) -> None:
+        empty = {"min_val": math.inf, "max_val": -math.inf}
+        if self.seen is not None:
+            empty = dict.fromkeys([*empty, "seen"], 0)
         # An inference tensor could not be loaded into or reset afterwards.
         with torch.inference_mode(False):
-            self.register_buffer("min_val", torch.full(shape, math.inf, dtype=torch.float32))
-            self.register_buffer("max_val", torch.full(shape, -math.inf, dtype=torch.float32))
+            for name, value in empty.items():
+                self.register_buffer(name, self.skipped.new_full(shape, value, dtype=torch.float32))
+
+    def keep_finite(self) -> None:
+        """Changes to a state without infinities, which would poison an average of the model."""
+        if self.seen is None:
+            known = self.min_val <= self.max_val
+            self.min_val, self.max_val = self.min_val.where(known, 0), self.max_val.where(known, 0)
+            self.seen = known.float()
 
     @property
     def symmetric(self) -> bool:
@@ -118,40 +131,36 @@ class RangeObserver(ObserverBase):
         if not self._scheme_was_given:
             self.qscheme = self.qscheme.replace("affine", "symmetric")
 
+    @property
+    def grid_rule(self) -> GridRule:
+        return GridRule(self.quant_min, self.quant_max, self.symmetric, self.eps)
+
+    def seen_range(self) -> tuple[Tensor, Tensor]:
+        """Each channel's ends, with low > high where it has none."""
+        if self.min_val.numel() == 0:
+            return self.min_val.new_full((1,), math.inf), self.max_val.new_full((1,), -math.inf)
+        return current_range(self.min_val, self.max_val, self.seen)
+
     def has_data(self) -> bool:
-        return bool((self.min_val <= self.max_val).any())
+        return bool(torch.le(*self.seen_range()).any())
 
     def chosen_range(self) -> tuple[Tensor, Tensor]:
-        return self.min_val, self.max_val
+        return self.seen_range()
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        if not self.has_data():
-            # Empty and all-NaN tensors say nothing, and any grid holds nothing equally well.
-            low = high = torch.zeros(max(1, self.min_val.numel()), dtype=torch.float64)
-        else:
-            low, high = (end.double().reshape(-1) for end in self.chosen_range())
-        low, high = low.clamp(max=0), high.clamp(min=0)
-        middle = (self.quant_min + self.quant_max + 1) // 2
-        if self.symmetric:
-            scale = torch.maximum(-low, high) / max(1, self.quant_max - middle)
-        else:
-            scale = (high - low) / (self.quant_max - self.quant_min)
-        largest = torch.finfo(torch.float32).max
-        scale = torch.where(scale > 0, scale.clamp(self.eps, largest), 1.0).float()
-        if self.symmetric:
-            return scale, torch.full_like(scale, middle, dtype=torch.int32)
-        zero_point = (self.quant_min - low / scale).round().clamp(self.quant_min, self.quant_max)
+        scale, zero_point = qparams(*self.chosen_range(), self.grid_rule)
         return scale, zero_point.int()
 
-    def _readable(self, x: Tensor) -> Tensor:
-        if not (isinstance(x, Tensor) and x.is_cpu and x.is_floating_point()):
-            found = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
+    def get_ready_for(self, x: Tensor) -> None:
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise CalibrationError(
-                f"{type(self).__name__} takes floating-point CPU tensors, not {found}."
+                f"{type(self).__name__} takes floating-point tensors, not {found}."
             )
-        return x.detach() if x.requires_grad else x
+        self.follow(x)
 
     def extra_repr(self) -> str:
-        if not self.has_data():
+        if self.min_val.is_meta or not self.has_data():
             return "no data"
-        return f"min={self.min_val.min():.4g}, max={self.max_val.max():.4g}"
+        low, high = self.seen_range()
+        return f"min={low.min():.4g}, max={high.max():.4g}"

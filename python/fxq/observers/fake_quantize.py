@@ -4,49 +4,68 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq.errors import CalibrationError, ConfigError
 from fxq.observers.base import Factory, RangeObserver
-from fxq.observers.min_max import MovingAverageMinMaxObserver
+from fxq.observers.min_max import (
+    MovingAverageMinMaxObserver,
+    MovingAveragePerChannelMinMaxObserver,
+    is_stock_min_max,
+)
+from fxq.observers.switches import Observing, Rounding, is_recomputing
+from fxq.ops.dtypes import code_range, name_of
+from fxq.ops.neutral.ranges import as_grid
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "relu6": F.relu6}
 
 
-class _RoundThrough(torch.autograd.Function):
-    """The gradient passes unchanged, except where a value was clipped."""
+def _made(observer: Any, bits: int | None, arguments: dict[str, Any]) -> nn.Module:
+    if isinstance(observer, nn.Module) or not callable(observer):
+        raise ConfigError(
+            f"observer must be a class, such as MinMaxObserver, or MinMaxObserver.with_args(...), "
+            f"not a {type(observer).__name__}."
+        )
+    by_channel = name_of(arguments.get("qscheme")).startswith("per_channel")
+    if by_channel and observer is MovingAverageMinMaxObserver:
+        observer = MovingAveragePerChannelMinMaxObserver
+    if bits is None:
+        return observer(**arguments)
+    if type(bits) is not int or not 2 <= bits <= 8:
+        raise ConfigError(f"bits must be a whole number from 2 to 8, not {bits!r}.")
+    if arguments.keys() & {"quant_min", "quant_max"} or arguments.get("reduce_range"):
+        raise ConfigError(
+            "bits sets the integer range. Drop quant_min, quant_max and reduce_range."
+        )
+    is_signed = code_range(observer(**arguments))[0] == torch.int8
+    first = -(2 ** (bits - 1)) if is_signed else 0
+    return observer(**arguments, quant_min=first, quant_max=first + 2**bits - 1)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        steps = (x.float() * scale.reciprocal()).round_()
-        kept = steps.clamp(low, high)
-        ctx.save_for_backward(kept == steps)
-        return kept.mul_(scale).to(x.dtype)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return gradient * ctx.saved_tensors[0], None, None, None
-
-
-class FakeQuantize(nn.Module):
+class FakeQuantize(Observing, Rounding):
     """Observes its input in train mode, and returns it rounded to the observer's grid.
 
-    In eval mode the range stays as it is. Until there is one, the input passes unchanged.
+    In eval mode the range stays as it is. Until there is one, the input passes unchanged. The
+    gradient passes wherever a value was not clipped.
     """
 
-    observer_enabled: Tensor
-    fake_quant_enabled: Tensor
+    # What the latest call rounded to. A checkpoint's second forward must round in the same way,
+    # even if other ranks have widened the range since.
+    _last_grid: Tensor | None = None
 
     def __init__(
         self,
         observer: Callable[..., nn.Module] = MovingAverageMinMaxObserver,
         quant_min: int | None = None,
         quant_max: int | None = None,
+        *,
+        bits: int | None = None,
         **observer_kwargs: Any,
     ) -> None:
-        super().__init__()
         limits = {"quant_min": quant_min, "quant_max": quant_max}
         given = {name: value for name, value in limits.items() if value is not None}
-        self.activation_post_process: Any = observer(**given, **observer_kwargs)
-        self.register_buffer("observer_enabled", torch.tensor(True))
-        self.register_buffer("fake_quant_enabled", torch.tensor(True))
+        super().__init__(_made(observer, bits, {**given, **observer_kwargs}))
 
     @classmethod
     def with_args(cls, **arguments: Any) -> Factory:
@@ -56,47 +75,85 @@ class FakeQuantize(nn.Module):
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         return self.activation_post_process.calculate_qparams()
 
-    def enable_observer(self, enabled: bool = True) -> None:
-        self.observer_enabled.fill_(enabled)
+    @property
+    def scale(self) -> Tensor:
+        return self.calculate_qparams()[0]
 
-    def disable_observer(self) -> None:
-        self.enable_observer(False)
+    @property
+    def zero_point(self) -> Tensor:
+        return self.calculate_qparams()[1]
 
-    def enable_fake_quant(self, enabled: bool = True) -> None:
-        self.fake_quant_enabled.fill_(enabled)
+    def _ratio(self) -> Tensor | None:
+        """A learned factor on the observer's scale."""
+        return None
 
-    def disable_fake_quant(self) -> None:
-        self.enable_fake_quant(False)
+    def _range_update(self, x: Tensor, activation: str) -> tuple[Tensor | None, float | None]:
+        """The switch by which this call moves the range, if it may, and the averaging constant."""
+        observing = self.observer_enabled if self._is_training_step() else None
+        return observing, self.activation_post_process.averaging_constant
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _fused(
+        self, x: Tensor, observing: Tensor | None, averaging: float | None, activation: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
         observer = self.activation_post_process
-        if self.training and self.observer_enabled:
-            observer(x.detach())
-        if not self.fake_quant_enabled or (
-            isinstance(observer, RangeObserver) and not observer.has_data()
-        ):
-            return x
-        scale, zero_point = (torch.as_tensor(v).float() for v in observer.calculate_qparams())
-        shape = [1] * x.dim()
-        if scale.numel() > 1:
-            shape[observer.ch_axis] = -1
-        low, high = getattr(observer, "quant_min", 0), getattr(observer, "quant_max", 255)
-        limits = (end.reshape(shape) for end in (low - zero_point, high - zero_point))
-        return _RoundThrough.apply(x, scale.reshape(shape), *limits)
+        state = (observer.min_val, observer.max_val, observer.seen, observer.skipped)
+        switches = (observing, self.fake_quant_enabled, self._ratio())
+        return torch.ops.fxq.observe_fake_quantize.default(
+            x, *state, *switches, observer.axis, averaging, *observer.grid_rule, activation
+        )
 
+    def _is_fused(self) -> bool:
+        is_own = type(self).calculate_qparams.__module__.startswith("fxq.")
+        return is_own and is_stock_min_max(self.activation_post_process)
 
-class ObserveInTraining(nn.Module):
-    """A range that is recorded but never rounded to, and that validation must not move."""
+    def _grid_from_qparams(self) -> Tensor:
+        observer, used = self.activation_post_process, self.fake_quant_enabled != 0
+        if isinstance(observer, RangeObserver):
+            used = used & torch.le(*observer.seen_range()).any()
+        scale, zero_point = (
+            torch.as_tensor(value).detach().to(used.device, torch.float32).reshape(-1)
+            for value in self.calculate_qparams()
+        )
+        return as_grid(scale, zero_point.expand_as(scale), *code_range(observer)[1:], used)
 
-    def __init__(self, observer: nn.Module) -> None:
-        super().__init__()
-        self.activation_post_process = observer
-        self.observer_enabled = nn.Buffer(torch.tensor(True))
+    def latest_scale(self) -> Tensor:
+        """What an activation has just been rounded to, or zero if it was not."""
+        if not torch.compiler.is_compiling() and self._last_grid is not None:
+            return self._last_grid[0, 0]
+        if not self._is_fused():
+            return self._grid_from_qparams()[0, 0]
+        return self._fused(self.fake_quant_enabled.new_empty(0), None, None, "none")[2][0, 0]
 
-    def enable_observer(self, enabled: bool = True) -> None:
-        self.observer_enabled.fill_(enabled)
+    def _get_ready_for(self, x: Tensor) -> None:
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise CalibrationError(
+                f"{type(self).__name__} takes floating-point tensors, not {found}."
+            )
+        self.follow(x)
+        if getattr(self.activation_post_process, "per_channel", False):
+            self.activation_post_process.get_ready_for(x)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.training and self.observer_enabled:
-            self.activation_post_process(x.detach())
-        return x
+    def _round_to(self, grid: Tensor, x: Tensor, activation: str) -> Tensor:
+        axis = getattr(self.activation_post_process, "ch_axis", 0) if len(grid) > 1 else None
+        return torch.ops.fxq.fake_quantize.default(x, grid, self._ratio(), axis, activation, True)[
+            0
+        ]
+
+    def forward(self, x: Tensor, activation: str = "none") -> Tensor:
+        """`activation` may be "relu" or "relu6", to apply first in the same pass over the data."""
+        self._get_ready_for(x)
+        if is_recomputing() and self._last_grid is not None:
+            return self._round_to(self._last_grid, x, activation)
+        if self._is_fused() and not self.calibrating and x.numel():
+            y, _, grid = self._fused(x, *self._range_update(x, activation), activation)
+        else:
+            active = ACTIVATIONS[activation](x) if activation != "none" else x
+            self._observe(active)
+            if self.calibrating or not x.numel():
+                return active
+            grid = self._grid_from_qparams()
+            y = self._round_to(grid, x, activation)
+        if not torch.compiler.is_compiling():
+            vars(self)["_last_grid"] = grid
+        return y

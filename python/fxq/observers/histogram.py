@@ -38,8 +38,8 @@ class HistogramObserver(RangeObserver):
             self.register_buffer("histogram", torch.zeros(bins, dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:
-        state = (self.min_val, self.max_val, self.histogram, self.skipped)
-        torch.ops.fxq.observe_histogram(self._readable(x), *state)
+        self.get_ready_for(x)
+        torch.ops.fxq.observe_histogram(x, self.min_val, self.max_val, self.histogram, self.skipped)
         return x
 
     def chosen_range(self) -> tuple[Tensor, Tensor]:
@@ -48,5 +48,4 @@ class HistogramObserver(RangeObserver):
         ends = torch.ops.fxq.search_range(
             *state, self.method, steps, self.symmetric, self.percentile
         )
-        low, high = torch.tensor(ends, dtype=torch.float64)
-        return low, high
+        return ends[:1], ends[1:]

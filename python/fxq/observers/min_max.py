@@ -1,6 +1,6 @@
 """Observers that use the smallest and largest value."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -15,15 +15,28 @@ def _checked_averaging(constant: float) -> float:
     return constant
 
 
-class MinMaxObserver(RangeObserver):
-    """Covers every finite value that it has seen."""
-
+class MinMaxBase(RangeObserver):
     averaging_constant: float | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def axis(self) -> int | None:
+        return None
+
+    def take_in(
+        self, x: Tensor, axis: int | None, averaging: float | None, enabled: Tensor | None = None
+    ) -> None:
         state = (self.min_val, self.max_val, self.skipped)
-        torch.ops.fxq.observe_min_max(self._readable(x), *state, None, self.averaging_constant)
+        torch.ops.fxq.observe_min_max(x, *state, axis, averaging, self.seen, enabled)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.get_ready_for(x)
+        if x.numel():
+            self.take_in(x, self.axis, self.averaging_constant)
         return x
+
+
+class MinMaxObserver(MinMaxBase):
+    """Covers every finite value that it has seen."""
 
 
 class MovingAverageMinMaxObserver(MinMaxObserver):
@@ -34,20 +47,23 @@ class MovingAverageMinMaxObserver(MinMaxObserver):
         self.averaging_constant = _checked_averaging(averaging_constant)
 
 
-class PerChannelMinMaxObserver(RangeObserver):
+class PerChannelMinMaxObserver(MinMaxBase):
     """A `MinMaxObserver` for each index of dimension `ch_axis`."""
 
     per_channel = True
-    averaging_constant: float | None = None
 
     def __init__(self, ch_axis: int = 0, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.ch_axis = ch_axis
 
-    def forward(self, x: Tensor) -> Tensor:
-        data = self._readable(x)
-        if data.numel() == 0:
-            return x
+    @property
+    def axis(self) -> int:
+        return self.ch_axis
+
+    def get_ready_for(self, x: Tensor) -> None:
+        super().get_ready_for(x)
+        if x.numel() == 0:
+            return
         known = len(self.min_val)
         if not -x.dim() <= self.ch_axis < x.dim() or known not in (0, x.size(self.ch_axis)):
             raise CalibrationError(
@@ -56,9 +72,6 @@ class PerChannelMinMaxObserver(RangeObserver):
             )
         if not known:
             self._start_ranges((x.size(self.ch_axis),))
-        state = (self.min_val, self.max_val, self.skipped)
-        torch.ops.fxq.observe_min_max(data, *state, self.ch_axis, self.averaging_constant)
-        return x
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # The number of channels comes with the first batch, or else from here.
@@ -74,3 +87,16 @@ class MovingAveragePerChannelMinMaxObserver(PerChannelMinMaxObserver):
     def __init__(self, averaging_constant: float = 0.01, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.averaging_constant = _checked_averaging(averaging_constant)
+
+
+_STOCK = (
+    MinMaxObserver,
+    MovingAverageMinMaxObserver,
+    PerChannelMinMaxObserver,
+    MovingAveragePerChannelMinMaxObserver,
+)
+
+
+def is_stock_min_max(observer: object) -> TypeGuard[MinMaxBase]:
+    """Whether a fused op can do this observer's work. A subclass may do it differently."""
+    return type(observer) in _STOCK

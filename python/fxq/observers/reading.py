@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fxq.errors import CalibrationError, ConfigError
 from fxq.observers.base import RangeObserver
 from fxq.observers.dynamic import DynamicRange
-from fxq.ops.dtypes import name_of, plain_dtype
+from fxq.observers.learnable import LearnableFakeQuantize
+from fxq.ops.dtypes import code_range, name_of
 from fxq.ops.weights import SMALLEST_SCALE
 
 ObserverFactory = Callable[[], nn.Module]
@@ -38,19 +39,11 @@ def _scheme(observer: nn.Module) -> str:
     return name_of(getattr(observer, "qscheme", ""))
 
 
-def _code_range(observer: nn.Module) -> tuple[torch.dtype, int, int]:
-    what = f"The dtype of {type(observer).__name__}"
-    dtype = plain_dtype(what, getattr(observer, "dtype", torch.uint8), torch.uint8, torch.int8)
-    low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
-    limits = torch.iinfo(dtype)
-    return dtype, limits.min if low is None else low, limits.max if high is None else high
-
-
 def activation_observer(factory: ObserverFactory) -> nn.Module:
     """An observer or a fake quantizer, whichever the factory makes."""
     made = _make(factory, "activation")
     observer = unwrapped(made)
-    _code_range(observer)
+    code_range(observer)
     if _scheme(observer).startswith("per_channel"):
         raise ConfigError(
             f"Activations have one scale for each tensor, so {type(observer).__name__} cannot "
@@ -65,6 +58,10 @@ def row_quant_max(factory: ObserverFactory) -> int | None:
     if not isinstance(observer, DynamicRange):
         return None
     return observer.quant_max - observer.quant_min
+
+
+def learns_scale(factory: ObserverFactory) -> bool:
+    return isinstance(_make(factory, "weight"), LearnableFakeQuantize)
 
 
 def weight_observer(factory: ObserverFactory) -> nn.Module:
@@ -91,10 +88,14 @@ def _qparams(observer: Any, where: str) -> tuple[Tensor, Tensor]:
     return scale.float().clamp(min=SMALLEST_SCALE), zero_point
 
 
-def grid_of(observer: nn.Module, where: str) -> Tensor:
+def grid_of(module: nn.Module, where: str) -> Tensor:
     """`[scale, zero_point, quant_min, quant_max]`, with signed codes moved up into uint8."""
-    scale, zero_point = _qparams(observer, where)
-    dtype, low, high = _code_range(observer)
+    observer = unwrapped(module)
+    # A fake quantizer may have learned another scale than its observer's.
+    scale, zero_point = _qparams(
+        module if hasattr(module, "calculate_qparams") else observer, where
+    )
+    dtype, low, high = code_range(observer)
     if len(scale) != 1 or not low <= zero_point.item() <= high:
         raise CalibrationError(
             f"The observer of {where} must give one scale, and one zero point from {low} to {high}."
@@ -118,7 +119,7 @@ def weight_range(factory: ObserverFactory, weight: Tensor, where: str) -> Weight
     observer = weight_observer(factory)
     observer(weight)
     scale, zero_point = _qparams(observer, f"the weight of {where}")
-    _, low, high = _code_range(observer)
+    _, low, high = code_range(observer)
     middle = (low + high + 1) // 2
     if len(scale) not in (1, len(weight)) or not ((zero_point == 0) | (zero_point == middle)).all():
         raise ConfigError(f"The weight observer of {where} must be symmetric, and along axis 0.")

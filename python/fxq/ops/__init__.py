@@ -1,3 +1,4 @@
 """The kernels as Python sees them, and their definitions in plain PyTorch."""
 
-from fxq.ops import native as native
+from fxq.ops import native as native  # isort: skip  (it defines the ops that the rest add to)
+from fxq.ops import devices as devices

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 
@@ -15,3 +16,12 @@ class FixedDtypeModule(nn.Module):
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
         return super()._apply(keeping_dtype, recurse)
+
+    def follow(self, x: Tensor) -> None:
+        """Moves to the device of `x`."""
+        for buffer in self._buffers.values():
+            if buffer is not None:
+                if buffer.device != x.device:
+                    with torch.inference_mode(False):
+                        self.to(x.device)
+                return

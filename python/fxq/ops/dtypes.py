@@ -33,3 +33,12 @@ def plain_dtype(what: str, dtype: object, *allowed: torch.dtype) -> torch.dtype:
 def scheme_name(qscheme: object) -> str:
     check_choice("qscheme", name_of(qscheme), _SCHEMES)
     return name_of(qscheme)
+
+
+def code_range(observer: object) -> tuple[torch.dtype, int, int]:
+    """An observer's dtype, and its first and last code. It need not be one of fxq's."""
+    what = f"The dtype of {type(observer).__name__}"
+    dtype = plain_dtype(what, getattr(observer, "dtype", torch.uint8), torch.uint8, torch.int8)
+    low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
+    limits = torch.iinfo(dtype)
+    return dtype, limits.min if low is None else low, limits.max if high is None else high

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PAIR_LIMIT = 128
+# Scales keep the mean of a pair within this many steps. At 64, both could round up and pass 128.
+PAIR_MEAN_LIMIT = 127.99 / 2
 # The sum of products and the bias may each use half of int32. A little is left for rounding.
 _ACCUMULATOR_LIMIT = 0.999 * 2**30
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
@@ -23,7 +25,7 @@ def per_output(values: Tensor, weight: Tensor) -> Tensor:
     return values.reshape([-1] + [1] * (weight.dim() - 1))
 
 
-def _as_pairs(weight: Tensor) -> Tensor:
+def as_pairs(weight: Tensor) -> Tensor:
     """[outputs, pairs, 2], with each output's weights in `[spatial..., in_channel]` order."""
     rows = weight.movedim(1, -1).flatten(1)
     return F.pad(rows, (0, rows.size(1) % 2)).unflatten(1, (-1, 2))
@@ -42,8 +44,8 @@ def _limit_pairs(pairs: Tensor, most: int = PAIR_LIMIT) -> Tensor:
     return pairs - torch.stack([half, excess - half], -1)
 
 
-def _least_scale_for_pairs(pairs: Tensor, most: int = PAIR_LIMIT) -> Tensor:
-    return (pairs / most).sum(-1).abs().amax(1)
+def _least_scale_for_pairs(pairs: Tensor, most: float = PAIR_MEAN_LIMIT) -> Tensor:
+    return (pairs * 0.5).sum(-1).abs().amax(1) / most
 
 
 def _least_scale_for_sums(pairs: Tensor, scale: Tensor, most: float = _ACCUMULATOR_LIMIT) -> Tensor:
@@ -63,7 +65,7 @@ def least_scale_for_bias(
     return (bias.double().abs() / (input_scale.double() * most)).float()
 
 
-def quantize_weight(
+def round_weight(
     weight: Tensor,
     scale: Tensor,
     limit: int,
@@ -71,12 +73,9 @@ def quantize_weight(
     per_channel: bool = True,
     least: float = SMALLEST_SCALE,
 ) -> tuple[Tensor, Tensor]:
-    """Returns int8 weights within `-limit..limit`, and their scales, none smaller than `scale`."""
-    pairs = _as_pairs(weight.float())
-    scale = scale.float().expand(len(weight)).clamp(min=least)
-    if pair_limit:
-        scale = scale.maximum(_least_scale_for_pairs(pairs))
-    scale = _least_scale_for_sums(pairs, scale)
+    """int8 weights within `-limit..limit`, and `scale`, raised only if sums could overflow."""
+    pairs = as_pairs(weight.float())
+    scale = _least_scale_for_sums(pairs, scale.float().expand(len(weight)).clamp(min=least))
     if not per_channel:
         scale = scale.max().repeat(len(weight))
     rounded = (pairs / scale[:, None, None]).round().clamp(-limit, limit)
@@ -85,3 +84,12 @@ def quantize_weight(
     # Not contiguous(), which leaves a 1x1 kernel with strides that convs take for channels-last.
     codes = _from_pairs(rounded.to(torch.int8), weight).clone(memory_format=torch.contiguous_format)
     return codes, scale.contiguous()
+
+
+def quantize_weight(
+    weight: Tensor, scale: Tensor, limit: int, pair_limit: bool, per_channel: bool = True
+) -> tuple[Tensor, Tensor]:
+    """As `round_weight`, but it first raises `scale` until the pair limit changes no weight."""
+    if pair_limit:
+        scale = scale.float().maximum(_least_scale_for_pairs(as_pairs(weight.float())))
+    return round_weight(weight, scale, limit, pair_limit, per_channel)

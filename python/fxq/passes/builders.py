@@ -13,9 +13,10 @@ from fxq.nn import int8, resampling
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.layers import ConvGeometry, Int8Conv, Int8Layer, Int8Linear, LayerState, LiveWeights
+from fxq.nn.qat import TrainedWeight
 from fxq.observers.reading import weight_range
 from fxq.ops.vocabulary import Kind
-from fxq.ops.weights import least_scale_for_bias, quantize_weight
+from fxq.ops.weights import least_scale_for_bias, per_output, quantize_weight, round_weight
 from fxq.passes.constants import constant_value, evaluate
 from fxq.passes.plan import Step, WeightPlan
 from fxq.passes.planner import describe
@@ -29,6 +30,8 @@ class Lowering:
     debug: bool
     # For each float weight that went into an int8 layer: its graph, its plan and that layer.
     layers: list[tuple[GraphModule, WeightPlan, Int8Layer]] = field(default_factory=list)
+    # By the id of a layer's plan, if training has chosen its codes and scales.
+    trained: dict[int, TrainedWeight] = field(default_factory=dict)
     _weights: dict[int, Tensor] = field(default_factory=dict)
 
     def shared(self, source: Tensor, codes: Tensor) -> Tensor:
@@ -82,11 +85,14 @@ class Site:
         bias = None if bias is None else bias.to("cpu", torch.float32, copy=True).contiguous()
         if not all(tensor.isfinite().all() for tensor in (weight, bias) if tensor is not None):
             raise CalibrationError(f"The weight or bias of {where} has NaN or infinite values.")
-        chosen = weight_range(plan.factory, weight, where)
+        trained = self.lowering.trained.get(id(plan))
+        chosen = trained or weight_range(plan.factory, weight, where)
         scale = chosen.scale
+        if trained:
+            weight = trained.codes * per_output(scale, weight)
         if bias is not None and self.step.output is not None:
             scale = scale.maximum(least_scale_for_bias(bias, self.grid(self.step.inputs[0])[0]))
-        codes, scale = quantize_weight(
+        codes, scale = (round_weight if trained else quantize_weight)(
             weight, scale, chosen.limit, plan.pair_limit, chosen.per_channel
         )
         return self.lowering.shared(source, codes), scale, bias

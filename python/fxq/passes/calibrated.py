@@ -21,11 +21,16 @@ _HOW = (
 _CALLER = 6  # frames from a warning here to the user's call
 
 
-def observers_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
+def modules_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
+    """Each edge's observer, or in training the module around it."""
     targets = {node.name: node.target for node in graph_module.graph.nodes}
     for edge in graph_module._fxq_plan.edges:
         if edge.observer:
-            yield edge, unwrapped(fetch(graph_module, targets[edge.observer]))
+            yield edge, fetch(graph_module, targets[edge.observer])
+
+
+def observers_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
+    return ((edge, unwrapped(module)) for edge, module in modules_of(graph_module))
 
 
 def skipped_by(observer: nn.Module) -> int:
@@ -77,7 +82,7 @@ def check_calibration(graph_modules: list[GraphModule]) -> list[GraphModule]:
 def read_grids(graph_module: GraphModule, known: dict[GraphModule, list[Tensor]]) -> list[Tensor]:
     """The grid of each edge. `known` holds the results so far."""
     if graph_module not in known:
-        observers = {id(edge): observer for edge, observer in observers_of(graph_module)}
+        observers = {id(edge): observer for edge, observer in modules_of(graph_module)}
 
         def grid(edge: Edge) -> Tensor:
             if edge.port is None:
@@ -92,7 +97,6 @@ def read_grids(graph_module: GraphModule, known: dict[GraphModule, list[Tensor]]
 def remove_observers(graph_module: GraphModule) -> None:
     plan: Plan = graph_module._fxq_plan
     added = {edge.observer for edge in plan.edges}
-    added |= {step.weight.fake_quantizer for step in plan.steps if step.weight}
     for node in graph_module.graph.nodes:
         if node.name in added:
             bypass(graph_module, node)

@@ -49,3 +49,13 @@ def drop_unread(graph_module: GraphModule, values: list[fx.Node]) -> None:
         for node in reversed((not value._erased and _ancestry(value)) or []):
             if not node.users:
                 graph_module.remove_call(node)
+
+
+def settle_devices(graph_module: GraphModule) -> None:
+    """A converted model is on the CPU, and need not keep a float weight in order to ask where."""
+    for node in graph_module.graph.find_nodes(op="call_function", target=getattr):
+        if node.args[1] == "device" and node.all_input_nodes[0].op == "get_attr":
+            for user in list(node.users):
+                replace = lambda value, at=node: torch.device("cpu") if value is at else value  # noqa: E731
+                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), replace)
+            graph_module.graph.erase_node(node)

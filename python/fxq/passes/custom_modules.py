@@ -32,6 +32,8 @@ def observe_custom_module(
     if not dynamic and not hasattr(observed, "activation_post_process"):
         made = activation_observer(qconfig.activation)
         observed.activation_post_process = made if training else unwrapped(made)
+        for parameter in list(module.parameters())[:1]:
+            made.to(parameter.device)
         observed.register_forward_hook(_observe_output)
     replace_module(model, module, observed.train(module.training))
 

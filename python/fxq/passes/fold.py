@@ -10,7 +10,6 @@ from fxq.nn.facts import facts_of
 from fxq.nn.folded import LinearNorm
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.guards import expect_rank
-from fxq.nn.qat import norm_gain
 from fxq.ops.vocabulary import Kind
 from fxq.ops.weights import per_output
 from fxq.passes.aliasing import data_readers
@@ -19,10 +18,15 @@ from fxq.passes.respell import float_padding
 from fxq.passes.rewrite import add_guard, first_argument, home_of, replace_chain
 
 
+def _on_cpu(tensor: Tensor | None) -> Tensor | None:
+    """Folding is done in float64, which not every device has."""
+    return None if tensor is None else tensor.cpu()
+
+
 def _gain_and_shift(owner: nn.Module, norm: Op) -> tuple[Tensor, Tensor]:
-    mean, variance, weight, bias = (norm.tensor(owner, name) for name in norm.type.state)
+    mean, variance, weight, bias = (_on_cpu(norm.tensor(owner, name)) for name in norm.type.state)
     assert mean is not None and variance is not None
-    gain = norm_gain(weight, variance, norm.options["eps"])
+    gain = (variance.double() + norm.options["eps"]).rsqrt() * (1 if weight is None else weight)
     return gain, (0 if bias is None else bias) - mean * gain
 
 
@@ -38,14 +42,18 @@ def _stock_layer(owner: nn.Module, op: Op, weight: Tensor, bias: Tensor | None) 
     original = fetch(owner, str(op.state["weight"]))
     trains = original.requires_grad
     # The weight's strides decide the layout of a conv's output.
-    layer.weight = nn.Parameter(torch.empty_like(original).copy_(op.swapped(weight)), trains)
-    layer.bias = None if bias is None else nn.Parameter(bias.to(original.dtype), trains)
+    layer.weight = nn.Parameter(
+        torch.empty_like(original).copy_(op.swapped(weight).to(original.dtype)), trains
+    )
+    layer.bias = (
+        None if bias is None else nn.Parameter(bias.to(original.dtype).to(original.device), trains)
+    )
     return layer
 
 
 def _folded_layer(owner: nn.Module, layer: Op, norm: Op) -> Any:
     gain, shift = _gain_and_shift(owner, norm)
-    weight, bias = layer.weight(owner), layer.tensor(owner, "bias")
+    weight, bias = layer.weight(owner).cpu(), _on_cpu(layer.tensor(owner, "bias"))
     shift = shift if bias is None else shift + bias * gain
     return _stock_layer(owner, layer, weight * per_output(gain, weight), shift)
 
@@ -90,7 +98,8 @@ def fold_all_norms(graph_module: GraphModule) -> None:
         folded = _folded_layer(graph_module, layer, norm)
         if layer.type.kind is Kind.LINEAR:
             plain = _stock_layer(graph_module, layer, weight, layer.tensor(graph_module, "bias"))
-            folded = LinearNorm(folded, plain, gain.to(weight.dtype), shift.to(weight.dtype))
+            gain, shift = (tensor.to(weight.dtype).to(weight.device) for tensor in (gain, shift))
+            folded = LinearNorm(folded, plain, gain, shift)
         node = replace_chain(
             graph_module, [head, *readers], folded, (first_argument(head),), at=head
         )

@@ -4,17 +4,14 @@ from typing import Any
 
 from torch import nn
 
-from fxq.capture.normalise import normalise
-from fxq.nn.facts import facts_of
+from fxq.nn.facts import device_of
 from fxq.nn.graph_module import GraphModule
-from fxq.nn.qat import FakeQuantizeWeight
 from fxq.observers.base import RangeObserver
-from fxq.observers.fake_quantize import FakeQuantize, ObserveInTraining
+from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.reading import activation_observer, unwrapped, weight_observer
-from fxq.ops.vocabulary import Kind
+from fxq.observers.switches import Observing
 from fxq.passes.plan import Edge, Plan
-from fxq.passes.planner import describe
-from fxq.passes.rewrite import call_new_module, read_attribute
+from fxq.passes.rewrite import call_new_module
 
 
 def _note_data(observer: nn.Module, *_: Any) -> None:
@@ -40,7 +37,7 @@ def _module_for(edge: Edge, training: bool) -> nn.Module:
     if not training:
         return observer
     if not edge.is_rounded:
-        return ObserveInTraining(observer)
+        return Observing(observer)
     return FakeQuantize(lambda: observer) if made is observer else made
 
 
@@ -53,7 +50,7 @@ def insert_observers(graph_module: GraphModule, training: bool) -> None:
         readers = [nodes[name] for name in edge.readers] or list(value.users)
         # Just before the first reader, in case the value changes until then.
         with graph.inserting_before(min(readers, default=graph.output_node())):
-            module = _module_for(edge, training)
+            module = _module_for(edge, training).to(device_of(value))
             node = call_new_module(graph_module, f"{value.name}_observer", module, (value,), value)
         for reader in readers:
             reader.replace_input_with(value, node)
@@ -64,26 +61,3 @@ def insert_observers(graph_module: GraphModule, training: bool) -> None:
     }.values():
         weight_observer(factory)
     graph_module.tidy({})
-
-
-def insert_weight_fake_quantizers(graph_module: GraphModule) -> None:
-    """The plan's layers are spelled as functions, with the weight as their second argument."""
-    graph, ops = graph_module.graph, normalise(graph_module)
-    nodes = {node.name: node for node in graph.nodes}
-    for step in graph_module._fxq_plan.steps:
-        if not step.weight:
-            continue
-        head, after = nodes[step.nodes[0]], ops[nodes[step.nodes[:2][-1]]]
-        groups = ops[head].options["groups"] if ops[head].type.transposed else None
-        module = FakeQuantizeWeight(
-            step.weight.factory, step.weight.pair_limit, groups, describe(head)
-        )
-        with graph.inserting_before(head):
-            args: tuple[Any, ...] = (head.args[1],)
-            if after.type.kind is Kind.NORM:
-                paths = (after.state["weight"], after.state["running_var"])
-                norm = [read_attribute(graph_module, path, facts_of(head).scope) for path in paths]
-                args = (*args, *norm, after.options["eps"])
-            node = call_new_module(graph_module, f"{head.name}_weight", module, args, args[0])
-        head.update_arg(1, node)
-        step.weight.fake_quantizer = node.name

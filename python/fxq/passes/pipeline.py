@@ -18,13 +18,15 @@ from fxq.nn.graph_module import GraphModule, fetch, graphs_in
 from fxq.ops.vocabulary import LAYER_KINDS
 from fxq.passes.builders import Lowering
 from fxq.passes.calibrated import check_calibration, read_grids, remove_dropout, remove_observers
+from fxq.passes.constants import settle_devices
 from fxq.passes.custom_modules import observe_custom_module
 from fxq.passes.fold import fold_planned_norms
 from fxq.passes.match import Matcher
-from fxq.passes.observe import insert_observers, insert_weight_fake_quantizers
+from fxq.passes.observe import insert_observers
 from fxq.passes.planner import Planner
 from fxq.passes.ports import find_ports
 from fxq.passes.respell import as_function, spell_out_output_sizes
+from fxq.passes.simulate import simulate_int8, stop_simulating
 
 Lower = Callable[[GraphModule, list[Tensor], Lowering], None]
 
@@ -71,8 +73,11 @@ def prepare(request: Request, example: Call, training: bool) -> nn.Module:
         found = Matcher(graph.graph, normalise(graph), request.settings_for(path).backend)
         graph._fxq_plan = Planner(graph, found, ports).make()
         # Training needs each norm as it is, so there the fold is simulated, and done at convert.
-        insert_weight_fake_quantizers(graph) if training else fold_planned_norms(graph)
+        if not training:
+            fold_planned_norms(graph)
         insert_observers(graph, training)
+        if training:
+            simulate_int8(graph)
     for module, classes in request.custom_modules.items():
         path = request.index.scope_of(module).module_path
         if qconfig := qconfig_of_module(path, request.settings_for(path).mapping, request.index):
@@ -88,6 +93,8 @@ def convert(model: nn.Module, lowering: Lowering, lower: Lower) -> None:
     for graph in graphs:
         read_grids(graph, grids)
     for graph in graphs:
+        lowering.trained |= stop_simulating(graph)
+        settle_devices(graph)
         remove_observers(graph)
         fold_planned_norms(graph)
         if graph not in missed:

@@ -23,6 +23,7 @@ class Edge:
     is_rounded: bool = True  # or only recorded, for other runtimes
     port: tuple[str, str] | None = None  # a standalone module's path, and its port's name
     observer: str = ""  # the observer's node
+    activation: str = ""  # in training: the ReLU or ReLU6 that its fake quantizer took over
     skipped: int = 0  # NaN and infinity in calibration; filled in by convert
 
 

@@ -1,11 +1,11 @@
 """The reference form: float ops, with each 8-bit edge as a quantize and a dequantize."""
 
+import torch
 from torch import Tensor, fx
 
 from fxq.capture.normalise import nodes_in
 from fxq.nn.graph_module import GraphModule
-from fxq.nn.qat import FakeQuantizeWeight
-from fxq.nn.reference import DequantizeWeight, RoundRows
+from fxq.nn.reference import DequantizeWeight, RoundRows, RoundWeight
 from fxq.ops.weights import per_output
 from fxq.passes.builders import Lowering, Site
 from fxq.passes.constants import drop_unread
@@ -53,7 +53,8 @@ class _ReferenceRewriter(Rewriter):
             head.update_arg(0, self.insert(RoundRows(plan.row_quant_max), x, "round_rows", head))
         if not fixed:
             groups = op.options["groups"] if op.type.transposed else None
-            rounder = FakeQuantizeWeight(plan.factory, plan.pair_limit, groups, describe(head))
+            like = torch.ones(op.weight_shape(self.owner))
+            rounder = RoundWeight(plan.factory, plan.pair_limit, groups, like, describe(head))
             head.update_arg(1, self.insert(rounder, weight, "round", head))
             return
         codes, scale, _ = site.quantized(*fixed)

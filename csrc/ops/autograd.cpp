@@ -1,0 +1,144 @@
+// The gradients of fake quantization. They go back through the dispatcher, so they serve every
+// device, and torch.compile can trace them.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "ops/checks.h"
+
+namespace fxq::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using Axis = std::optional<int64_t>;
+
+template <typename Signature>
+auto find_op(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+Tensor masked_gradient(const Tensor& dy, const Tensor& mask, c10::SymIntArrayRef strides) {
+  static const auto op = find_op<decltype(masked_gradient)>("fxq::masked_gradient");
+  return op.call(dy, mask, strides);
+}
+
+std::tuple<Tensor, Tensor> learned_gradient(const Tensor& dy, const Tensor& x, const Tensor& grid,
+                                            Axis axis, std::string_view activation) {
+  static const auto op = find_op<decltype(learned_gradient)>("fxq::learned_gradient");
+  return op.call(dy, x, grid, axis, activation);
+}
+
+// What an op has computed from x, and what its gradient needs: nothing if it passes whole, else a
+// mask, or else x itself with its grids.
+struct Result {
+  Tensor y;
+  Tensor mask;
+  Tensor unrounded;
+  Tensor grid;
+  Axis axis;
+  std::string_view activation;
+};
+
+// Gives y, which is already computed, its place in the autograd graph.
+struct StraightThrough : torch::autograd::Function<StraightThrough> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* context, const Tensor& /*x*/, const OptionalTensor& ratio,
+                        const Result& result) {
+    context->save_for_backward(
+        {result.mask, result.unrounded, result.grid, ratio.value_or(Tensor())});
+    context->saved_data["strides"] = result.y.sym_strides();
+    context->saved_data["axis"] = result.axis;
+    context->saved_data["activation"] = std::string(result.activation);
+    return result.y;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const Tensor &dy = gradients[0], &mask = saved[0], &x = saved[1], &ratio = saved[3];
+    auto& data = context->saved_data;
+    if (mask.defined())
+      return {masked_gradient(dy, mask, data["strides"].toSymIntVector()), {}, {}};
+    if (!x.defined()) return {dy, {}, {}};
+    const auto [dx, sums] = learned_gradient(dy, x, saved[2], data["axis"].toOptional<int64_t>(),
+                                             data["activation"].toStringView());
+    if (!ratio.defined()) return {dx, {}, {}};
+    return {dx, sums.sum_to_size_symint(ratio.sym_sizes()).div(ratio.detach()), {}};
+  }
+};
+
+bool is_tracked(const Tensor& x) { return at::GradMode::is_enabled() && x.requires_grad(); }
+
+Tensor attached(const Tensor& x, const OptionalTensor& ratio, const Result& result) {
+  if (!is_tracked(x) && !(ratio && is_tracked(*ratio))) return result.y;
+  return StraightThrough::apply(x, ratio, result);
+}
+
+template <typename Op, typename... Arguments>
+auto below_autograd(const Op& op, const Arguments&... arguments) {
+  const at::AutoGradMode no_grad(false);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return op.call(arguments...);
+}
+
+std::tuple<Tensor, Tensor> fake_quantize(const Tensor& x, const Tensor& grid,
+                                         const OptionalTensor& ratio, Axis axis,
+                                         std::string_view activation, bool masked) {
+  static const auto op = find_op<decltype(fake_quantize)>("fxq::fake_quantize");
+  const auto [y, mask] = below_autograd(op, x, grid, ratio, axis, activation, masked);
+  const Result result = ratio ? Result{y, {}, x, grid, axis, activation}
+                              : Result{y, masked ? mask : Tensor(), {}, {}, {}, {}};
+  return {attached(x, ratio, result), mask};
+}
+
+std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
+    const Tensor& x, const Tensor& min, const Tensor& max, const Tensor& seen,
+    const Tensor& skipped, const OptionalTensor& observing, const Tensor& rounding,
+    const OptionalTensor& ratio, Axis axis, std::optional<double> averaging, int64_t quant_min,
+    int64_t quant_max, bool symmetric, double least_scale, std::string_view activation) {
+  static const auto op = find_op<decltype(observe_fake_quantize)>("fxq::observe_fake_quantize");
+  const auto [y, mask, grid] =
+      below_autograd(op, x, min, max, seen, skipped, observing, rounding, ratio, axis, averaging,
+                     quant_min, quant_max, symmetric, least_scale, activation);
+  const Result result =
+      ratio ? Result{y, {}, x, grid, axis, activation} : Result{y, mask, {}, {}, {}, {}};
+  return {attached(x, ratio, result), mask, grid};
+}
+
+// For gradient penalties. A gradient is linear in dy, so its own gradient passes at the same
+// places.
+
+Tensor tracked_masked_gradient(const Tensor& dy, const Tensor& mask, c10::SymIntArrayRef strides) {
+  static const auto op = find_op<decltype(masked_gradient)>("fxq::masked_gradient");
+  return attached(dy, {}, {below_autograd(op, dy, mask, strides), mask, {}, {}, {}, {}});
+}
+
+std::tuple<Tensor, Tensor> tracked_learned_gradient(const Tensor& dy, const Tensor& x,
+                                                    const Tensor& grid, Axis axis,
+                                                    std::string_view activation) {
+  static const auto op = find_op<decltype(learned_gradient)>("fxq::learned_gradient");
+  const auto [dx, sums] = below_autograd(op, dy, x, grid, axis, activation);
+  return {attached(dy, {}, {dx, {}, x, grid, axis, activation}), sums};
+}
+
+// The op's results are constants to autograd.
+void untracked(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const at::AutoGradMode no_grad(false);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  op.callBoxed(stack);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(fxq, Autograd, library) {
+  library.impl("fake_quantize", fake_quantize);
+  library.impl("observe_fake_quantize", observe_fake_quantize);
+  library.impl("masked_gradient", tracked_masked_gradient);
+  library.impl("learned_gradient", tracked_learned_gradient);
+  for (const char* name : {"weight_grid", "observe_min_max", "observe_histogram"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<untracked>());
+  }
+}
+
+}  // namespace fxq::ops

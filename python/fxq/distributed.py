@@ -1,0 +1,118 @@
+"""Keeps the ranges of a model in training equal on all ranks.
+
+Each rank moves its ranges by its own batch. Taking the widest afterwards gives what the joint batch
+would have, because they all start from one range, and a moving average is monotonic.
+"""
+
+import math
+import warnings
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fxq.errors import ConfigError, FxqWarning
+from fxq.nn.graph_module import join
+from fxq.observers.min_max import is_stock_min_max
+from fxq.observers.switches import Observing, Rounding
+from fxq.ops.devices import library
+from fxq.ops.neutral.ranges import current_range
+from fxq.training import FROZEN
+
+_STATE = ("min_val", "max_val", "seen", "skipped")
+_adjusted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def _observers(model: nn.Module) -> list[nn.Module]:
+    return [m.activation_post_process for m in model.modules() if isinstance(m, Observing)]
+
+
+def _state(model: nn.Module) -> list[list[Tensor]]:
+    observers = [observer for observer in _observers(model) if is_stock_min_max(observer)]
+    return [[getattr(observer, name) for observer in observers] for name in _STATE]
+
+
+def _unmerged(model: nn.Module) -> str:
+    names = {
+        type(observer).__name__ for observer in _observers(model) if not is_stock_min_max(observer)
+    }
+    return ", ".join(sorted(names))
+
+
+def _merge(state: list[list[Tensor]], group: Any) -> None:
+    device = state[0][0].device
+    *ends, skipped = (torch.cat([t.reshape(-1).to(device) for t in part]) for part in state)
+    low, high = current_range(*ends)
+    packed = torch.cat([-low, high, skipped.float()])
+    dist.all_reduce(packed, dist.ReduceOp.MAX, group)
+    negated, high, skipped = packed.split([len(low), len(low), len(skipped)])
+    known = high > -math.inf
+    merged = ((-negated).where(known, 0), high.where(known, 0), known.float(), skipped.long())
+    for part, values in zip(state, merged, strict=True):
+        pieces = values.split([tensor.numel() for tensor in part])
+        torch._foreach_copy_(part, [p.view(t.shape) for p, t in zip(pieces, part, strict=True)])
+
+
+def sync_ranges(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
+    """Widens each range of a model in training to cover those of all ranks, in one collective.
+
+    `DistributedDataParallel` does not need it. Without a process group it does nothing.
+    """
+    if not isinstance(model, nn.Module) or not any(
+        isinstance(m, Observing | Rounding) for m in model.modules()
+    ):
+        raise ConfigError(
+            f"sync_ranges takes the result of prepare_qat_fx, and this {type(model).__name__} has "
+            "no fake quantizers."
+        )
+    if unmerged := _unmerged(model):
+        raise ConfigError(f"sync_ranges cannot merge {unmerged}. Train with min-max observers.")
+    state = _state(model)
+    if state[0] and dist.is_available() and dist.is_initialized():
+        _merge(state, group)
+
+
+def _stop_broadcasting(ddp: DistributedDataParallel) -> None:
+    """DDP copies rank 0's buffers on each step, which for ours would only add collectives."""
+    ours: list[nn.Module] = [m for m in ddp.module.modules() if isinstance(m, Observing | Rounding)]
+    owners = {*ours, *filter(is_stock_min_max, _observers(ddp.module))}
+    for path, module in ddp.module.named_modules():
+        names = module._buffers.keys() if module in owners else module._buffers.keys() & {FROZEN}
+        ddp.parameters_to_ignore.update(join(path, name) for name in names)
+    ddp._assign_modules_buffers()
+    if unmerged := _unmerged(ddp.module):
+        message = f"{unmerged} cannot be merged across ranks, and follows rank 0's data alone."
+        warnings.warn(message, FxqWarning, stacklevel=2)
+
+
+def _share_ranges(*state: list[Tensor]) -> None:
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if ddp is None or not ddp.require_backward_grad_sync:
+        return
+    if ddp._join_config.enable:
+        message = "Under Join, a rank may be missing from a step, so ranges follow one rank's data."
+        warnings.warn(message, FxqWarning, stacklevel=2)
+        return
+    if ddp not in _adjusted:
+        _adjusted.add(ddp)
+        _stop_broadcasting(ddp)
+    if state[0]:
+        _merge(list(state), ddp.process_group)
+
+
+# As an op it can ask about DDP when it runs, even from inside a compiled model.
+library.define(
+    "share_ranges(Tensor(a!)[] min, Tensor(b!)[] max, Tensor(c!)[] seen, Tensor(d!)[] skipped) "
+    "-> ()"
+)
+library.impl("share_ranges", _share_ranges, "CompositeExplicitAutograd")
+torch.library.register_fake("fxq::share_ranges", lambda *_: None, lib=library)
+
+
+def share_ranges_under_ddp(model: nn.Module, *_: Any) -> None:
+    """The forward hook of a model that is prepared for training."""
+    if model.training and dist.is_available() and dist.is_initialized():
+        torch.ops.fxq.share_ranges(*_state(model))

@@ -1,0 +1,90 @@
+"""The state that turns observing and rounding on and off during training.
+
+A switch is a buffer, so that it is saved with the model, and so that kernels can read it on the
+device. It is a float because tools that average a model's buffers fail on bool, and truncate ints.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.observers.min_max import is_stock_min_max
+from fxq.ops.buffers import FixedDtypeModule
+
+
+def switch(on: bool = True) -> Tensor:
+    return nn.Buffer(torch.full((1,), float(on), dtype=torch.float32))
+
+
+def is_recomputing() -> bool:
+    """Whether this forward runs inside a backward, as activation checkpointing makes it."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+class Rounding(FixedDtypeModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fake_quant_enabled = switch()
+
+    def enable_fake_quant(self, enabled: bool = True) -> None:
+        self.fake_quant_enabled.fill_(enabled)
+
+    def disable_fake_quant(self) -> None:
+        self.enable_fake_quant(False)
+
+
+class Observing(FixedDtypeModule):
+    """Holds an observer that sees training and calibration data, but not validation data.
+
+    By itself it returns its input, for a range that is recorded but never rounded to.
+    """
+
+    calibrating = False
+
+    def __init__(self, observer: nn.Module) -> None:
+        super().__init__()
+        self.activation_post_process: Any = observer
+        self.observer_enabled, self._was_enabled = switch(), True
+        if is_stock_min_max(observer):
+            observer.keep_finite()
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        self.observer_enabled.fill_(enabled)
+        self._was_enabled = bool(enabled)
+
+    def disable_observer(self) -> None:
+        self.enable_observer(False)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self._was_enabled = self.observer_enabled.is_meta or bool(self.observer_enabled)
+
+    def _is_enabled(self) -> bool:
+        """For Python code, which must not wait for a device."""
+        is_readable = self.observer_enabled.is_cpu and not torch.compiler.is_compiling()
+        return bool(self.observer_enabled) if is_readable else self._was_enabled
+
+    def _is_training_step(self) -> bool:
+        return self.training and not is_recomputing()
+
+    def _observe(self, x: Tensor) -> None:
+        observer = self.activation_post_process
+        if not (self.calibrating or self._is_training_step()):
+            return
+        if not is_stock_min_max(observer):
+            if self.calibrating or self._is_enabled():
+                observer(x.detach())
+            return
+        observer.get_ready_for(x)
+        if x.numel() and self.calibrating:
+            # A moving average would know little but the first batch.
+            observer.take_in(x, observer.axis, None)
+        elif x.numel():
+            observer.take_in(x, observer.axis, observer.averaging_constant, self.observer_enabled)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Tensor):
+            self.follow(x)
+        self._observe(x)
+        return x

@@ -1,0 +1,93 @@
+"""Gives the observer and fake-quantize ops their kernels for devices other than the CPU."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxq.ops import neutral
+
+library = torch.library.Library("fxq", "FRAGMENT")
+
+
+@functools.cache
+def cuda_kernels(device: torch.device) -> ModuleType:
+    """Triton's, unless this torch came without it, or the GPU is older than it supports."""
+    usable = importlib.util.find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 8
+    return importlib.import_module("fxq.ops.triton") if usable else neutral
+
+
+def _checked(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:
+    """The dispatcher sends here any call with a tensor that is not dense, or not on the CPU."""
+    schema = getattr(torch.ops.fxq, name).default._schema.arguments
+    given = zip(schema, arguments, strict=True)
+    for parameter, value in (
+        (p, v) for p, v in given if isinstance(v, Tensor) or str(p.type) == "Tensor"
+    ):
+        if value is None or value.layout != torch.strided or value.is_nested:
+            raise ValueError(f"fxq::{name}: {parameter.name} must be a dense tensor.")
+        if value.device != arguments[0].device:
+            raise ValueError(
+                f"fxq::{name}: {parameter.name} is on {value.device}, but {schema[0].name} is on "
+                f"{arguments[0].device}. Move the model with .to()."
+            )
+    return kernel(*arguments)
+
+
+def _on_cuda(name: str, x: Tensor, *arguments: Any) -> Any:
+    kernel = getattr(cuda_kernels(x.device), name, None) or getattr(neutral, name)
+    with torch.cuda.device(x.device):  # Triton launches on the current one
+        return kernel(x, *arguments)
+
+
+# ---- Results without data, for torch.compile
+
+
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def _fake_quantize(
+    x: Tensor, grid: Any, ratio: Tensor | None, axis: Any, activation: Any, masked: bool
+) -> tuple[Tensor, Tensor]:
+    size = (x.numel() + 7) // 8 if masked and ratio is None else 0
+    return torch.empty_like(x), x.new_empty(size, dtype=torch.uint8)
+
+
+def _observe_fake_quantize(x: Tensor, min_val: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    ratio = rest[5]
+    return *_fake_quantize(x, None, ratio, None, None, True), _floats(x, min_val.numel(), 4)
+
+
+def _masked_gradient(dy: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
+    return dy.new_empty_strided(dy.shape, strides)
+
+
+_SHAPES: dict[str, Callable[..., Any]] = {
+    "fake_quantize": _fake_quantize,
+    "observe_fake_quantize": _observe_fake_quantize,
+    "masked_gradient": _masked_gradient,
+    "learned_gradient": lambda dy, x, grid, *_: (torch.empty_like(x), _floats(x, grid.size(0))),
+    "weight_grid": lambda w, *_: (_floats(w, w.size(0), 4), _floats(w, w.size(0))),
+    "observe_min_max": lambda *_: None,
+    "observe_histogram": lambda *_: None,
+    "search_range": lambda min_val, *_: _floats(min_val, 2),
+}
+
+
+def _register(name: str) -> None:
+    plain, shapes = (
+        functools.partial(_checked, name, f) for f in (getattr(neutral, name), _SHAPES[name])
+    )
+    library.impl(name, plain, "CompositeExplicitAutograd")
+    library.impl(name, functools.partial(_on_cuda, name), "CUDA")
+    torch.library.register_fake(f"fxq::{name}", shapes, lib=library)
+
+
+for _name in neutral.__all__:
+    _register(_name)

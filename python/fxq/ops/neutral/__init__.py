@@ -1,0 +1,28 @@
+"""The observer and fake-quantize ops in plain PyTorch, for any device.
+
+Each function takes the arguments of the `torch.ops.fxq` op of its name. They are also the
+definitions that the CPU and Triton kernels must equal. So they keep to float32, which every device
+has, and divide only by tensors, since CUDA multiplies by the reciprocal of a Python number. None
+but `search_range` reads a value on the host.
+"""
+
+from fxq.ops.neutral.histogram import observe_histogram, search_range
+from fxq.ops.neutral.ranges import observe_min_max
+from fxq.ops.neutral.rounding import (
+    fake_quantize,
+    learned_gradient,
+    masked_gradient,
+    observe_fake_quantize,
+)
+from fxq.ops.neutral.weights import weight_grid
+
+__all__ = [
+    "fake_quantize",
+    "learned_gradient",
+    "masked_gradient",
+    "observe_fake_quantize",
+    "observe_histogram",
+    "observe_min_max",
+    "search_range",
+    "weight_grid",
+]

@@ -1,0 +1,63 @@
+"""A histogram's update. csrc/kernels/histogram.h describes the bins."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxq.ops.neutral import ranges
+
+_CHUNK = 1 << 22  # indexes and weights take four times the room of the data
+
+
+class Bins(NamedTuple):
+    """x falls in bin `trunc(x * inverse_width) - first`."""
+
+    inverse_width: Tensor
+    first: Tensor
+
+
+def _bins_for(low: Tensor, high: Tensor, count: int) -> Bins:
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    exponent_bits = torch.arange(1, 255, dtype=torch.int32, device=low.device) * (1 << 23)
+    inverses = exponent_bits.view(torch.float32) * 0.5  # each power of two from 2^-127 to 2^126
+    fits = (high * inverses).trunc() - (low * inverses).trunc() < count
+    inverse = inverses.where(fits, 0).amax()
+    return Bins(inverse, (low * inverse).trunc())
+
+
+def _add_values(x: Tensor, bins: Bins, counts: Tensor) -> None:
+    for part in x.reshape(-1).split(_CHUNK):
+        part = part.float()
+        usable = part.isfinite()
+        index = ((part * bins.inverse_width).trunc() - bins.first).where(usable, 0)
+        counts.index_add_(0, index.long(), usable.long())
+
+
+def observe_histogram(
+    x: Tensor,
+    min_val: Tensor,
+    max_val: Tensor,
+    counts: Tensor,
+    skipped: Tensor,
+    measure: Callable[[Tensor, None], ranges.Batch] = ranges.measure,
+    add_values: Callable[[Tensor, Bins, Tensor], None] = _add_values,
+) -> None:
+    """The last two arguments read the data, and are all that a faster version needs to replace."""
+    if not x.numel():
+        return
+    size = len(counts)
+    old = _bins_for(min_val, max_val, size)
+    ranges.take_in(measure(x, None), (min_val, max_val, None, skipped), None, None)
+    new = _bins_for(min_val, max_val, size)
+    numbers = torch.arange(size, dtype=torch.float32, device=x.device) + old.first
+    moved = (numbers * (new.inverse_width / old.inverse_width)).trunc() - new.first
+    counts.copy_(torch.zeros_like(counts).index_add_(0, moved.clamp(0, size - 1).long(), counts))
+    add_values(x, new, counts)
+
+
+def search_range(min_val: Tensor, max_val: Tensor, counts: Tensor, *options: object) -> Tensor:
+    """The search reads bins and not data, so it runs on the CPU."""
+    state = (tensor.cpu() for tensor in (min_val, max_val, counts))
+    return torch.ops.fxq.search_range(*state, *options).to(counts.device)

@@ -1,0 +1,104 @@
+"""Rounding that stays in float, and its gradients.
+
+A mask has one bit for each element of the result, in memory order, with the first in the lowest
+bit. It is set where the gradient passes.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxq.ops.neutral import ranges
+
+
+class _Rounded(NamedTuple):
+    y: Tensor
+    active: Tensor  # x after the activation
+    inside: Tensor  # the grid does not clip it
+    passes: Tensor
+
+
+def _rounded(x: Tensor, grid: Tensor, axis: int | None, activation: str) -> _Rounded:
+    shape = [-1 if axis is not None and d == axis % x.dim() else 1 for d in range(x.dim())]
+    scale, zero_point, first, last = (column.reshape(shape) for column in grid.unbind(1))
+    x, (low, high) = x.float(), ranges.BOUNDS[activation]
+    active = x if activation == "none" else x.clamp(low, high)
+    steps = (active * scale.reciprocal()).round()
+    kept = steps.clamp(first - zero_point, last - zero_point)
+    inside = (kept == steps) | (scale == 0)
+    y = torch.where(scale == 0, active, kept * scale)
+    return _Rounded(y, active, inside, inside & (x > low) & (x < high))
+
+
+def _memory_order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda d: -strides[d])
+
+
+def _bit_values(like: Tensor) -> Tensor:
+    return (2 ** torch.arange(8, device=like.device)).to(torch.uint8)
+
+
+def fake_quantize(
+    x: Tensor, grid: Tensor, ratio: Tensor | None, axis: int | None, activation: str, masked: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns the result and its mask, which is empty if the backward needs none.
+
+    `ratio` is a factor that the scales already have in them, and is there to get its gradient. With
+    neither that nor `masked`, the whole gradient passes.
+    """
+    rounded = _rounded(x, grid, axis, activation)
+    y = torch.empty_like(x).copy_(rounded.y)
+    if not masked or ratio is not None:
+        return y, x.new_empty(0, dtype=torch.uint8)
+    bits = rounded.passes.permute(_memory_order(y.stride())).reshape(-1).to(torch.uint8)
+    groups = F.pad(bits, (0, -len(bits) % 8)).reshape(-1, 8)
+    return y, (groups * _bit_values(x)).sum(1, dtype=torch.uint8)
+
+
+def observe_fake_quantize(
+    x: Tensor,
+    min_val: Tensor,
+    max_val: Tensor,
+    seen: Tensor,
+    skipped: Tensor,
+    observing: Tensor | None,
+    rounding: Tensor,
+    ratio: Tensor | None,
+    axis: int | None,
+    averaging: float | None,
+    quant_min: int,
+    quant_max: int,
+    symmetric: bool,
+    least_scale: float,
+    activation: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Moves the range, and rounds to its grid. Returns the result, the mask and that grid."""
+    if observing is not None and x.numel():
+        state = (min_val, max_val, seen, skipped)
+        ranges.take_in(ranges.measure(x, axis), state, averaging, observing, activation)
+    low, high = ranges.current_range(min_val, max_val, seen)
+    rule = ranges.GridRule(quant_min, quant_max, symmetric, least_scale)
+    used = (low <= high) & (rounding != 0)
+    grid = ranges.as_grid(*ranges.qparams(low, high, rule, ratio), quant_min, quant_max, used)
+    return *fake_quantize(x, grid, ratio, axis, activation, True), grid
+
+
+def masked_gradient(dy: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
+    order = _memory_order(strides)
+    bits = ((mask[:, None] & _bit_values(mask)) != 0).reshape(-1)[: dy.numel()]
+    back = [order.index(d) for d in range(dy.dim())]
+    passes = bits.reshape([dy.size(d) for d in order]).permute(back)
+    return dy.new_empty_strided(dy.shape, strides).copy_(dy.where(passes, 0))
+
+
+def learned_gradient(
+    dy: Tensor, x: Tensor, grid: Tensor, axis: int | None, activation: str
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `x`, and of the logarithm of each scale, as in LSQ (Esser et al. 2020)."""
+    rounded = _rounded(x, grid, axis, activation)
+    slope = rounded.y - rounded.active.where(rounded.inside, 0)
+    sums = ranges.by_channel(dy.float() * slope, axis).sum(1).where(grid[:, 0] != 0, 0)
+    return torch.empty_like(x).copy_(dy.where(rounded.passes, 0)), sums

@@ -1,0 +1,21 @@
+"""The ops of `fxq.ops.neutral` as fused Triton kernels. Only CUDA tensors cause this import."""
+
+from fxq.ops.triton.launch import (
+    fake_quantize,
+    learned_gradient,
+    masked_gradient,
+    observe_fake_quantize,
+    observe_histogram,
+    observe_min_max,
+    weight_grid,
+)
+
+__all__ = [
+    "fake_quantize",
+    "learned_gradient",
+    "masked_gradient",
+    "observe_fake_quantize",
+    "observe_histogram",
+    "observe_min_max",
+    "weight_grid",
+]

@@ -1,0 +1,155 @@
+"""Makes a graph that has its fake quantizers compute what its int8 form will, and undoes that."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from fxq.capture.normalise import norm_path, normalise, op_of
+from fxq.nn.facts import Effect, Facts, device_of, facts_of, set_facts
+from fxq.nn.graph_module import GraphModule, fetch
+from fxq.nn.qat import FakeQuantizeWeight, TrainedWeight, batch_norm_of
+from fxq.observers.fake_quantize import ACTIVATIONS, FakeQuantize
+from fxq.observers.reading import learns_scale
+from fxq.ops.vocabulary import Kind
+from fxq.passes.aliasing import Aliasing
+from fxq.passes.constants import constant_value
+from fxq.passes.plan import Plan, Step, WeightPlan
+from fxq.passes.planner import describe
+from fxq.passes.rewrite import add_node, call_new_module, first_argument, read_attribute
+
+
+def _values(graph_module: GraphModule, arguments: Any) -> Any:
+    return fx.map_arg(arguments, lambda node: fetch(graph_module, str(node.target)))
+
+
+class _Simulation:
+    def __init__(self, graph_module: GraphModule) -> None:
+        self.owner, self.graph = graph_module, graph_module.graph
+        self.plan: Plan = graph_module._fxq_plan
+        self.ops = normalise(graph_module)
+        self.nodes = {node.name: node for node in self.graph.nodes}
+        # The user's own kinds of fake quantizer are called with their input alone.
+        self.quantizers = {
+            index: self.nodes[edge.observer]
+            for index, edge in enumerate(self.plan.edges)
+            if edge.observer and self._is_stock(self.nodes[edge.observer])
+        }
+
+    def _is_stock(self, node: fx.Node) -> bool:
+        return type(fetch(self.owner, str(node.target))).forward is FakeQuantize.forward
+
+    def _read(self, path: str, like: fx.Node) -> fx.Node:
+        return add_node(self.graph, "get_attr", path, (), {}, Facts(facts_of(like).scope))
+
+    def _norm(self, step: Step) -> tuple[Any, ...] | None:
+        node = self.nodes[step.nodes[:2][-1]]
+        op = self.ops[node]
+        if op.type.kind is not Kind.NORM:
+            return None
+        path = norm_path(node)
+        state = [read_attribute(self.owner, p, facts_of(node).scope) for p in op.state.values()]
+        return *state, op.options["eps"], self._read(f"{path}.training", node) if path else False
+
+    def _weight_quantizer(
+        self, head: fx.Node, plan: WeightPlan, norm: tuple[Any, ...] | None
+    ) -> FakeQuantizeWeight:
+        op, stored = self.ops[head], head.args[1]
+        assert isinstance(stored, fx.Node)
+        weight = fetch(self.owner, plan.path) if plan.path else constant_value(self.owner, stored)
+        like = torch.ones(op.weight_shape(self.owner)) if weight is None else weight.detach()
+        groups = op.options["groups"] if op.type.transposed else None
+        module = FakeQuantizeWeight(plan.factory, plan.pair_limit, groups, like, describe(head))
+        # A weight that changes from call to call gets a new scale on each, after convert too.
+        if weight is not None and learns_scale(plan.factory):
+            module.learn_scale(like, _values(self.owner, norm))
+        return module.to(device_of(stored))
+
+    def round_weights(self, step: Step, plan: WeightPlan) -> None:
+        """The layer is spelled as a function, as `function(x, weight, bias)`."""
+        head = self.nodes[step.nodes[0]]
+        source = None if step.output is None else self.quantizers.get(step.inputs[0])  # type: ignore[arg-type]
+        with self.graph.inserting_before(head):
+            norm = self._norm(step)
+            args = (*head.args[1:3], norm, source and self._read(str(source.target), head))
+            module = self._weight_quantizer(head, plan, norm)
+            pair = call_new_module(self.owner, f"{head.name}_weight", module, args, head)
+            for index in range(2):
+                item = self.graph.call_function(operator.getitem, (pair, index))
+                head.update_arg(1 + index, set_facts(item, Facts(facts_of(head).scope)))
+        plan.fake_quantizer = pair.name
+
+    def fold_activations(self) -> None:
+        """A fake quantizer applies the ReLU before it for nothing, if no one else reads that."""
+        aliasing = Aliasing(self.graph, self.ops)
+        for index, quantizer in self.quantizers.items():
+            edge, value = self.plan.edges[index], first_argument(quantizer)
+            op = self.ops.get(value)
+            if not op or op.type.kind is not Kind.ACTIVATION or len(value.users) > 1:
+                continue
+            if aliasing.is_volatile(value):
+                continue
+            # It takes the ReLU's place and name, by which the plan knows it.
+            value.prepend(quantizer)
+            quantizer.args = (first_argument(value), op.type.name)
+            set_facts(quantizer, dataclasses.replace(facts_of(value), effect=Effect.PURE))
+            self.owner.remove_call(value)
+            quantizer.name = edge.observer = value.name
+            edge.activation = op.type.name
+
+
+def simulate_int8(graph_module: GraphModule) -> None:
+    simulation = _Simulation(graph_module)
+    simulation.fold_activations()
+    for step in graph_module._fxq_plan.steps:
+        if step.weight:
+            simulation.round_weights(step, step.weight)
+    graph_module.tidy({})
+
+
+def _restore_activations(graph_module: GraphModule, nodes: dict[str, fx.Node]) -> None:
+    graph = graph_module.graph
+    for edge in (edge for edge in graph_module._fxq_plan.edges if edge.activation):
+        quantizer = nodes[edge.observer]
+        with graph.inserting_before(quantizer):
+            node = graph.call_function(ACTIVATIONS[edge.activation], quantizer.args[:1])
+        set_facts(node, facts_of(quantizer))
+        node.name, quantizer.name = quantizer.name, node.name
+        quantizer.args, edge.observer, edge.activation = (node,), quantizer.name, ""
+
+
+def _restore_weights(graph_module: GraphModule, head: fx.Node, pair: Any) -> TrainedWeight | None:
+    module, items = fetch(graph_module, pair.target), list(pair.users)
+    stored, bias, norm, _ = pair.args
+    head.args = (head.args[0], stored, bias, *head.args[3:])
+    for node in (*items, pair):
+        graph_module.remove_call(node)
+    is_read = stored.op == "get_attr"
+    weight = _values(graph_module, stored) if is_read else constant_value(graph_module, stored)
+    return None if weight is None else module.trained(weight, _values(graph_module, norm))
+
+
+def _spell_out_norm(graph_module: GraphModule, node: fx.Node) -> None:
+    """The converted model then needs nothing of the norm's class."""
+    op = op_of(graph_module, node)
+    assert op is not None
+    with graph_module.graph.inserting_before(node):
+        state = [read_attribute(graph_module, p, facts_of(node).scope) for p in op.state.values()]
+    node.target, node.args = F.batch_norm, (node.args[0], *state, False, 0.0, op.options["eps"])
+
+
+def stop_simulating(graph_module: GraphModule) -> dict[int, TrainedWeight]:
+    """Leaves only the observers. Returns each weight as training rounded it, by its plan's id."""
+    nodes, trained = {node.name: node for node in graph_module.graph.nodes}, {}
+    _restore_activations(graph_module, nodes)
+    for step in graph_module._fxq_plan.steps:
+        if step.weight and step.weight.fake_quantizer:
+            head, pair = nodes[step.nodes[0]], nodes[step.weight.fake_quantizer]
+            if weight := _restore_weights(graph_module, head, pair):
+                trained[id(step.weight)] = weight
+    for node in graph_module.graph.find_nodes(op="call_function", target=batch_norm_of):
+        _spell_out_norm(graph_module, node)
+    return trained
