@@ -23,7 +23,7 @@ build: .venv/.built
 
 # Threads that spin while they wait would starve the other process.
 test: build
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
 
 # The kernels alone, so it needs no .venv. Static linking spares qemu a search for ARM libraries.
 test-arm:

@@ -1,4 +1,4 @@
-"""Quantizes a small CNN and a pretrained ResNet-18, and compares each with its float form."""
+"""Quantizes a small CNN, with and without training, and a pretrained ResNet-18."""
 
 import argparse
 import io
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import fxq
-from examples import digits, photos
+from examples import digits, low_bit, photos
 
 RESNET = "resnet18.a1_in1k"
 
@@ -82,6 +82,8 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"fxq {fxq.__version__} on {fxq.engines()[0]}, {torch.get_num_threads()} threads\n")
     digits_demo()
+    print()
+    low_bit.main()
     resnet_demo(options.images)
 
 

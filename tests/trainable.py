@@ -52,3 +52,7 @@ def state_of(model):
 
 def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def ranges_of(model):
+    return {name: value for name, value in state_of(model).items() if "post_process" in name}

@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <numeric>
+
 #include "ops/checks.h"
 
 namespace fxq::ops {
@@ -18,15 +20,26 @@ auto find_op(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
 }
 
-Tensor masked_gradient(const Tensor& dy, const Tensor& mask, c10::SymIntArrayRef strides) {
+Tensor masked_gradient(const Tensor& dy, const Tensor& mask, at::IntArrayRef order) {
   static const auto op = find_op<decltype(masked_gradient)>("fxq::masked_gradient");
-  return op.call(dy, mask, strides);
+  return op.call(dy, mask, order);
 }
 
 std::tuple<Tensor, Tensor> learned_gradient(const Tensor& dy, const Tensor& x, const Tensor& grid,
                                             Axis axis, std::string_view activation) {
   static const auto op = find_op<decltype(learned_gradient)>("fxq::learned_gradient");
   return op.call(dy, x, grid, axis, activation);
+}
+
+// Outermost first. Unlike strides, this is the same for all the sizes that a compiled graph takes.
+std::vector<int64_t> memory_order(const Tensor& x) {
+  std::vector<int64_t> order(x.dim());
+  std::iota(order.begin(), order.end(), 0);
+  if (x.is_contiguous_or_false()) return order;
+  std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
+    return TORCH_GUARD_OR_FALSE(x.sym_stride(a).sym_gt(x.sym_stride(b)));
+  });
+  return order;
 }
 
 // What an op has computed from x, and what its gradient needs: nothing if it passes whole, else a
@@ -48,7 +61,7 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
                         const Result& result) {
     context->save_for_backward(
         {result.mask, result.unrounded, result.grid, ratio.value_or(Tensor())});
-    context->saved_data["strides"] = result.y.sym_strides();
+    context->saved_data["order"] = memory_order(result.y);
     context->saved_data["axis"] = result.axis;
     context->saved_data["activation"] = std::string(result.activation);
     return result.y;
@@ -58,8 +71,7 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
     const variable_list saved = context->get_saved_variables();
     const Tensor &dy = gradients[0], &mask = saved[0], &x = saved[1], &ratio = saved[3];
     auto& data = context->saved_data;
-    if (mask.defined())
-      return {masked_gradient(dy, mask, data["strides"].toSymIntVector()), {}, {}};
+    if (mask.defined()) return {masked_gradient(dy, mask, data["order"].toIntVector()), {}, {}};
     if (!x.defined()) return {dy, {}, {}};
     const auto [dx, sums] = learned_gradient(dy, x, saved[2], data["axis"].toOptional<int64_t>(),
                                              data["activation"].toStringView());
@@ -109,9 +121,9 @@ std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
 // For gradient penalties. A gradient is linear in dy, so its own gradient passes at the same
 // places.
 
-Tensor tracked_masked_gradient(const Tensor& dy, const Tensor& mask, c10::SymIntArrayRef strides) {
+Tensor tracked_masked_gradient(const Tensor& dy, const Tensor& mask, at::IntArrayRef order) {
   static const auto op = find_op<decltype(masked_gradient)>("fxq::masked_gradient");
-  return attached(dy, {}, {below_autograd(op, dy, mask, strides), mask, {}, {}, {}, {}});
+  return attached(dy, {}, {below_autograd(op, dy, mask, order), mask, {}, {}, {}, {}});
 }
 
 std::tuple<Tensor, Tensor> tracked_learned_gradient(const Tensor& dy, const Tensor& x,

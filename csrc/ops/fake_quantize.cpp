@@ -5,6 +5,8 @@
 
 #include <atomic>
 #include <cfloat>
+#include <numeric>
+#include <ranges>
 
 #include "engines/support.h"
 #include "kernels/dispatch.h"
@@ -123,7 +125,7 @@ std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
   const bool rounds = check.flag("rounding", rounding);
   const Activation bounds = check.activation(activation);
 
-  if (observing && check.flag("observing", *observing)) ranges.observe(bounds);
+  if (observing && is_observing(check, *observing)) ranges.observe(bounds);
   const Tensor grid = at::empty({ranges.channels(), 4}, at::TensorOptions(at::kFloat));
   float* grids = grid.mutable_data_ptr<float>();
   ranges.write_grids({quant_min, quant_max, symmetric, float(least_scale)}, ratios, grids);
@@ -140,29 +142,25 @@ const Tensor& in_order_of(const Tensor& dx, const Tensor& dy) {
   return dy;
 }
 
-// Whether these strides give each place in memory, from the first on, to exactly one element.
-bool are_dense(at::IntArrayRef sizes, at::IntArrayRef strides) {
-  std::vector<std::pair<int64_t, int64_t>> dims;
-  for (size_t d = 0; d < sizes.size(); ++d) {
-    if (strides[d] < 0) return false;
-    if (sizes[d] > 1) dims.emplace_back(strides[d], sizes[d]);
+// Of a dense tensor whose dimensions lie in memory in this order, the outermost first.
+at::DimVector strides_for(const Check& check, at::IntArrayRef sizes, at::IntArrayRef order) {
+  at::DimVector strides(sizes.size());
+  std::iota(strides.begin(), strides.end(), 0);
+  check.that(std::ranges::is_permutation(order, strides), "order must list each of ", sizes.size(),
+             " dimensions once, not ", order);
+  int64_t stride = 1;
+  for (const int64_t d : order | std::views::reverse) {
+    strides[d] = stride;
+    stride *= std::max<int64_t>(1, sizes[d]);
   }
-  if (std::ranges::count(sizes, 0)) return true;
-  std::ranges::sort(dims);
-  int64_t expected = 1;
-  for (const auto& [stride, size] : dims) {
-    if (stride != expected) return false;
-    expected *= size;
-  }
-  return true;
+  return strides;
 }
 
-Tensor masked_gradient(const Tensor& dy, const Tensor& mask, at::IntArrayRef strides) {
+Tensor masked_gradient(const Tensor& dy, const Tensor& mask, at::IntArrayRef order) {
   constexpr Check check("masked_gradient");
   const auto kernel = kernels::active().of[check.floats("dy", dy)].masked_gradient;
   check.array("mask", mask, at::kByte, divide_up(dy.numel(), kernels::kMaskBits));
-  check.that(std::ssize(strides) == dy.dim() && are_dense(dy.sizes(), strides), "strides ", strides,
-             " are not those of a dense tensor of shape ", dy.sizes());
+  const at::DimVector strides = strides_for(check, dy.sizes(), order);
   const Tensor dx = empty_recycled(dy.sizes(), strides, dy.scalar_type());
   const Elements from(in_order_of(dx, dy));
   const Results to(dx);
@@ -227,7 +225,7 @@ TORCH_LIBRARY_FRAGMENT(fxq, library) {
       "fake_quantize(Tensor x, Tensor grid, Tensor? ratio, int? axis, str activation, bool masked) "
       "-> (Tensor, Tensor)",
       tags);
-  library.def("masked_gradient(Tensor dy, Tensor mask, SymInt[] strides) -> Tensor", tags);
+  library.def("masked_gradient(Tensor dy, Tensor mask, int[] order) -> Tensor", tags);
   library.def(
       "learned_gradient(Tensor dy, Tensor x, Tensor grid, int? axis, str activation) "
       "-> (Tensor, Tensor)",

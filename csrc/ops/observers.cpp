@@ -20,7 +20,7 @@ void observe_min_max(const Tensor& x, const Tensor& min, const Tensor& max, cons
                      const OptionalTensor& seen, const OptionalTensor& enabled) {
   constexpr Check check("observe_min_max");
   Ranges ranges(check, x, axis, {min, max, skipped, seen}, averaging);
-  if (!enabled || check.flag("enabled", *enabled)) ranges.observe(check.activation("none"));
+  if (!enabled || is_observing(check, *enabled)) ranges.observe(check.activation("none"));
 }
 
 // A view of a histogram's tensors. The caller holds `state_mutex`.

@@ -1,6 +1,8 @@
 // python/fxq/ops/neutral/ranges.py defines this arithmetic, float32 step for step.
 #include "ops/ranges.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -10,6 +12,11 @@
 namespace fxq::ops {
 
 std::mutex state_mutex;
+
+bool is_observing(const Check& check, const Tensor& on) {
+  return check.flag("the observer's switch", on) &&
+         torch::autograd::get_current_graph_task_id() == -1;
+}
 
 Ranges::Ranges(const Check& check, const Tensor& x, std::optional<int64_t> axis,
                const RangeState& state, std::optional<double> averaging)

@@ -11,6 +11,10 @@ namespace fxq::ops {
 // only the short update of the state takes this.
 extern std::mutex state_mutex;
 
+// Whether a switch is on, and this is not a checkpoint's second forward. A compiled model can only
+// learn the latter here.
+bool is_observing(const Check& check, const Tensor& on);
+
 // A channel has no range while min > max. With `seen`, it has none while that is zero, and its
 // range is min / seen to max / seen, which stays right when all three are averaged over time.
 struct RangeState {

@@ -2,6 +2,7 @@ import copy
 import pickle
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -22,21 +23,13 @@ from helpers import (
     norm,
     sqnr,
 )
+from trainable import QCONFIGS, prepared_net, ranges_of, residual_net, state_of, train
 
 
 def qat(model, shape=IMAGE, qconfig=None):
     return fxq.prepare_qat_fx(
         model.train(), {"": qconfig or fxq.get_default_qat_qconfig()}, (batch(shape),)
     )
-
-
-def residual_net():
-    def forward(self, x):
-        h = self.stem(x)
-        return self.fc((self.bn(self.conv(h)) + h).relu().mean((2, 3)))
-
-    stem = chain(conv(padding_mode="replicate"), norm(), nn.ReLU6())
-    return module(forward, stem=stem, conv=conv(), bn=norm(), fc=linear(4))
 
 
 def test_fake_quantize_rounds_like_the_kernels_and_passes_gradients_inside_its_range():
@@ -83,7 +76,7 @@ def test_the_converted_model_computes_what_was_trained(quant_max):
         "Int8Mean",
         "Int8Linear",
     ]
-    assert sqnr(quantized(x), simulated) > (45 if quant_max == 255 else 28)
+    assert sqnr(quantized(x), simulated) > 45
     assert_same(quantized(x), fxq.convert_fx(prepared, debug=True)(x))
 
 
@@ -166,3 +159,166 @@ def test_switches():
         if not torch.equal(value, before[name])
     }
     assert {"running_var", "max_val"} <= moved
+
+
+def test_a_relu_runs_inside_the_fake_quantizer_after_it():
+    prepared = prepared_net()
+    assert not {"ReLU6", "relu"} & set(called(prepared))
+    before_a_layer = qat(chain(norm(), nn.ReLU(), conv()))
+    assert "ReLU" not in called(before_a_layer)
+    before_a_layer(batch())
+    assert called(fxq.convert_fx(before_a_layer)) == ["BatchNorm2d", "relu", "Quantize", "Int8Conv"]
+
+
+def test_a_relu_that_float_code_reads_stays():
+    def forward(self, x):
+        h = x.relu()
+        return self.conv(h), h
+
+    x = batch()
+    assert_same(qat(module(forward, conv=conv()))(x)[1], x.relu())
+
+
+def weights_seen_by(prepared, x):
+    """What each conv and linear is given in a forward."""
+    seen = []
+    modules = (m for m in prepared.modules() if type(m).__name__ == "FakeQuantizeWeight")
+    for quantizer in modules:
+        quantizer.register_forward_hook(lambda m, args, result: seen.append(result[0].detach()))
+    return prepared(x), seen
+
+
+@pytest.mark.parametrize("kind", QCONFIGS)
+def test_convert_uses_the_scales_and_codes_of_training(kind):
+    prepared, x = train(prepared_net(kind), range(5)).eval(), batch(size=64)
+    quantized = fxq.convert_fx(prepared)
+    simulated, weights = weights_seen_by(prepared, x)
+    layers = quantized.stem[0], quantized.conv, quantized.fc
+    for layer, weight, bn in zip(
+        layers, weights, (prepared.stem[1], prepared.bn, None), strict=True
+    ):
+        gain = bn.weight / (bn.running_var + bn.eps).sqrt() if bn else torch.ones(16)
+        folded = weight.flatten(1) * gain[:, None]
+        torch.testing.assert_close(layer.weight.flatten(1), folded, rtol=1e-6, atol=0)
+        assert layer.weight_int8.movedim(1, -1).reshape(-1, 2).sum(1).abs().max() <= 128
+    scales = [m.scale.item() for m in prepared.modules() if isinstance(m, fxq.FakeQuantize)]
+    grids = (
+        layers[0].input_grid,
+        *(layer.output_grid for layer in layers[:2]),
+        layers[2].input_grid,
+    )
+    assert scales == [grid[0].item() for grid in grids]
+    assert sqnr(quantized(x), simulated) > 100
+
+
+@pytest.mark.parametrize("cls", [fxq.FakeQuantize, fxq.LearnableFakeQuantize])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_each_bit_width_converts_to_what_was_simulated(cls, bits):
+    weight = cls.with_args(bits=bits, qscheme="per_channel_symmetric")
+    up = nn.ConvTranspose2d(4, 4, 2, 2, groups=2)
+    resize = nn.UpsamplingBilinear2d(12), nn.ReLU6()  # a size that makes no ties
+    tail = nn.Flatten(), linear(4 * 12 * 12), norm(16, nn.BatchNorm1d), nn.ReLU(), linear()
+    model = chain(conv(groups=4), norm(), nn.Hardswish(), up, norm(), *resize, *tail)
+    prepared = train(qat(model, qconfig=fxq.QConfig(cls.with_args(bits=bits), weight)), range(3))
+    quantized, x = fxq.convert_fx(prepared), batch(size=32)
+    codes = [m.weight_int8.abs().max() for m in quantized.modules() if hasattr(m, "weight_int8")]
+    assert len(codes) == 4 and max(codes) == 2 ** (bits - 1) - 1
+    rows = (quantized(x) - prepared.eval()(x)).abs().amax(1)
+    assert rows.median() < 1e-5  # a tie can still round the other way
+
+
+@pytest.mark.parametrize("kind", QCONFIGS)
+@pytest.mark.parametrize("zeroed", [slice(None), slice(2)])
+def test_a_norm_weight_of_zero_stays_finite_and_is_trained(kind, zeroed):
+    model = residual_net()
+    model.bn.weight.data[zeroed] = 0
+    prepared, x = qat(model, qconfig=QCONFIGS[kind]), batch()
+    prepared(x)
+    assert sqnr(fxq.convert_fx(prepared)(x), prepared.eval()(x)) > 60
+    train(prepared, range(2))
+    assert all(v.isfinite().all() for v in prepared.parameters()) and prepared.bn.weight.all()
+
+
+def test_learning_lowers_the_error_of_a_poor_scale():
+    quantizer, x = fxq.LearnableFakeQuantize(bits=3), torch.randn(4000)
+    quantizer(x * 4)
+    optimizer, start = torch.optim.Adam(quantizer.parameters(), 0.05), sqnr(quantizer(x), x)
+    for _ in range(100):
+        optimizer.zero_grad()
+        F.mse_loss(quantizer(x), x).backward()
+        optimizer.step()
+    # The best uniform 3-bit quantizer of a normal variable has a step of 0.586 (Max 1960).
+    assert start < 5 < 13.5 < sqnr(quantizer(x), x) and 0.5 < quantizer.scale < 0.7
+
+
+def test_a_learned_scale_starts_near_the_best_and_waits_for_data():
+    quantizer, waiting, x = (
+        *(fxq.LearnableFakeQuantize(bits=3) for _ in range(2)),
+        torch.randn(9999),
+    )
+    assert sqnr(quantizer(x), x) > 13.5 > sqnr(fxq.FakeQuantize(bits=3)(x), x)
+    waiting(torch.zeros(5))
+    assert sqnr(waiting(x / 100), x / 100) > 7
+
+
+@pytest.mark.parametrize("kind", ["default", "learned", "histogram"])
+def test_calibration_starts_the_ranges_and_changes_nothing_else(kind):
+    prepared, batches = prepared_net(kind), [batch(size=32) / 9, batch(size=32)]
+    before = state_of(prepared)
+    fxq.calibrate(prepared, batches)
+    after, ranges = state_of(prepared), ranges_of(prepared)
+    assert all(torch.equal(after[name], before[name]) for name in after.keys() - ranges.keys())
+    assert all(module.training for module in prepared.modules())
+    torch.manual_seed(0)
+    wanted = residual_net()(batches[1])
+    assert sqnr(fxq.convert_fx(prepared)(batches[1]), wanted) > (15 if kind == "learned" else 30)
+
+
+def test_a_failed_calibration_leaves_the_switches_alone():
+    prepared = prepared_net()
+    with pytest.raises(RuntimeError):
+        fxq.calibrate(prepared, [batch(), batch((3, 8, 8))])
+    before = ranges_of(prepared)
+    assert prepared.training and not torch.equal(prepared.eval()(batch() * 9), prepared(batch()))
+    assert_same(ranges_of(prepared), before)
+    assert all(v == 1 for name, v in state_of(prepared).items() if name.endswith("_enabled"))
+
+
+class NormThenSilu(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.silu(super().forward(x))
+
+
+class NoisyInTraining(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x) * (2 if self.training else 1)
+
+
+@pytest.mark.parametrize("python_root", [False, True])
+@pytest.mark.parametrize(
+    "cls, is_folded",
+    [(timm.layers.BatchNormAct2d, True), (NormThenSilu, True), (NoisyInTraining, False)],
+)
+def test_a_subclass_of_batch_norm_trains_as_in_float_and_is_folded(cls, is_folded, python_root):
+    model, x = chain(conv(), norm(cls=cls), conv()), batch(size=32)
+    if python_root:
+        model.generate = None
+    prepared = qat(model).apply(fxq.disable_fake_quant)
+    assert_same(pickle.loads(pickle.dumps(prepared))(x), prepared(x))
+    assert_same(copy.deepcopy(prepared)(x), model(x))
+    assert_same(
+        {name: prepared.state_dict()[name] for name in model.state_dict()}, model.state_dict()
+    )
+    quantized = fxq.convert_fx(prepared)
+    assert_quantized_like(quantized(x), model.eval()(x), 15)
+    assert ("norm" in str(fxq.summary(quantized)).split("\n")[1]) == is_folded
+    assert not any(name.endswith("frozen") for name in quantized.state_dict())
+    if is_folded and not python_root:
+        assert not any(isinstance(m, cls) for m in quantized.modules())
+
+
+def test_a_converted_model_has_nothing_left_of_training():
+    prepared, x = train(prepared_net("learned"), [0]).apply(fxq.freeze_bn_stats), batch()
+    quantized = fxq.convert_fx(prepared)
+    assert not quantized._forward_hooks and not list(quantized.parameters())
+    assert_same(torch.jit.script(quantized)(x), quantized(x))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxq
 from helpers import assert_same, batch, sqnr
-from trainable import QCONFIGS, gradients, prepared_net, state_of, train
+from trainable import QCONFIGS, gradients, prepared_net, ranges_of, state_of, train
 
 every_qconfig = pytest.mark.parametrize("kind", QCONFIGS)
 both_quantizers = pytest.mark.parametrize("kind", ["default", "learned"])
@@ -67,13 +67,13 @@ def test_an_average_that_starts_before_the_first_batch_has_the_right_ranges(kind
 @every_qconfig
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_changes_nothing(kind, reentrant):
-    # Frozen, or the second forward would move the norms' statistics, as it does in float.
-    plain = train(prepared_net(kind), range(2)).apply(fxq.freeze_bn_stats)
+    plain = train(prepared_net(kind), range(2))
     checkpointed, x = copy.deepcopy(plain), (3 * batch()).requires_grad_()
     plain(x).square().sum().backward()
     checkpoint(checkpointed, x, use_reentrant=reentrant).square().sum().backward()
     assert_same(gradients(checkpointed), gradients(plain))
-    assert_same(state_of(checkpointed), state_of(plain))
+    # The second forward moves the norms' statistics, as it does in float.
+    assert_same(ranges_of(checkpointed), ranges_of(plain))
 
 
 @both_quantizers
@@ -111,7 +111,9 @@ def test_a_model_in_bfloat16_keeps_its_ranges_in_float32(kind):
 
 
 @pytest.fixture
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    # That cache would not notice a change to a backward that is written in C++.
+    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
     torch.compiler.reset()
 
 
@@ -151,7 +153,7 @@ def test_compiling_and_checkpointing_together(outermost):
     plain = fxq.prepare_qat_fx(plain, fxq.get_default_qat_qconfig_mapping(), (batch((16,)),))
     plain(batch((16,)))
     model, x = copy.deepcopy(plain), 30 * batch((16,))
-    options = {"fullgraph": True, "backend": "aot_eager"}
+    options = {"fullgraph": outermost == "compile", "backend": "aot_eager"}
     if outermost == "compile":
         y = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), **options)(x)
     else:

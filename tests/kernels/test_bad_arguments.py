@@ -28,7 +28,7 @@ def valid_calls():
     return {
         "observe_fake_quantize": (x, *ranges, on, on, torch.ones(4), 1, 0.5, *rule),
         "fake_quantize": (x, grids, None, 1, "relu6", True),
-        "masked_gradient": (x, codes(36), [144, 1, 24, 4]),
+        "masked_gradient": (x, codes(36), [0, 2, 3, 1]),
         "learned_gradient": (x, x, grids, 1, "none"),
         "weight_grid": (kernel.float(), *per_channel, on, on, 127, True, False, 1e-30),
         "quantize": (torch.randn(9), g),

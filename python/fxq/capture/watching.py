@@ -121,7 +121,7 @@ class AtenCall:
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> frozenset[int]:

@@ -10,7 +10,7 @@ from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.learnable import ratio_of
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.reading import ObserverFactory, weight_observer, weight_range
-from fxq.observers.switches import Rounding
+from fxq.observers.switches import Rounding, is_recomputing
 from fxq.ops.clipping import least_error_range
 from fxq.ops.neutral.ranges import GridRule
 from fxq.ops.weights import SMALLEST_SCALE, per_output, swap_channels
@@ -20,6 +20,13 @@ def batch_norm_of(x: Tensor, norm: Any) -> Tensor:
     """Only the batch norm of a subclass that does more in its `forward`."""
     stock = nn.SyncBatchNorm if isinstance(norm, nn.SyncBatchNorm) else _BatchNorm
     return stock.forward(norm, x)
+
+
+def round_like(x: Tensor, quantizer: FakeQuantize) -> Tensor:
+    """Rounds to the grid that `quantizer` has just used. The values are within its range."""
+    return torch.ops.fxq.fake_quantize.default(
+        x, quantizer.latest_grid(), None, None, "none", False
+    )[0]
 
 
 class Norm(NamedTuple):
@@ -58,6 +65,7 @@ class FakeQuantizeWeight(Rounding):
     """
 
     log_ratio: nn.Parameter | None
+    _last_gain: Tensor | None = None
 
     def __init__(
         self,
@@ -93,12 +101,16 @@ class FakeQuantizeWeight(Rounding):
         """The user's observer sees the folded weight, as it would in post-training quantization."""
         if self.own_observer is None:
             return None
-        size = weight.new_ones(len(weight), dtype=torch.float32) if gain is None else gain.abs()
-        size = size.where(size > 0, 1.0 if self.per_channel else 0.0)
-        observer = weight_observer(self.own_observer).to(weight.device)
-        observer(weight * per_output(size if gain is None else size.copysign(gain), weight))
-        scale = torch.as_tensor(observer.calculate_qparams()[0]).to(size).reshape(-1)  # type: ignore[operator]
-        return scale / size.where(size > 0, 1.0)
+        gain = weight.new_ones(len(weight), dtype=torch.float32) if gain is None else gain
+        observer: Any = weight_observer(self.own_observer).to(weight.device)
+        observer(weight * per_output(gain, weight))
+        scale = torch.as_tensor(observer.calculate_qparams()[0]).to(gain).reshape(-1)
+        # It saw nothing of a row whose gain is zero, but the norm needs that row to learn.
+        return (
+            (scale / gain.abs())
+            .where(gain != 0, weight.flatten(1).abs().amax(1) / self.limit)
+            .float()
+        )
 
     def _rounded(
         self, weight: Tensor, gain: Tensor | None, enabled: Tensor
@@ -113,6 +125,14 @@ class FakeQuantizeWeight(Rounding):
             grid,
             folded,
         )
+
+    def _gain(self, norm: Norm) -> Tensor:
+        """By a checkpoint's second forward, the first has moved the norm's variance."""
+        if torch.compiler.is_compiling():
+            return norm.gain()
+        if not is_recomputing() or self._last_gain is None:
+            vars(self)["_last_gain"] = norm.gain()
+        return vars(self)["_last_gain"]
 
     def trained(self, weight: Tensor, norm: tuple[Any, ...] | None) -> TrainedWeight:
         gain = None if norm is None else Norm(*norm).gain()
@@ -136,12 +156,12 @@ class FakeQuantizeWeight(Rounding):
             source = None  # batch statistics cancel whatever is added to the bias
         # Otherwise each row has the same codes with the gain as without.
         needs_gain = not self.per_channel or self.own_observer or self.least_scale > SMALLEST_SCALE
-        gain = after.gain() if after and (needs_gain or source is not None) else None
+        gain = self._gain(after) if after and (needs_gain or source is not None) else None
         rounded, grid, scale = self._rounded(self._swapped(weight), gain, self.fake_quant_enabled)
         if source is not None:
             with torch.no_grad():
                 whole = after.folded_bias(bias, gain) if after and gain is not None else bias
-                input_scale = source.latest_scale()
+                input_scale = source.latest_grid()[0, 0]
                 steps = torch.div(whole, input_scale * scale)  # type: ignore[arg-type]
                 error = (steps.round() - steps).nan_to_num(0) * (input_scale * grid[:, 0])
                 error = (error if gain is None else error * gain.sign()).to(weight.dtype)

@@ -21,6 +21,10 @@ from fxq.ops.neutral.ranges import as_grid
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "relu6": F.relu6}
 
 
+def _activated(x: Tensor, activation: str) -> Tensor:
+    return x if activation == "none" else ACTIVATIONS[activation](x)
+
+
 def _made(observer: Any, bits: int | None, arguments: dict[str, Any]) -> nn.Module:
     if isinstance(observer, nn.Module) or not callable(observer):
         raise ConfigError(
@@ -116,13 +120,13 @@ class FakeQuantize(Observing, Rounding):
         )
         return as_grid(scale, zero_point.expand_as(scale), *code_range(observer)[1:], used)
 
-    def latest_scale(self) -> Tensor:
-        """What an activation has just been rounded to, or zero if it was not."""
-        if not torch.compiler.is_compiling() and self._last_grid is not None:
-            return self._last_grid[0, 0]
+    def latest_grid(self) -> Tensor:
+        """What an activation has just been rounded to, with a scale of zero if it was not."""
+        if not (torch.compiler.is_compiling() or self.calibrating or self._last_grid is None):
+            return self._last_grid
         if not self._is_fused():
-            return self._grid_from_qparams()[0, 0]
-        return self._fused(self.fake_quant_enabled.new_empty(0), None, None, "none")[2][0, 0]
+            return self._grid_from_qparams()
+        return self._fused(self.fake_quant_enabled.new_empty(0), None, None, "none")[2]
 
     def _get_ready_for(self, x: Tensor) -> None:
         if not (isinstance(x, Tensor) and x.is_floating_point()):
@@ -143,15 +147,14 @@ class FakeQuantize(Observing, Rounding):
     def forward(self, x: Tensor, activation: str = "none") -> Tensor:
         """`activation` may be "relu" or "relu6", to apply first in the same pass over the data."""
         self._get_ready_for(x)
-        if is_recomputing() and self._last_grid is not None:
+        if is_recomputing() and self._last_grid is not None and x.numel():
             return self._round_to(self._last_grid, x, activation)
         if self._is_fused() and not self.calibrating and x.numel():
             y, _, grid = self._fused(x, *self._range_update(x, activation), activation)
         else:
-            active = ACTIVATIONS[activation](x) if activation != "none" else x
-            self._observe(active)
+            self._observe(_activated(x.detach(), activation))
             if self.calibrating or not x.numel():
-                return active
+                return _activated(x, activation)
             grid = self._grid_from_qparams()
             y = self._round_to(grid, x, activation)
         if not torch.compiler.is_compiling():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fxq.observers.min_max import is_stock_min_max
 from fxq.ops.buffers import FixedDtypeModule
+from fxq.ops.neutral.ranges import is_in_backward
 
 
 def switch(on: bool = True) -> Tensor:
@@ -19,7 +20,7 @@ def switch(on: bool = True) -> Tensor:
 
 def is_recomputing() -> bool:
     """Whether this forward runs inside a backward, as activation checkpointing makes it."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and is_in_backward()
 
 
 class Rounding(FixedDtypeModule):

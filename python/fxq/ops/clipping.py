@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxq.ops.devices import library
+from fxq.ops.lazy_devices import add_plain_op
 from fxq.ops.neutral import ranges
 
 _FRACTIONS = [0.9**n for n in range(30)]
@@ -49,4 +50,5 @@ library.define(
     "float least_scale, str activation) -> Tensor"
 )
 library.impl("least_error_range", _search, "CompositeExplicitAutograd")
+add_plain_op("least_error_range", _search)
 torch.library.register_fake("fxq::least_error_range", _shape, lib=library)

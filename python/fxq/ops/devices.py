@@ -3,7 +3,7 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxq.ops import neutral
+from fxq.ops.neutral.rounding import empty_in_order
 
 library = torch.library.Library("fxq", "FRAGMENT")
 
@@ -64,14 +65,10 @@ def _observe_fake_quantize(x: Tensor, min_val: Tensor, *rest: Any) -> tuple[Tens
     return *_fake_quantize(x, None, ratio, None, None, True), _floats(x, min_val.numel(), 4)
 
 
-def _masked_gradient(dy: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
-    return dy.new_empty_strided(dy.shape, strides)
-
-
 _SHAPES: dict[str, Callable[..., Any]] = {
     "fake_quantize": _fake_quantize,
     "observe_fake_quantize": _observe_fake_quantize,
-    "masked_gradient": _masked_gradient,
+    "masked_gradient": lambda dy, mask, order: empty_in_order(dy, order),
     "learned_gradient": lambda dy, x, grid, *_: (torch.empty_like(x), _floats(x, grid.size(0))),
     "weight_grid": lambda w, *_: (_floats(w, w.size(0), 4), _floats(w, w.size(0))),
     "observe_min_max": lambda *_: None,

@@ -8,22 +8,28 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxq.capture.normalise import norm_path, normalise, op_of
+from fxq.capture.normalise import Op, norm_path, normalise, op_of
 from fxq.nn.facts import Effect, Facts, device_of, facts_of, set_facts
 from fxq.nn.graph_module import GraphModule, fetch
-from fxq.nn.qat import FakeQuantizeWeight, TrainedWeight, batch_norm_of
+from fxq.nn.qat import FakeQuantizeWeight, TrainedWeight, batch_norm_of, round_like
 from fxq.observers.fake_quantize import ACTIVATIONS, FakeQuantize
 from fxq.observers.reading import learns_scale
-from fxq.ops.vocabulary import Kind
+from fxq.ops.vocabulary import GRID_KEEPING_KINDS, Kind
 from fxq.passes.aliasing import Aliasing
 from fxq.passes.constants import constant_value
 from fxq.passes.plan import Plan, Step, WeightPlan
 from fxq.passes.planner import describe
-from fxq.passes.rewrite import add_node, call_new_module, first_argument, read_attribute
+from fxq.passes.rewrite import add_node, bypass, call_new_module, first_argument, read_attribute
 
 
 def _values(graph_module: GraphModule, arguments: Any) -> Any:
     return fx.map_arg(arguments, lambda node: fetch(graph_module, str(node.target)))
+
+
+def _only_selects(op: Op) -> bool:
+    if op.type.kind is Kind.UPSAMPLE:
+        return op.options["mode"].startswith("nearest")
+    return op.type.kind in GRID_KEEPING_KINDS and op.type.name != "relu6"
 
 
 class _Simulation:
@@ -82,6 +88,18 @@ class _Simulation:
                 head.update_arg(1 + index, set_facts(item, Facts(facts_of(head).scope)))
         plan.fake_quantizer = pair.name
 
+    def round_again(self, step: Step) -> None:
+        """An op that writes on its input's grid still rounds, if it makes values of its own."""
+        last = self.nodes[step.nodes[-1]]
+        source, op = self.quantizers.get(step.output), self.ops[last]  # type: ignore[arg-type]
+        if source is None or step.output not in step.inputs or _only_selects(op):
+            return
+        with self.graph.inserting_after(last):
+            node = add_node(self.graph, "call_function", round_like, (), {}, facts_of(last))
+        last.replace_all_uses_with(node)
+        with self.graph.inserting_before(node):
+            node.args = (last, self._read(str(source.target), last))
+
     def fold_activations(self) -> None:
         """A fake quantizer applies the ReLU before it for nothing, if no one else reads that."""
         aliasing = Aliasing(self.graph, self.ops)
@@ -107,6 +125,8 @@ def simulate_int8(graph_module: GraphModule) -> None:
     for step in graph_module._fxq_plan.steps:
         if step.weight:
             simulation.round_weights(step, step.weight)
+        else:
+            simulation.round_again(step)
     graph_module.tidy({})
 
 
@@ -150,6 +170,8 @@ def stop_simulating(graph_module: GraphModule) -> dict[int, TrainedWeight]:
             head, pair = nodes[step.nodes[0]], nodes[step.weight.fake_quantizer]
             if weight := _restore_weights(graph_module, head, pair):
                 trained[id(step.weight)] = weight
+    for node in graph_module.graph.find_nodes(op="call_function", target=round_like):
+        bypass(graph_module, node)
     for node in graph_module.graph.find_nodes(op="call_function", target=batch_norm_of):
         _spell_out_norm(graph_module, node)
     return trained

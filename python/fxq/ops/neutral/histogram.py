@@ -20,16 +20,18 @@ class Bins(NamedTuple):
 
 def _bins_for(low: Tensor, high: Tensor, count: int) -> Bins:
     low, high = low.clamp(max=0), high.clamp(min=0)
-    exponent_bits = torch.arange(1, 255, dtype=torch.int32, device=low.device) * (1 << 23)
-    inverses = exponent_bits.view(torch.float32) * 0.5  # each power of two from 2^-127 to 2^126
+    # Each power of two from 2^-127 to 2^126. Products are exact on any device, unlike pow.
+    halves, doubles = (low.new_full((n,), by).cumprod(0) for n, by in ((127, 0.5), (126, 2.0)))
+    inverses = torch.cat([halves, low.new_ones(1), doubles])
     fits = (high * inverses).trunc() - (low * inverses).trunc() < count
     inverse = inverses.where(fits, 0).amax()
     return Bins(inverse, (low * inverse).trunc())
 
 
 def _add_values(x: Tensor, bins: Bins, counts: Tensor) -> None:
-    for part in x.reshape(-1).split(_CHUNK):
-        part = part.float()
+    values = x.reshape(-1)
+    for start in range(0, len(values), _CHUNK):
+        part = values[start : start + _CHUNK].float()
         usable = part.isfinite()
         index = ((part * bins.inverse_width).trunc() - bins.first).where(usable, 0)
         counts.index_add_(0, index.long(), usable.long())

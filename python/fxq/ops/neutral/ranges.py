@@ -25,6 +25,11 @@ class GridRule(NamedTuple):
     least_scale: float
 
 
+def is_in_backward() -> bool:
+    """A forward there is a checkpoint's second, in which an op with a switch does not observe."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def divide(x: Tensor, by: float) -> Tensor:
     return x / x.new_full((), by)
 
@@ -91,7 +96,7 @@ def observe_min_max(
     seen: Tensor | None,
     enabled: Tensor | None,
 ) -> None:
-    if x.numel():
+    if x.numel() and (enabled is None or not is_in_backward()):
         take_in(measure(x, axis), (min_val, max_val, seen, skipped), averaging, enabled)
 
 

@@ -4,8 +4,8 @@ A mask has one bit for each element of the result, in memory order, with the fir
 bit. It is set where the gradient passes.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ class _Rounded(NamedTuple):
 
 def _rounded(x: Tensor, grid: Tensor, axis: int | None, activation: str) -> _Rounded:
     shape = [-1 if axis is not None and d == axis % x.dim() else 1 for d in range(x.dim())]
-    scale, zero_point, first, last = (column.reshape(shape) for column in grid.unbind(1))
+    scale, zero_point, first, last = (grid[:, i].reshape(shape) for i in range(4))
     x, (low, high) = x.float(), ranges.BOUNDS[activation]
     active = x if activation == "none" else x.clamp(low, high)
     steps = (active * scale.reciprocal()).round()
@@ -35,6 +35,14 @@ def _rounded(x: Tensor, grid: Tensor, axis: int | None, activation: str) -> _Rou
 
 def _memory_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda d: -strides[d])
+
+
+def empty_in_order(like: Tensor, order: Sequence[int]) -> Tensor:
+    strides = [0] * len(order)
+    stride: Any = 1
+    for d in reversed(order):
+        strides[d], stride = stride, stride * torch.sym_max(1, like.size(d))
+    return like.new_empty_strided(like.shape, strides)
 
 
 def _bit_values(like: Tensor) -> Tensor:
@@ -74,24 +82,26 @@ def observe_fake_quantize(
     symmetric: bool,
     least_scale: float,
     activation: str,
+    round_with: Callable[..., tuple[Tensor, Tensor]] = fake_quantize,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Moves the range, and rounds to its grid. Returns the result, the mask and that grid."""
-    if observing is not None and x.numel():
+    if observing is not None and x.numel() and not ranges.is_in_backward():
         state = (min_val, max_val, seen, skipped)
-        ranges.take_in(ranges.measure(x, axis), state, averaging, observing, activation)
+        ranges.take_in(ranges.measure(x.detach(), axis), state, averaging, observing, activation)
     low, high = ranges.current_range(min_val, max_val, seen)
     rule = ranges.GridRule(quant_min, quant_max, symmetric, least_scale)
     used = (low <= high) & (rounding != 0)
-    grid = ranges.as_grid(*ranges.qparams(low, high, rule, ratio), quant_min, quant_max, used)
-    return *fake_quantize(x, grid, ratio, axis, activation, True), grid
+    scale, zero_point = ranges.qparams(low, high, rule, None if ratio is None else ratio.detach())
+    grid = ranges.as_grid(scale, zero_point, quant_min, quant_max, used)
+    return *round_with(x, grid, ratio, axis, activation, True), grid
 
 
-def masked_gradient(dy: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
-    order = _memory_order(strides)
+def masked_gradient(dy: Tensor, mask: Tensor, order: Sequence[int]) -> Tensor:
+    """`order` has the dimensions of the forward's result, the outermost in memory first."""
     bits = ((mask[:, None] & _bit_values(mask)) != 0).reshape(-1)[: dy.numel()]
     back = [order.index(d) for d in range(dy.dim())]
     passes = bits.reshape([dy.size(d) for d in order]).permute(back)
-    return dy.new_empty_strided(dy.shape, strides).copy_(dy.where(passes, 0))
+    return empty_in_order(dy, order).copy_(dy.where(passes, 0))
 
 
 def learned_gradient(

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fxq.ops.neutral import histogram
-from fxq.ops.neutral.ranges import BOUNDS, Batch
+from fxq.ops.neutral.ranges import BOUNDS, Batch, is_in_backward
+from fxq.ops.neutral.rounding import empty_in_order
 from fxq.ops.triton import kernels
 from fxq.ops.weights import PAIR_MEAN_LIMIT
 
@@ -85,7 +86,7 @@ def observe_min_max(
     seen: Tensor | None,
     enabled: Tensor | None,
 ) -> None:
-    if x.numel():
+    if x.numel() and (enabled is None or not is_in_backward()):
         _update(_measured(_dense(x), axis), (min_val, max_val, seen, skipped), enabled, averaging)
 
 
@@ -138,14 +139,15 @@ def observe_fake_quantize(
     activation: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, grid = _dense(x), min_val.new_empty((min_val.numel(), 4))
-    parts = _measured(x, axis) if observing is not None and x.numel() else None
+    observes = observing is not None and x.numel() and not is_in_backward()
+    parts = _measured(x, axis) if observes else None
     rule = (grid, rounding, ratio, float(quant_min), float(quant_max), least_scale, symmetric)
     _update(parts, (min_val, max_val, seen, skipped), observing, averaging, activation, rule)
     return *fake_quantize(x, grid, ratio, axis, activation, True), grid
 
 
-def masked_gradient(dy: Tensor, mask: Tensor, strides: Sequence[int]) -> Tensor:
-    dx = dy.new_empty_strided(dy.shape, strides)
+def masked_gradient(dy: Tensor, mask: Tensor, order: Sequence[int]) -> Tensor:
+    dx = empty_in_order(dy, order)
     arguments = (_in_order_of(dx, dy), mask, dx, dx.numel(), _BLOCK)
     _launch(kernels.masked_gradient, (_blocks(dx.numel()),), *arguments)
     return dx
