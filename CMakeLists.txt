@@ -18,7 +18,7 @@ target_compile_options(fxq_options INTERFACE -ffp-contract=off -Wall -Wextra
 add_subdirectory(csrc/kernels)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+find_package(pybind11 CONFIG QUIET)
 include(cmake/Torch.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/engines/*.cpp csrc/ops/*.cpp)
@@ -29,7 +29,11 @@ foreach(engine fbgemm qnnpack)
     list(FILTER sources EXCLUDE REGEX "/${engine}_gemm.cpp$")
   endif()
 endforeach()
-pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${sources})
+if(pybind11_FOUND)
+  pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${sources})
+else()  # the copy among torch's headers will do, on a machine that cannot fetch one
+  Python_add_library(_C MODULE WITH_SOABI csrc/bindings.cpp ${sources})
+endif()
 target_compile_definitions(_C PRIVATE ${engine_flags})
 target_link_libraries(_C PRIVATE fxq_kernels fxq_torch)
 

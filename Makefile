@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(filter csrc/%,$(CPP)) CMakeLists.txt csrc/kernels/CMakeLists.txt cmake/Torch.cmake pyproject.toml
 
-.PHONY: build test test-arm demo bench lint format clean
+.PHONY: build test test-arm gpu demo bench lint format clean
 
 build: .venv/.built
 
@@ -39,6 +39,9 @@ test-arm:
 	cmake --build build/arm --parallel $(JOBS) -- --no-print-directory
 	qemu-aarch64-static -cpu max build/arm/test_kernels neon_dot neon
 	qemu-aarch64-static -cpu cortex-a53 build/arm/test_kernels neon
+
+gpu:
+	PYTHON=$(PYTHON) scripts/try-gpu.sh $(ARGS)
 
 demo: build
 	$(BIN)/python -m examples.demo $(ARGS)

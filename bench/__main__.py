@@ -1,18 +1,24 @@
 """Prints the tables of docs/performance.md."""
 
 import argparse
+import importlib
 import platform
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 import fxq
-from bench import accuracy, calibration, fake_quantize, latency, observers, training
 
-ON_ANY_DEVICE = {"observers": observers, "fake-quantize": fake_quantize, "training": training}
-TIMED = {**ON_ANY_DEVICE, "calibration": calibration, "latency": latency}
+ON_ANY_DEVICE = ("observers", "fake-quantize", "training")
+TIMED = (*ON_ANY_DEVICE, "calibration", "latency")
+
+
+def benchmark_named(name: str) -> ModuleType:
+    """On demand, since some need packages that a GPU machine may lack."""
+    return importlib.import_module(f"bench.{name.replace('-', '_')}")
 
 
 def print_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> None:
@@ -39,11 +45,13 @@ def main() -> None:
         print(torch.cuda.get_device_name(options.device))
     torch.manual_seed(0)
     with torch.no_grad():
-        for name, benchmark in TIMED.items():
+        for name in TIMED:
             if name in chosen:
+                benchmark = benchmark_named(name)
                 device = [options.device] if name in ON_ANY_DEVICE else []
                 print_table(benchmark.HEADER, benchmark.rows(*device))
         if options.imagenet and "accuracy" in (options.only or ["accuracy"]):
+            accuracy = benchmark_named("accuracy")
             print_table(accuracy.HEADER, accuracy.rows(options.imagenet))
 
 

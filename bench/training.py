@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import timm
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -25,7 +24,6 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
     "MobileNetV2, channels last": lambda: torchvision.models.mobilenet_v2().to(
         memory_format=torch.channels_last
     ),
-    "MobileNetV2 of timm": lambda: timm.create_model("mobilenetv2_100"),
 }
 _LEARNED = fxq.QConfig(
     fxq.LearnableFakeQuantize, fxq.LearnableFakeQuantize.with_args(qscheme="per_channel_symmetric")
@@ -74,14 +72,11 @@ def _in_new_process(name: str, rival: str, device: str) -> float:
 
 def rows(device: str = "cpu") -> Iterator[tuple[str, ...]]:
     for name in MODELS:
-        # torch.ao's fused modules cannot hold timm's norms, so its step would do other work.
-        rivals = [rival for rival in PREPARE if rival != "torch.ao" or "timm" not in name]
-        steps = {rival: _step(name, rival, device) for rival in rivals}
-        times = in_turns(steps, 9, 1 if device == "cpu" else 20, device)
-        cells = {r: f"{times.ms(r)} ({times.ratio(r, to='float'):.2f}x)" for r in rivals}
-        yield f"{name}: time", times.ms("float"), *(cells.get(r, "") for r in list(PREPARE)[1:])
+        steps = {rival: _step(name, rival, device) for rival in PREPARE}
+        times = in_turns(steps, 7, 1 if device == "cpu" else 20, device)
+        cells = [f"{times.ms(r)} ({times.ratio(r, to='float'):.2f}x)" for r in PREPARE]
+        yield f"{name}: time", times.ms("float"), *cells[1:]
         del steps
-        peaks = {rival: _in_new_process(name, rival, device) for rival in rivals}
-        cells = {r: f"{mb:.0f} MB ({mb / peaks['float']:.2f}x)" for r, mb in peaks.items()}
-        first = f"{peaks['float']:.0f} MB"
-        yield f"{name}: peak memory", first, *(cells.get(r, "") for r in list(PREPARE)[1:])
+        first, *peaks = (_in_new_process(name, rival, device) for rival in PREPARE)
+        cells = [f"{peak:.0f} MB ({peak / first:.2f}x)" for peak in peaks]
+        yield f"{name}: peak memory", f"{first:.0f} MB", *cells

@@ -1,6 +1,6 @@
 """What a release saved must open in every later one.
 
-Run this file to add the current version's sample to tests/saved. Never replace an older one.
+Run this file to add the current version's sample to tests/saved. Never replace a released one.
 """
 
 from pathlib import Path
@@ -27,7 +27,9 @@ def float_model():
 def prepared_with(prepare, x):
     ports = {"input_quantized_idxs": [0], "output_quantized_idxs": [0]}
     custom = {"standalone_module_name": [("4", None, None, ports, None)]}
-    mapping = {"": fxq.default_qconfig, "module_name": [("11", fxq.default_dynamic_qconfig)]}
+    learned = fxq.QConfig(fxq.LearnableFakeQuantize, fxq.LearnableFakeQuantize)
+    rules = [("10", learned), ("11", fxq.default_dynamic_qconfig)]
+    mapping = {"": fxq.default_qconfig, "module_name": rules}
     prepared = prepare(float_model(), mapping, (x,), custom)
     prepared(x)
     return prepared
@@ -55,6 +57,9 @@ def test_a_released_sample_still_opens_and_gives_its_outputs(path):
         assert torch.equal(model(x), outputs[name]) and fxq.summary(model).int8_mac_fraction == 1
     for name, model in sample["prepared"].items():
         torch.testing.assert_close(fxq.convert_fx(model)(x), outputs[name], rtol=0, atol=0.02)
+    trained, resumed = sample["prepared"]["prepare_qat_fx"], prepared_with(fxq.prepare_qat_fx, x)
+    resumed.load_state_dict(trained.state_dict())
+    assert torch.equal(resumed.train()(x), trained.train()(x))
     fresh = fxq.convert_fx(prepared_with(fxq.prepare_fx, x))
     fresh.load_state_dict(sample["converted"]["traced"].state_dict())
     assert torch.equal(fresh(x), outputs["traced"])

@@ -9,6 +9,7 @@ import torchvision
 from torch import fx, nn
 
 import fxq
+from examples import digits, low_bit
 from helpers import (
     IMAGE,
     VECTOR,
@@ -322,3 +323,11 @@ def test_a_converted_model_has_nothing_left_of_training():
     quantized = fxq.convert_fx(prepared)
     assert not quantized._forward_hooks and not list(quantized.parameters())
     assert_same(torch.jit.script(quantized)(x), quantized(x))
+
+
+def test_training_wins_back_what_two_bits_cost():
+    training, test = digits.load()
+    model = digits.train(digits.network(width=8), training, epochs=10, rate=3e-3)
+    calibrated = digits.accuracy(low_bit.after_training(model, training, 2), test)
+    trained = low_bit.with_training(model, training, 2, fxq.LearnableFakeQuantize)
+    assert calibrated + 0.1 < digits.accuracy(trained, test) > digits.accuracy(model, test) - 0.05

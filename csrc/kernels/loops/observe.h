@@ -47,9 +47,12 @@ template <typename T>
 FXQ_INLINE inline bool widen_if_all_finite(const T* x, int64_t n, int64_t gap, LaneRanges& ranges) {
   LaneRanges streams[kStreams];
   F32 sums[kStreams] = {};
+  // The CPU cannot follow streams as short as a weight's rows make them, so ask for the next row.
+  const int64_t ahead = gap <= 1024 ? kStreams * gap : 0;
   for (int64_t i = 0; i < n; i += kLanes) {
     FXQ_UNROLL
     for (int s = 0; s < kStreams; ++s) {
+      if (ahead) __builtin_prefetch(x + s * gap + i + ahead);
       const F32 v = load_floats(x + s * gap + i);
       streams[s].widen(v, v);
       sums[s] += v;
