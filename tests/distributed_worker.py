@@ -112,8 +112,42 @@ def with_fsdp(kind):
     return state_of(whole), refusal
 
 
+def calibration_batches():
+    generator = torch.Generator().manual_seed(0)
+    batches = [torch.randn(3, 4, 8, 8, generator=generator) * size for size in (1, 40, 0.1, 3, 300)]
+    batches[1][0, 0, 0, 0] = torch.nan
+    return batches
+
+
+def prepared_for_calibration(kind):
+    if kind == "training":
+        return prepared_net("learned")
+    torch.manual_seed(0)
+    qconfig = fxq.default_qconfig._replace(activation=getattr(fxq, kind))
+    return fxq.prepare_fx(residual_net(), {"": qconfig}, (torch.ones(1, 4, 8, 8),))
+
+
+def with_calibration():
+    rank, data, results = dist.get_rank(), calibration_batches(), {}
+    for kind in ("HistogramObserver", "MinMaxObserver", "training"):
+        prepared = prepared_for_calibration(kind)
+        fxq.calibrate(prepared, data[:1] if rank else data[1:4])
+        fxq.calibrate(prepared, data[4:] if rank else [])
+        results[kind] = state_of(prepared)
+    torch.manual_seed(0)
+    results["quantize"] = state_of(fxq.quantize(residual_net(), [data[2 + rank]]))
+    try:
+        fxq.calibrate(prepared, [torch.ones(1, 4 - rank, 8, 8)])
+    except (fxq.CalibrationError, RuntimeError) as error:
+        results["failure"] = str(error)
+    if rank:
+        fxq.calibrate(prepared, data, merge_ranks=False)  # which would hang if it waited for rank 0
+    return results
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    found = with_ddp() | {f"fsdp {kind}": with_fsdp(kind) for kind in ("default", "learned")}
+    found = with_calibration() | with_ddp()
+    found |= {f"fsdp {kind}": with_fsdp(kind) for kind in ("default", "learned")}
     torch.save(found, f"{sys.argv[1]}/{dist.get_rank()}.pt")
     dist.destroy_process_group()

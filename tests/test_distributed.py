@@ -11,7 +11,7 @@ import torch
 import distributed_worker
 import fxq
 from helpers import assert_same, batch, sqnr
-from trainable import prepared_net
+from trainable import prepared_net, residual_net, state_of
 
 pytestmark = pytest.mark.xdist_group("torchrun")
 
@@ -87,3 +87,24 @@ def test_sync_ranges_checks_its_model():
         fxq.sync_ranges(torch.nn.Linear(1, 1))
     with pytest.raises(fxq.ConfigError, match="cannot merge HistogramObserver"):
         fxq.sync_ranges(prepared_net("histogram"))
+
+
+@pytest.mark.parametrize("kind", ["HistogramObserver", "MinMaxObserver", "training"])
+def test_uneven_shards_calibrate_as_one_process_does(ranks, kind, set_threads):
+    set_threads(1)  # as in the ranks, since float convs may depend on it
+    alone = distributed_worker.prepared_for_calibration(kind)
+    fxq.calibrate(alone, distributed_worker.calibration_batches())
+    for rank in ranks:
+        assert_same(rank[kind], state_of(alone))
+
+
+def test_quantize_merges_ranks_too(ranks, set_threads):
+    set_threads(1)
+    alone = fxq.quantize(residual_net(), distributed_worker.calibration_batches()[2:4])
+    for rank in ranks:
+        assert_same(rank["quantize"], state_of(alone))
+
+
+def test_a_failure_on_one_rank_is_raised_on_all(ranks):
+    assert "failed on rank 1, with RuntimeError" in ranks[0]["failure"]
+    assert ranks[1]["failure"] in ranks[0]["failure"]

@@ -30,7 +30,7 @@ from fxq.config.qconfig import (
     get_default_qat_qconfig,
     get_default_qconfig,
 )
-from fxq.distributed import sync_ranges
+from fxq.distributed.training import sync_ranges
 from fxq.errors import CalibrationError, CaptureError, ConfigError, FxqError, FxqWarning, InputError
 from fxq.inspection import qconfig_map, scope_map, summary
 from fxq.nn.facts import Scope

@@ -18,7 +18,8 @@ from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig, dict_for
 from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig
 from fxq.config.request import check_attributes, read_request
-from fxq.distributed import share_ranges_under_ddp
+from fxq.distributed.calibration import has_other_ranks, merging_ranks
+from fxq.distributed.training import share_ranges_under_ddp
 from fxq.errors import CaptureError, ConfigError, FxqWarning, check_choice
 from fxq.inspection import summary
 from fxq.nn.deferred import Deferred, check_built
@@ -178,18 +179,27 @@ def fuse_fx(model: nn.Module) -> nn.Module:
 
 
 def calibrate(
-    prepared: nn.Module, batches: Iterable[Any], *, forward: Forward | None = None
+    prepared: nn.Module,
+    batches: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+    merge_ranks: bool = True,
 ) -> None:
     """Runs `batches` through a prepared model, so that its observers learn their ranges.
 
     A batch is a tensor, a tuple or list of arguments, a mapping of keyword arguments, or an
     `(inputs, labels)` pair if `forward` takes one input. `forward(model, batch)` covers the rest.
     A model that is prepared for training runs in eval mode and without rounding while this lasts.
+
+    Under `torch.distributed` every rank must call this, with its own shard, and all end with the
+    ranges of all the data. With `merge_ranks=False`, a rank calibrates alone.
     """
     if not isinstance(prepared, Deferred):
         _check_prepared("calibrate", prepared)
-    with calibrating(prepared):
-        run_batches(prepared, Batches(batches), forward)
+    is_shard = merge_ranks and has_other_ranks()
+    with merging_ranks(prepared) if is_shard else contextlib.nullcontext(), calibrating(prepared):
+        data = batches if isinstance(batches, Batches) else Batches(batches, may_be_empty=is_shard)
+        run_batches(prepared, data, forward)
 
 
 def quantize(
@@ -198,10 +208,12 @@ def quantize(
     mode: str = "static",
     *,
     forward: Forward | None = None,
+    merge_ranks: bool = True,
 ) -> nn.Module:
     """Prepares, calibrates and converts with the best defaults. The first batch is the example.
 
     `mode` is `"static"`, or `"dynamic"`, which quantizes linear layers and reads only that batch.
+    `forward` and `merge_ranks` are those of `calibrate`.
     """
     check_choice("mode", mode, _MODES)
     check_model(model)
@@ -215,7 +227,7 @@ def quantize(
         error.add_note(f"The example was the first batch. {BATCH_FORMS}")
         raise
     if mode == "static":
-        run_batches(prepared, data, forward)
+        calibrate(prepared, data, forward=forward, merge_ranks=merge_ranks)
     quantized = convert_fx(prepared)
     if not summary(quantized)._has_int8():
         message = "Nothing in this model runs in int8. print(fxq.summary(model)) says why."

@@ -21,7 +21,7 @@ BATCH_FORMS = (
 class Batches:
     """Batches whose first can be looked at without being used up."""
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Iterable[Any], may_be_empty: bool = False) -> None:
         if isinstance(batches, Tensor | Mapping) or not (
             isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
         ):
@@ -31,13 +31,16 @@ class Batches:
             )
         self.count = _count(batches)
         self._rest = iter(batches)
-        try:
-            self.first = next(self._rest)
-        except StopIteration:
-            raise CalibrationError("batches is empty. Calibration needs at least one.") from None
+        self._head = list(itertools.islice(self._rest, 1))
+        if not self._head and not may_be_empty:
+            raise CalibrationError("batches is empty. Calibration needs at least one.")
+
+    @property
+    def first(self) -> Any:
+        return self._head[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.chain([self.first], self._rest)
+        return itertools.chain(self._head, self._rest)
 
 
 def _count(batches: Iterable[Any]) -> int | None:

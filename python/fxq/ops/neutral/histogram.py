@@ -28,6 +28,17 @@ def _bins_for(low: Tensor, high: Tensor, count: int) -> Bins:
     return Bins(inverse, (low * inverse).trunc())
 
 
+def _moved(counts: Tensor, old: Bins, new: Bins) -> Tensor:
+    numbers = torch.arange(len(counts), dtype=torch.float32, device=counts.device) + old.first
+    moved = (numbers * (new.inverse_width / old.inverse_width)).trunc() - new.first
+    return torch.zeros_like(counts).index_add_(0, moved.clamp(0, len(counts) - 1).long(), counts)
+
+
+def rebinned(counts: Tensor, own: tuple[Tensor, Tensor], wider: tuple[Tensor, Tensor]) -> Tensor:
+    """The counts that the same data has in a histogram of a wider range."""
+    return _moved(counts, _bins_for(*own, len(counts)), _bins_for(*wider, len(counts)))
+
+
 def _add_values(x: Tensor, bins: Bins, counts: Tensor) -> None:
     values = x.reshape(-1)
     for start in range(0, len(values), _CHUNK):
@@ -49,14 +60,11 @@ def observe_histogram(
     """The last two arguments read the data, and are all that a faster version needs to replace."""
     if not x.numel():
         return
-    size = len(counts)
-    old = _bins_for(min_val, max_val, size)
+    before = (min_val.clone(), max_val.clone())
     ranges.take_in(measure(x, None), (min_val, max_val, None, skipped), None, None)
-    new = _bins_for(min_val, max_val, size)
-    numbers = torch.arange(size, dtype=torch.float32, device=x.device) + old.first
-    moved = (numbers * (new.inverse_width / old.inverse_width)).trunc() - new.first
-    counts.copy_(torch.zeros_like(counts).index_add_(0, moved.clamp(0, size - 1).long(), counts))
-    add_values(x, new, counts)
+    bins = _bins_for(min_val, max_val, len(counts))
+    counts.copy_(_moved(counts, _bins_for(*before, len(counts)), bins))
+    add_values(x, bins, counts)
 
 
 def search_range(min_val: Tensor, max_val: Tensor, counts: Tensor, *options: object) -> Tensor:

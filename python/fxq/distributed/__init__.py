@@ -1,0 +1,1 @@
+"""What fxq does under torch.distributed."""

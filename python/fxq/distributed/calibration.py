@@ -1,0 +1,117 @@
+"""Merges what each rank's observers saw of its own shard, so that all ranks convert alike."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fxq.errors import CalibrationError, FxqWarning
+from fxq.observers.histogram import HistogramObserver
+from fxq.observers.min_max import is_stock_min_max
+from fxq.observers.reading import unwrapped
+from fxq.ops.neutral.histogram import rebinned
+from fxq.ops.neutral.ranges import current_range
+
+State = dict[str, Tensor]
+
+
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What one rank's observers held, by their paths."""
+
+    before: dict[str, State]
+    after: dict[str, State]
+    failure: str | None
+
+
+def _observers(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if hasattr(module, "calculate_qparams") and unwrapped(module) is module
+    }
+
+
+def _states(model: nn.Module) -> dict[str, State]:
+    return {
+        path: {name: value.to("cpu", copy=True) for name, value in observer.state_dict().items()}
+        for path, observer in _observers(model).items()
+    }
+
+
+def _is_same(a: State, b: State) -> bool:
+    return all(torch.equal(a[name], b[name]) for name in a)
+
+
+def _merged(befores: list[State], afters: list[State]) -> State:
+    """What several ranks held alike beforehand, as after an earlier merge, counts once."""
+    repeated = [s for i, s in enumerate(befores) if any(_is_same(s, o) for o in befores[:i])]
+    # A per-channel observer that saw nothing does not know its channels yet.
+    sized = [state for state in afters if state["min_val"].numel()] or afters
+    ranges = [current_range(s["min_val"], s["max_val"], s.get("seen")) for s in sized]
+    lows, highs = (torch.stack(ends) for ends in zip(*ranges, strict=True))
+    low, high = (end.view_as(sized[0]["min_val"]) for end in (lows.amin(0), highs.amax(0)))
+    result = {"min_val": low, "max_val": high}
+    if "seen" in sized[0]:
+        known = low <= high
+        result = {name: end.where(known, 0) for name, end in result.items()} | {
+            "seen": known.float()
+        }
+
+    def count(state: State, name: str) -> Tensor:
+        own = (state["min_val"], state["max_val"])
+        return rebinned(state[name], own, (low, high)) if name == "histogram" else state[name]
+
+    for name in sized[0].keys() & {"skipped", "histogram"}:
+        terms = [*(count(s, name) for s in afters), *(-count(s, name) for s in repeated)]
+        result[name] = torch.stack(terms).sum(0)
+    return result
+
+
+def _merge(model: nn.Module, reports: list[_Report]) -> None:
+    observers, unknown = _observers(model), set()
+    if any(report.after.keys() != observers.keys() for report in reports):
+        raise CalibrationError(
+            "The ranks have different observers, so they cannot be merged. Prepare each with the "
+            "same model, configuration and kind of example, or pass merge_ranks=False."
+        )
+    for path, observer in observers.items():
+        afters = [report.after[path] for report in reports]
+        if is_stock_min_max(observer) or type(observer) is HistogramObserver:
+            observer.load_state_dict(
+                _merged([r.before[path] for r in reports if path in r.before], afters)
+            )
+        else:
+            unknown.add(type(observer).__name__)
+    if unknown:
+        names = ", ".join(sorted(unknown))
+        message = f"{names} cannot be merged across ranks, and knows only this rank's data."
+        warnings.warn(message, FxqWarning, stacklevel=5)
+
+
+@contextlib.contextmanager
+def merging_ranks(model: nn.Module) -> Iterator[None]:
+    """Ranks meet once, at the end, so their shards need not be even. If one fails, all raise."""
+    before, failure = _states(model), None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    reports: list[Any] = [None] * dist.get_world_size()
+    described = f"{type(failure).__name__}: {failure}" if failure else None
+    dist.all_gather_object(reports, _Report(before, _states(model), described))
+    if failure:
+        raise failure
+    for rank, report in enumerate(reports):
+        if report.failure:
+            raise CalibrationError(f"Calibration failed on rank {rank}, with {report.failure}")
+    _merge(model, reports)
