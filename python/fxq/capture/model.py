@@ -14,7 +14,7 @@ from fxq.capture.arguments import takes_only_required
 from fxq.capture.calls import Call, signature_of
 from fxq.capture.context import Context, is_stock_leaf
 from fxq.capture.modes import add_dropout_modules
-from fxq.capture.normalise import op_of
+from fxq.capture.normalise import op_of, product_with_weight
 from fxq.capture.state import undone
 from fxq.capture.units import Unit, capture_unit, mismatch_of
 from fxq.capture.watching import call_stack, intercepted
@@ -161,7 +161,8 @@ def _descend_blindly(context: Context, modules: list[nn.Module]) -> list[Unit]:
 def _install(context: Context, unit: Unit) -> None:
     view = unit.as_view(context)
     ops = (op_of(view, node) for node in unit.graph.nodes)
-    if any(op and op.type.kind in LAYER_KINDS for op in ops):
+    has_product = any(product_with_weight(view, node) for node in unit.graph.nodes)
+    if has_product or any(op and op.type.kind in LAYER_KINDS for op in ops):
         add_dropout_modules(view)
         vars(unit.module)["forward"] = view
 

@@ -1,5 +1,6 @@
 """One record for each node that fxq understands, however the user spelled it."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,6 +34,7 @@ _SYNONYMS = {
     "min_val": "min",
     "max_val": "max",
 }
+_PRODUCTS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
 _UPSAMPLING = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear")
 
 
@@ -55,9 +57,13 @@ class Op:
         tensor = facts_of(node).tensor if node else self.tensor(owner, "weight")
         return () if tensor is None else tuple(tensor.shape)
 
+    @property
+    def transposed_groups(self) -> int | None:
+        return self.options.get("groups", 1) if self.type.transposed else None
+
     def swapped(self, weight: Tensor) -> Tensor:
         """From the stored weight to one with the outputs first, or back."""
-        return swap_channels(weight, self.options["groups"]) if self.type.transposed else weight
+        return swap_channels(weight, self.transposed_groups) if self.transposed_groups else weight
 
     def weight(self, owner: nn.Module) -> Tensor:
         return self.swapped(fetch(owner, str(self.state["weight"])).detach())
@@ -65,7 +71,10 @@ class Op:
     @property
     def can_fold_a_norm(self) -> bool:
         is_fixed = not self.live_state and not nodes_in(tuple(self.options.values()))
-        return self.type.kind in LAYER_KINDS and is_fixed
+        is_product = (
+            self.type.kind is Kind.LINEAR and self.type.transposed
+        )  # no stock layer holds it
+        return self.type.kind in LAYER_KINDS and is_fixed and not is_product
 
 
 def is_padded_same(node: fx.Node) -> bool:
@@ -217,6 +226,28 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
         return _canonical(_from_function(op, node), owner)
     operands = list(_bind(dict.fromkeys(op.inputs, REQUIRED), node).values())
     return _canonical(_from_module(op, str(node.target), module, operands), owner)
+
+
+def product_with_weight(owner: nn.Module, node: fx.Node) -> tuple[Any, Any, Any] | None:
+    """The input, weight and bias of a linear layer that is written as a matrix product."""
+    if node.op not in ("call_function", "call_method") or node.kwargs:
+        return None
+    if node.target in _PRODUCTS and len(node.args) == 2:
+        bias, x, weight = None, *node.args
+    elif node.target in (torch.addmm, "addmm") and len(node.args) == 3:
+        bias, x, weight = node.args
+    else:
+        return None
+
+    def stored(value: Any) -> Any:
+        return fetch(owner, value.target) if getattr(value, "op", "") == "get_attr" else None
+
+    # A buffer is more often a transform or a table than a weight.
+    matrix, offsets = stored(weight), stored(bias)
+    if not (isinstance(matrix, nn.Parameter) and matrix.dim() == 2 and stored(x) is None):
+        return None
+    fits = bias is None or (offsets is not None and offsets.shape == matrix.shape[1:])
+    return (x, weight, bias) if fits else None
 
 
 def is_dropout(op: Op | None) -> bool:

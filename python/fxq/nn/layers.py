@@ -89,8 +89,9 @@ class Int8Linear(Int8Layer):
 
     is_dynamic: Final[bool]
 
-    def __init__(self, row_quant_max: int, state: LayerState, *args: Any) -> None:
+    def __init__(self, row_quant_max: int, transposed: bool, state: LayerState, *args: Any) -> None:
         super().__init__(state, *args)
+        self.transposed, self.groups = transposed, 1  # type: ignore[misc]
         self.out_features, self.in_features = state.weight_int8.shape
         self.is_dynamic, self.row_quant_max = state.input_grid is None, row_quant_max
 

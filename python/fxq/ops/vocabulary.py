@@ -7,12 +7,12 @@ and backend patterns are both read through it.
 import enum
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 # A module class, a function, or the name of a tensor method.
 Spelling = type[nn.Module] | Callable[..., Any] | str
@@ -65,7 +65,12 @@ class OpType:
     options: Mapping[str, Any] = field(default_factory=dict)
     rank: int = 0  # spatial dimensions
     live: tuple[str, ...] = ()  # the options that may be computed by the graph
-    transposed: bool = False
+    transposed: bool = False  # its weight is stored with the inputs first
+
+
+def transposed_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The one spelling that `x @ weight` and `addmm(bias, x, weight)` are given."""
+    return F.linear(input, weight.t(), bias)
 
 
 def _spelled(module: str, function: str, *more: Spelling) -> tuple[Spelling, ...]:
@@ -172,6 +177,10 @@ OP_TYPES = (
 
 BY_NAME = {op.name: op for op in OP_TYPES}
 _BY_SPELLING = {spelling: op for op in OP_TYPES for spelling in op.spellings}
+# To a backend it is the same op.
+_BY_SPELLING[transposed_linear] = replace(
+    BY_NAME["linear"], spellings=(nn.Linear, transposed_linear), transposed=True
+)
 
 
 def op_type_of(spelling: Spelling) -> OpType | None:

@@ -133,7 +133,7 @@ def _layer(site: Site, operands: list[fx.Node]) -> Built:
     layer = (
         Int8Conv(ConvGeometry(**options), *common)
         if is_conv
-        else Int8Linear(plan.row_quant_max or 0, *common)
+        else Int8Linear(plan.row_quant_max or 0, op.type.transposed, *common)
     )
     if fixed:
         lowering.layers.append((site.owner, plan, layer))

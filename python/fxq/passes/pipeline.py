@@ -25,7 +25,7 @@ from fxq.passes.match import Matcher
 from fxq.passes.observe import insert_observers
 from fxq.passes.planner import Planner
 from fxq.passes.ports import find_ports
-from fxq.passes.respell import as_function, spell_out_output_sizes
+from fxq.passes.respell import as_function, spell_out_output_sizes, spell_products_as_layers
 from fxq.passes.simulate import simulate_int8, stop_simulating
 
 Lower = Callable[[GraphModule, list[Tensor], Lowering], None]
@@ -67,6 +67,7 @@ def prepare(request: Request, example: Call, training: bool) -> nn.Module:
     marked = _marked_modules(model, request)
     for path, graph in reversed(list(graphs_in(model))):
         spell_out_output_sizes(graph)
+        spell_products_as_layers(graph)
         if training:
             _spell_layers_as_functions(graph)
         ports = find_ports(graph, path, marked.get)

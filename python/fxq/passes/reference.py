@@ -52,7 +52,7 @@ class _ReferenceRewriter(Rewriter):
         if plan.row_quant_max:
             head.update_arg(0, self.insert(RoundRows(plan.row_quant_max), x, "round_rows", head))
         if not fixed:
-            groups = op.options["groups"] if op.type.transposed else None
+            groups = op.transposed_groups
             like = torch.ones(op.weight_shape(self.owner))
             rounder = RoundWeight(plan.factory, plan.pair_limit, groups, like, describe(head))
             head.update_arg(1, self.insert(rounder, weight, "round", head))

@@ -5,12 +5,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
-from fxq.capture.normalise import Op, is_padded_same
+from fxq.capture.normalise import Op, is_padded_same, product_with_weight
 from fxq.nn.facts import Effect, Facts, facts_of, set_facts
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.layers import output_padding_for
 from fxq.ops.definitions import pad_order
-from fxq.ops.vocabulary import Kind, op_type_of
+from fxq.ops.vocabulary import Kind, op_type_of, transposed_linear
 from fxq.passes.rewrite import add_node, first_argument, read_attribute
 
 
@@ -51,6 +51,14 @@ def as_function(graph_module: GraphModule, node: fx.Node, op: Op) -> fx.Node:
         weights = op.live_state or state
         arguments = (x, weights["weight"], weights["bias"])
         return _replace(graph_module, node, op.type.spellings[1], arguments, options)
+
+
+def spell_products_as_layers(graph_module: GraphModule) -> None:
+    for node in graph_module.graph.nodes:
+        operands = facts_of(node).qconfig and product_with_weight(graph_module, node)
+        if operands:
+            with graph_module.graph.inserting_before(node):
+                _replace(graph_module, node, transposed_linear, operands, {})
 
 
 def spell_out_output_sizes(graph_module: GraphModule) -> None:

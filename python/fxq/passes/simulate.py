@@ -67,7 +67,7 @@ class _Simulation:
         assert isinstance(stored, fx.Node)
         weight = fetch(self.owner, plan.path) if plan.path else constant_value(self.owner, stored)
         like = torch.ones(op.weight_shape(self.owner)) if weight is None else weight.detach()
-        groups = op.options["groups"] if op.type.transposed else None
+        groups = op.transposed_groups
         module = FakeQuantizeWeight(plan.factory, plan.pair_limit, groups, like, describe(head))
         # A weight that changes from call to call gets a new scale on each, after convert too.
         if weight is not None and learns_scale(plan.factory):
