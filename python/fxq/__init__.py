@@ -16,6 +16,7 @@ from fxq.api import (
 )
 from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig, ObservationType
 from fxq.backends.native import get_native_backend_config, get_native_backend_config_dict
+from fxq.capture.adapters import register_adapter
 from fxq.compat.quantizer import Quantizer
 from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig
 from fxq.config.mapping import (
@@ -103,6 +104,7 @@ __all__ = [
     "prepare_qat_fx",
     "qconfig_map",
     "quantize",
+    "register_adapter",
     "scope_map",
     "summary",
     "sync_ranges",

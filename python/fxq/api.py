@@ -10,7 +10,8 @@ from torch import nn
 
 from fxq.backends.config import BackendConfig
 from fxq.calibration import BATCH_FORMS, Batches, Forward, first_call, run_batches
-from fxq.capture.calls import example_call
+from fxq.capture.adapters import adapt, sharing_parameters
+from fxq.capture.calls import Call, example_call
 from fxq.capture.context import Context
 from fxq.capture.copying import check_model, deep_copy, working_copy
 from fxq.capture.model import capture
@@ -60,6 +61,19 @@ def _check_prepared(verb: str, model: nn.Module) -> None:
         )
 
 
+def _prepared(
+    model: nn.Module, example: Call, training: bool, mapping: Any, *configs: Any
+) -> nn.Module:
+    copy = working_copy(model, training)
+    # Qconfig rules may name the layers that adapters add, so they are read afterwards.
+    left_alone = {
+        *read_request(copy, {}, *configs).sealed,
+        *(sharing_parameters(copy) if training else ()),
+    }
+    request = read_request(adapt(copy, example, left_alone), mapping, *configs)
+    return pipeline.prepare(request, example, training)
+
+
 @_ordinary_tensors()
 def prepare_fx(
     model: nn.Module,
@@ -76,10 +90,7 @@ def prepare_fx(
     show which values are floating-point tensors, and do not count as calibration data.
     """
     example = example_call(example_inputs, example_kwargs)
-    request = read_request(
-        working_copy(model), qconfig_mapping, prepare_custom_config, backend_config
-    )
-    return pipeline.prepare(request, example, training=False)
+    return _prepared(model, example, False, qconfig_mapping, prepare_custom_config, backend_config)
 
 
 @_ordinary_tensors()
@@ -96,12 +107,10 @@ def prepare_qat_fx(
 
     The copy is in the model's mode, and has parameters of its own: make the optimizer from it.
     """
-    example, copy = (
-        example_call(example_inputs, example_kwargs),
-        working_copy(model, trainable=True),
+    example = example_call(example_inputs, example_kwargs)
+    prepared = _prepared(
+        model, example, True, qconfig_mapping, prepare_custom_config, backend_config
     )
-    request = read_request(copy, qconfig_mapping, prepare_custom_config, backend_config)
-    prepared = pipeline.prepare(request, example, training=True)
     modes = {path: module.training for path, module in model.named_modules()}
     for path, module in prepared.named_modules():
         module.training = modes.setdefault(path, modes[path.rpartition(".")[0]])

@@ -321,8 +321,7 @@ def test_a_root_that_takes_a_cache_keeps_its_class():
 def test_stock_transformer_layers_do_not_bypass_their_linears():
     layer = nn.TransformerEncoderLayer(16, 2, 64, batch_first=True)
     quantized = checked(nn.TransformerEncoder(layer, 2).eval(), (6, 16))
-    # Four 16x16 products in attention, and two of 16x64 after it.
-    assert fxq.summary(quantized).int8_mac_fraction == pytest.approx(2 / 3)
+    assert fxq.summary(quantized).int8_mac_fraction == 1
 
 
 def test_a_branch_that_calibration_never_took_stays_in_float():

@@ -1,0 +1,119 @@
+"""Replaces layers whose weights fxq cannot reach by float ones that do the same with stock ops."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from fxq.capture.calls import Call
+from fxq.capture.copying import deep_copy
+from fxq.capture.state import undone
+from fxq.capture.watching import call_stack
+from fxq.errors import CaptureError, ConfigError, check_type
+from fxq.nn.attention import split_attention
+from fxq.nn.facts import Scope
+from fxq.nn.graph_module import replace_module
+
+Layer = TypeVar("Layer", bound=nn.Module)
+_adapters: dict[type, Callable[[Any], nn.Module]] = {nn.MultiheadAttention: split_attention}
+_HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
+
+
+def register_adapter(cls: type[Layer], adapter: Callable[[Layer], nn.Module] | None) -> None:
+    """Has each `cls` in a model quantized as the float module that `adapter(layer)` returns.
+
+    That module must take the same arguments and give the same results, which is checked on the
+    example. The adapter gets fxq's copy of the layer, and may reuse its parameters. `None` removes
+    an adapter.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise ConfigError(f"register_adapter takes a subclass of nn.Module, not {cls!r:.60}.")
+    if adapter is None:
+        _adapters.pop(cls, None)
+    else:
+        check_type("An adapter", adapter, Callable, "a function from a layer to a module")  # type: ignore[arg-type]
+        _adapters[cls] = adapter
+
+
+def _adapter_for(module: nn.Module) -> Callable[[Any], nn.Module] | None:
+    """A subclass has its parent's adapter, unless it may compute something else."""
+    if "forward" in vars(module):
+        return None
+    for cls in type(module).__mro__:
+        if cls in _adapters:
+            return _adapters[cls]
+        if any(not name.startswith("__") for name in vars(cls)):
+            return None
+    return None
+
+
+def _first_calls(
+    model: nn.Module, modules: Collection[nn.Module], example: Call
+) -> dict[nn.Module, Call]:
+    calls: dict[nn.Module, Call] = {}
+
+    def note(module: nn.Module, call: Call) -> None:
+        if module in modules and module not in calls:
+            calls[module] = call.fresh()
+
+    try:
+        with undone(model.modules()), call_stack(note):
+            example.fresh().on(model)
+    except Exception:  # capture runs it again, and says what is wrong with it
+        return {}
+    return calls
+
+
+def _is_close(a: object, b: object) -> bool:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return type(a) is type(b)
+    if (a.shape, a.dtype) != (b.shape, b.dtype) or not a.is_floating_point():
+        return a.dtype == b.dtype and torch.equal(a, b)
+    size = float(a.nan_to_num(0, 0, 0).abs().max()) if a.numel() else 0.0
+    return torch.allclose(a, b, 0, size * max(1e-3, 8 * torch.finfo(a.dtype).eps), equal_nan=True)
+
+
+def _check(path: str, original: nn.Module, adapted: nn.Module, call: Call) -> None:
+    subject = f"The adapter of {path or 'the model'!r}, a {type(original).__name__},"
+    with undone(original.modules()):
+        wanted = tree_leaves(call.fresh().on(original.forward))
+    try:
+        with undone(adapted.modules()):
+            got = tree_leaves(call.fresh().on(adapted.forward))
+    except Exception as error:
+        raise CaptureError(f"{subject} gave a module that cannot take its call: {error}") from error
+    if len(got) != len(wanted) or not all(map(_is_close, wanted, got)):
+        raise CaptureError(f"{subject} gave a module with other results on the example.")
+
+
+def sharing_parameters(model: nn.Module) -> set[nn.Module]:
+    """The adaptable modules that are tied to another. Training must not pull the two apart."""
+    holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    adaptable = filter(_adapter_for, model.modules())
+    return {module for module in adaptable if any(holders[p] > 1 for p in module.parameters())}
+
+
+def adapt(model: nn.Module, example: Call, left_alone: Collection[nn.Module]) -> nn.Module:
+    """Adapts a working copy in place, and returns it or what has become its root."""
+    found, covered = {}, {inner for module in left_alone for inner in module.modules()}
+    for path, module in model.named_modules():
+        if module not in covered and (adapter := _adapter_for(module)):
+            found[module] = path, adapter
+            covered.update(module.modules())
+    unproven = [module for module, (_, adapter) in found.items() if adapter is not split_attention]
+    calls = _first_calls(model, unproven, example) if unproven else {}
+    for module, (path, adapter) in found.items():
+        untouched = deep_copy(module) if module in calls else None
+        adapted = adapter(module)
+        check_type(f"What the adapter of {path!r} returns", adapted, nn.Module, "an nn.Module")
+        if untouched is not None:
+            _check(path, untouched, adapted.eval(), calls[module])
+        vars(adapted).update({name: vars(module)[name] for name in _HOOKS if vars(module)[name]})
+        # Rules and reports go on knowing it by the user's class.
+        vars(adapted)["_fxq_scope"] = Scope(path, type(module))
+        replace_module(model, module, adapted.eval())
+        model = adapted if module is model else model
+    return model
