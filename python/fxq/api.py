@@ -26,6 +26,7 @@ from fxq.inspection import summary
 from fxq.nn.deferred import Deferred, check_built
 from fxq.nn.graph_module import GraphModule, graphs_in
 from fxq.nn.module_index import ModuleIndex
+from fxq.nn.qat import warn_of_bypass
 from fxq.nn.scripting import allow_scripting
 from fxq.ops.native import engines
 from fxq.passes import pipeline
@@ -35,7 +36,7 @@ from fxq.passes.fold import fold_all_norms
 from fxq.passes.lower import lower
 from fxq.passes.reference import lower_to_reference
 from fxq.passes.retire import retire_float_weights
-from fxq.training import add_norm_switches, calibrating, drop_hook, remove_norm_switches
+from fxq.training import add_norm_switches, calibrating, remove_training_aids
 
 Config = Mapping[str, Any]  # any config's dict form
 _MODES = {"static": default_qconfig, "dynamic": default_dynamic_qconfig}
@@ -133,8 +134,8 @@ def _converted(
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)
     model = deep_copy(prepared, to_cpu=True)
-    remove_norm_switches(model)
-    drop_hook(model.eval()._forward_hooks, share_ranges_under_ddp)
+    remove_training_aids(model, share_ranges_under_ddp, warn_of_bypass)
+    model.eval()
     if isinstance(model, GraphModule):
         model._fxq_preserved += config.preserved_attributes
     pipeline.convert(model, lowering, how)

@@ -14,9 +14,8 @@ FROZEN = "stats_frozen"  # a norm's buffer, by which a state_dict records `freez
 
 
 def _call(module: nn.Module, method: str, enabled: bool) -> None:
-    switch = getattr(module, method, None)
-    if switch is not None:
-        switch(enabled)
+    if hasattr(module, method):
+        getattr(module, method)(enabled)
 
 
 def enable_observer(module: nn.Module) -> None:
@@ -65,7 +64,7 @@ def update_bn_stats(module: nn.Module) -> None:
 
 def _freeze_as_loaded(norm: nn.Module, _: Any) -> None:
     if not norm.get_buffer(FROZEN).is_meta:
-        (freeze_bn_stats if norm.get_buffer(FROZEN) else update_bn_stats)(norm)
+        (freeze_bn_stats if norm.get_buffer(FROZEN) > 0.5 else update_bn_stats)(norm)
 
 
 def add_norm_switches(model: nn.Module) -> None:
@@ -77,16 +76,21 @@ def add_norm_switches(model: nn.Module) -> None:
             norm.register_load_state_dict_post_hook(_freeze_as_loaded)
 
 
-def remove_norm_switches(model: nn.Module) -> None:
-    for norm in model.modules():
-        update_bn_stats(norm)
-        if norm._buffers.pop(FROZEN, None) is not None:
-            drop_hook(norm._load_state_dict_post_hooks, _freeze_as_loaded)
-
-
-def drop_hook(hooks: dict[int, Any], function: object) -> None:
-    for key in [key for key, hook in hooks.items() if hook is function]:
-        del hooks[key]
+def remove_training_aids(model: nn.Module, *hooks: object) -> None:
+    """Undoes `add_norm_switches`, and takes these functions out of every module's hooks."""
+    ours = (_freeze_as_loaded, *hooks)
+    for module in model.modules():
+        update_bn_stats(module)
+        if isinstance(module, _BatchNorm):
+            module._buffers.pop(FROZEN, None)
+        tables: Any = (
+            module._load_state_dict_post_hooks,
+            module._forward_hooks,
+            module._forward_pre_hooks,
+        )
+        for table in tables:
+            for key in [key for key, hook in table.items() if getattr(hook, "func", hook) in ours]:
+                del table[key]
 
 
 @contextlib.contextmanager

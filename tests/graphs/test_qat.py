@@ -243,6 +243,7 @@ def test_a_norm_weight_of_zero_stays_finite_and_is_trained(kind, zeroed):
 def test_learning_lowers_the_error_of_a_poor_scale():
     quantizer, x = fxq.LearnableFakeQuantize(bits=3), torch.randn(4000)
     quantizer(x * 4)
+    quantizer.disable_observer()
     optimizer, start = torch.optim.Adam(quantizer.parameters(), 0.05), sqnr(quantizer(x), x)
     for _ in range(100):
         optimizer.zero_grad()
@@ -252,14 +253,18 @@ def test_learning_lowers_the_error_of_a_poor_scale():
     assert start < 5 < 13.5 < sqnr(quantizer(x), x) and 0.5 < quantizer.scale < 0.7
 
 
-def test_a_learned_scale_starts_near_the_best_and_waits_for_data():
-    quantizer, waiting, x = (
-        *(fxq.LearnableFakeQuantize(bits=3) for _ in range(2)),
-        torch.randn(9999),
+def test_a_learned_scale_starts_near_the_best():
+    x = torch.randn(9999)
+    assert (
+        sqnr(fxq.LearnableFakeQuantize(bits=3)(x), x) > 13.5 > sqnr(fxq.FakeQuantize(bits=3)(x), x)
     )
-    assert sqnr(quantizer(x), x) > 13.5 > sqnr(fxq.FakeQuantize(bits=3)(x), x)
-    waiting(torch.zeros(5))
-    assert sqnr(waiting(x / 100), x / 100) > 7
+
+
+def test_a_learned_scale_keeps_up_with_a_layer_that_grows_from_zero():
+    quantizer, x = fxq.LearnableFakeQuantize(), torch.randn(999)
+    for step in range(300):
+        y = quantizer(x * step)
+    assert sqnr(y, x * step) > 20
 
 
 @pytest.mark.parametrize("kind", ["default", "learned", "histogram"])

@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._functorch import config as aot_config
 from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint
 
 import fxq
-from helpers import assert_same, batch, sqnr
+from helpers import VECTOR, assert_same, batch, chain, linear, module, sqnr
 from trainable import QCONFIGS, gradients, prepared_net, ranges_of, state_of, train
 
 every_qconfig = pytest.mark.parametrize("kind", QCONFIGS)
@@ -111,10 +112,11 @@ def test_a_model_in_bfloat16_keeps_its_ranges_in_float32(kind):
 
 
 @pytest.fixture
-def fresh_compiler(monkeypatch):
+def fresh_compiler():
     # That cache would not notice a change to a backward that is written in C++.
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
-    torch.compiler.reset()
+    with aot_config.patch(enable_autograd_cache=False):
+        torch.compiler.reset()
+        yield
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -153,6 +155,7 @@ def test_compiling_and_checkpointing_together(outermost):
     plain = fxq.prepare_qat_fx(plain, fxq.get_default_qat_qconfig_mapping(), (batch((16,)),))
     plain(batch((16,)))
     model, x = copy.deepcopy(plain), 30 * batch((16,))
+    # torch cannot put a checkpoint around any GraphModule that it compiles with fullgraph.
     options = {"fullgraph": outermost == "compile", "backend": "aot_eager"}
     if outermost == "compile":
         y = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), **options)(x)
@@ -162,3 +165,53 @@ def test_compiling_and_checkpointing_together(outermost):
         result.square().sum().backward()
     assert_same(state_of(model), state_of(plain))
     torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("kind", ["default", "learned", "per-tensor"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_two_checkpointed_forwards_each_round_as_they_did(kind, reentrant):
+    plain, xs = (
+        train(prepared_net(kind), range(2)),
+        [(s * batch()).requires_grad_() for s in (9, 2)],
+    )
+    checkpointed = copy.deepcopy(plain)
+    torch.cat([plain(x) for x in xs]).square().sum().backward()
+    ys = [checkpoint(checkpointed, x, use_reentrant=reentrant) for x in xs]
+    torch.cat(ys).square().sum().backward()
+    torch.testing.assert_close(gradients(checkpointed), gradients(plain))
+
+
+def with_checkpoint(kind, is_on):
+    def forward(self, x, unused=None):
+        if not self.is_on:
+            return self.blocks(x)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    blocks = chain(*(chain(linear(), nn.ReLU(), linear()) for _ in range(2)))
+    model = module(forward, blocks=blocks, is_on=is_on, generate=None).train()
+    return fxq.prepare_qat_fx(model, {"": QCONFIGS[kind]}, (batch(VECTOR),))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@both_quantizers
+def test_a_checkpoint_in_the_model_is_kept_and_compiles(kind):
+    prepared, x, saved = with_checkpoint(kind, True), batch(VECTOR), []
+    compiled = torch.compile(copy.deepcopy(prepared), fullgraph=True, backend="aot_eager")
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = prepared(x)
+    assert sum(t.numel() for t in saved) == 2 * x.numel()
+    for result in (y, compiled(x)):
+        result.square().sum().backward()
+    torch.testing.assert_close(gradients(compiled._orig_mod), gradients(prepared))
+    assert fxq.summary(prepared).int8_mac_fraction == 1
+
+
+def test_python_that_goes_past_a_graph_is_warned_of():
+    prepared, x = with_checkpoint("default", False), batch(VECTOR)
+    prepared(x)
+    prepared.is_on = True
+    with pytest.warns(fxq.FxqWarning, match=r"called 'blocks\.\d\.\d' past the graph"):
+        prepared(x)
+    assert not any(m._forward_pre_hooks for m in fxq.convert_fx(prepared).modules())

@@ -103,7 +103,7 @@ def test_the_ops_pass_opcheck():
         use_every_op()
         fxq.FakeQuantize(fxq.HistogramObserver)(torch.randn(9, requires_grad=True))
     names = {op.overloadpacket.__name__ for op, *_ in recorder.calls}
-    assert names == {*neutral.__all__, "least_error_range"}
+    assert names == {*neutral.__all__, "best_fraction"}
     for (op, *_), arguments in recorder.calls.items():
         torch.library.opcheck(op, arguments)
 

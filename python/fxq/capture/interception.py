@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
+from torch.utils import checkpoint as checkpointing
 
 from fxq.capture.proxy import STATE_QUERIES, Unknown, ValueProxy
 from fxq.capture.watching import intercepted, patched
@@ -95,5 +96,8 @@ def intercepting(tracer: "Tracer", root: nn.Module) -> Iterator[None]:
                     stack.enter_context(patched(home, name, shadow))
         if tracer.context.live_modes:
             stack.enter_context(tracer.mode.watching())
+            # Callers hold `checkpoint` by name, so this catches the first thing that it calls.
+            for name in [n for n in vars(checkpointing) if n.startswith("_checkpoint_without_")]:
+                stack.enter_context(intercepted(checkpointing, name, refusing("uses checkpoint")))
         stack.enter_context(_RecordEverything(tracer))
         yield

@@ -1,17 +1,20 @@
 """What a graph gains for quantization-aware training, besides its fake quantizers."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fxq.errors import FxqWarning
 from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.learnable import ratio_of
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.reading import ObserverFactory, weight_observer, weight_range
-from fxq.observers.switches import Rounding, is_recomputing
-from fxq.ops.clipping import least_error_range
+from fxq.observers.recomputing import Memory, is_recomputing, now, recall, remember
+from fxq.observers.switches import Rounding
+from fxq.ops.clipping import best_fraction
 from fxq.ops.neutral.ranges import GridRule
 from fxq.ops.weights import SMALLEST_SCALE, per_output, swap_channels
 
@@ -20,6 +23,16 @@ def batch_norm_of(x: Tensor, norm: Any) -> Tensor:
     """Only the batch norm of a subclass that does more in its `forward`."""
     stock = nn.SyncBatchNorm if isinstance(norm, nn.SyncBatchNorm) else _BatchNorm
     return stock.forward(norm, x)
+
+
+def warn_of_bypass(where: str, *_: Any) -> None:
+    """The pre-hook of a layer that its graph never calls as a module."""
+    warnings.warn(
+        f"Python called {where} past the graph that simulates it, so it ran in float. Set options "
+        "that change a forward, such as gradient checkpointing, before prepare_qat_fx.",
+        FxqWarning,
+        stacklevel=2,
+    )
 
 
 def round_like(x: Tensor, quantizer: FakeQuantize) -> Tensor:
@@ -65,7 +78,6 @@ class FakeQuantizeWeight(Rounding):
     """
 
     log_ratio: nn.Parameter | None
-    _last_gain: Tensor | None = None
 
     def __init__(
         self,
@@ -84,6 +96,7 @@ class FakeQuantizeWeight(Rounding):
         self.own_observer = None if is_stock_min_max(observer) else factory
         self.least_scale = observer.eps if is_stock_min_max(observer) else SMALLEST_SCALE
         self.register_parameter("log_ratio", None)
+        self._gains: Memory = []
 
     def learn_scale(self, weight: Tensor, norm: tuple[Any, ...] | None) -> None:
         """Adds a learned ratio to the scale that covers the weight, starting at the best one."""
@@ -91,8 +104,7 @@ class FakeQuantizeWeight(Rounding):
         if not self.per_channel:
             rows = (rows if norm is None else rows * Norm(*norm).gain()[:, None]).reshape(1, -1)
         rule = GridRule(-self.limit, self.limit, True, SMALLEST_SCALE)
-        kept = least_error_range(rows, 0, rule).abs().amax(1) / rows.abs().amax(1)
-        self.log_ratio = nn.Parameter(kept.log().nan_to_num(0, 0, 0))
+        self.log_ratio = nn.Parameter(best_fraction(rows, 0, rule).log().nan_to_num(0))
 
     def _swapped(self, weight: Tensor) -> Tensor:
         return swap_channels(weight, self.transposed_groups) if self.transposed_groups else weight
@@ -128,11 +140,10 @@ class FakeQuantizeWeight(Rounding):
 
     def _gain(self, norm: Norm) -> Tensor:
         """By a checkpoint's second forward, the first has moved the norm's variance."""
-        if torch.compiler.is_compiling():
-            return norm.gain()
-        if not is_recomputing() or self._last_gain is None:
-            vars(self)["_last_gain"] = norm.gain()
-        return vars(self)["_last_gain"]
+        gain = recall(self._gains) if is_recomputing() else None
+        if gain is None:
+            remember(self._gains, gain := norm.gain(), now())
+        return gain
 
     def trained(self, weight: Tensor, norm: tuple[Any, ...] | None) -> TrainedWeight:
         gain = None if norm is None else Norm(*norm).gain()
@@ -152,8 +163,9 @@ class FakeQuantizeWeight(Rounding):
         """`source` rounds the layer's input. It is given if the bias will be an integer."""
         self.follow(weight)
         after = None if norm is None else Norm(*norm)
-        if after.training if after else bias is None:
-            source = None  # batch statistics cancel whatever is added to the bias
+        # There is no bias to round if the layer has none, or if batch statistics cancel it.
+        if (after is None and bias is None) or (after is not None and after.training):
+            source = None
         # Otherwise each row has the same codes with the gain as without.
         needs_gain = not self.per_channel or self.own_observer or self.least_scale > SMALLEST_SCALE
         gain = self._gain(after) if after and (needs_gain or source is not None) else None

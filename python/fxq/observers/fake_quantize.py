@@ -14,7 +14,8 @@ from fxq.observers.min_max import (
     MovingAveragePerChannelMinMaxObserver,
     is_stock_min_max,
 )
-from fxq.observers.switches import Observing, Rounding, is_recomputing
+from fxq.observers.recomputing import Memory, is_recomputing, now, recall, remember
+from fxq.observers.switches import Observing, Rounding
 from fxq.ops.dtypes import code_range, name_of
 from fxq.ops.neutral.ranges import as_grid
 
@@ -54,10 +55,6 @@ class FakeQuantize(Observing, Rounding):
     gradient passes wherever a value was not clipped.
     """
 
-    # What the latest call rounded to. A checkpoint's second forward must round in the same way,
-    # even if other ranks have widened the range since.
-    _last_grid: Tensor | None = None
-
     def __init__(
         self,
         observer: Callable[..., nn.Module] = MovingAverageMinMaxObserver,
@@ -70,6 +67,7 @@ class FakeQuantize(Observing, Rounding):
         limits = {"quant_min": quant_min, "quant_max": quant_max}
         given = {name: value for name, value in limits.items() if value is not None}
         super().__init__(_made(observer, bits, {**given, **observer_kwargs}))
+        self._grids: Memory = []
 
     @classmethod
     def with_args(cls, **arguments: Any) -> Factory:
@@ -91,19 +89,20 @@ class FakeQuantize(Observing, Rounding):
         """A learned factor on the observer's scale."""
         return None
 
-    def _range_update(self, x: Tensor, activation: str) -> tuple[Tensor | None, float | None]:
-        """The switch by which this call moves the range, if it may, and the averaging constant."""
-        observing = self.observer_enabled if self._is_training_step() else None
-        return observing, self.activation_post_process.averaging_constant
-
     def _fused(
-        self, x: Tensor, observing: Tensor | None, averaging: float | None, activation: str
+        self, x: Tensor, observing: Tensor | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor]:
         observer = self.activation_post_process
         state = (observer.min_val, observer.max_val, observer.seen, observer.skipped)
         switches = (observing, self.fake_quant_enabled, self._ratio())
         return torch.ops.fxq.observe_fake_quantize.default(
-            x, *state, *switches, observer.axis, averaging, *observer.grid_rule, activation
+            x,
+            *state,
+            *switches,
+            observer.axis,
+            observer.averaging_constant,
+            *observer.grid_rule,
+            activation,
         )
 
     def _is_fused(self) -> bool:
@@ -122,11 +121,11 @@ class FakeQuantize(Observing, Rounding):
 
     def latest_grid(self) -> Tensor:
         """What an activation has just been rounded to, with a scale of zero if it was not."""
-        if not (torch.compiler.is_compiling() or self.calibrating or self._last_grid is None):
-            return self._last_grid
+        if not self.calibrating and (grid := recall(self._grids)) is not None:
+            return grid
         if not self._is_fused():
             return self._grid_from_qparams()
-        return self._fused(self.fake_quant_enabled.new_empty(0), None, None, "none")[2]
+        return self._fused(self.fake_quant_enabled.new_empty(0), None, "none")[2]
 
     def _get_ready_for(self, x: Tensor) -> None:
         if not (isinstance(x, Tensor) and x.is_floating_point()):
@@ -147,16 +146,17 @@ class FakeQuantize(Observing, Rounding):
     def forward(self, x: Tensor, activation: str = "none") -> Tensor:
         """`activation` may be "relu" or "relu6", to apply first in the same pass over the data."""
         self._get_ready_for(x)
-        if is_recomputing() and self._last_grid is not None and x.numel():
-            return self._round_to(self._last_grid, x, activation)
+        if is_recomputing() and x.numel() and (earlier := recall(self._grids)) is not None:
+            return self._round_to(earlier, x, activation)
+        since = now()
         if self._is_fused() and not self.calibrating and x.numel():
-            y, _, grid = self._fused(x, *self._range_update(x, activation), activation)
+            observing = self.observer_enabled if self._is_training_step() else None
+            y, _, grid = self._fused(x, observing, activation)
         else:
             self._observe(_activated(x.detach(), activation))
             if self.calibrating or not x.numel():
                 return _activated(x, activation)
             grid = self._grid_from_qparams()
             y = self._round_to(grid, x, activation)
-        if not torch.compiler.is_compiling():
-            vars(self)["_last_grid"] = grid
+        remember(self._grids, grid, since)
         return y

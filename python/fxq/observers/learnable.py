@@ -8,8 +8,14 @@ from torch import Tensor, nn
 
 from fxq.errors import ConfigError
 from fxq.observers.fake_quantize import FakeQuantize
-from fxq.observers.min_max import MovingAverageMinMaxObserver, is_stock_min_max
-from fxq.ops.clipping import least_error_range
+from fxq.observers.min_max import (
+    MinMaxObserver,
+    MovingAverageMinMaxObserver,
+    PerChannelMinMaxObserver,
+    is_stock_min_max,
+)
+from fxq.observers.switches import Observing
+from fxq.ops.clipping import best_fraction
 from fxq.ops.neutral.ranges import qparams
 
 
@@ -20,10 +26,9 @@ def ratio_of(log_ratio: Tensor) -> Tensor:
 class LearnableFakeQuantize(FakeQuantize):
     """Learns its scale by the gradient of LSQ (Esser et al. 2020).
 
-    Calibration, or else the first training batch, sets the range with the least squared error, and
-    with it the zero point. The scale is then that range's times `exp(log_ratio)`. Learning the
-    ratio keeps the scale positive, makes one learning rate fit scales of any size, and means that
-    no forward has to write to a parameter.
+    The scale is the observer's, times the fraction that gave the least squared error on the first
+    data, times `exp(log_ratio)`. Learning a ratio keeps the scale positive, makes one learning rate
+    fit scales of any size, and keeps up with a layer that starts at zero and grows.
     """
 
     def __init__(
@@ -39,12 +44,20 @@ class LearnableFakeQuantize(FakeQuantize):
         made = self.activation_post_process
         if not is_stock_min_max(made):
             raise ConfigError(
-                f"LearnableFakeQuantize chooses its own range, and cannot use {type(made).__name__}"
+                f"LearnableFakeQuantize chooses what to clip, and cannot use {type(made).__name__}"
                 ". Use MinMaxObserver or PerChannelMinMaxObserver, or leave out observer."
             )
         self.log_ratio = nn.Parameter(torch.zeros(made.min_val.numel(), dtype=torch.float32))
-        # It only saves a search. The buffers decide, on the device, whether one counts.
-        self._has_searched = False
+        # The fraction is held as a range's upper end, so that it is averaged and merged like one.
+        self.fraction = Observing(
+            PerChannelMinMaxObserver() if made.per_channel else MinMaxObserver()
+        )
+        self._note_search(done=False)
+
+    def _note_search(self, done: bool) -> None:
+        """These only save searching again. The buffers decide whether a search counts."""
+        # A compiled forward cannot always set an attribute, but the op can set this tensor.
+        self._searched, self._skips_search = torch.tensor(done, device="cpu"), done
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         observer = self.activation_post_process
@@ -54,12 +67,14 @@ class LearnableFakeQuantize(FakeQuantize):
         return scale, zero_point.int()
 
     def _ratio(self) -> Tensor:
-        return ratio_of(self.log_ratio)
+        found = self.fraction.activation_post_process
+        return ratio_of(self.log_ratio) * (found.max_val / found.seen).nan_to_num(1)
 
     def _is_fused(self) -> bool:
         return True
 
     def _size_for(self, channels: int) -> None:
+        self.fraction.activation_post_process._start_ranges((channels,))
         # The parameter stays the same object, since an optimizer may have it already.
         with torch.inference_mode(False):
             self.log_ratio.data = self.log_ratio.new_zeros(channels)
@@ -73,28 +88,28 @@ class LearnableFakeQuantize(FakeQuantize):
         if not len(self.log_ratio) and prefix + "log_ratio" in state_dict:
             self._size_for(len(state_dict[prefix + "log_ratio"]))
         super()._load_from_state_dict(state_dict, prefix, *args)
-        seen = self.activation_post_process.seen
-        seen = state_dict.get(prefix + "activation_post_process.seen", seen)
-        self._has_searched = not seen.is_meta and bool(seen.any())
+        seen = state_dict.get(prefix + "fraction.activation_post_process.seen")
+        if seen is not None:
+            self._note_search(not seen.is_meta and bool(seen.any()))
 
-    def _search(self, x: Tensor, activation: str, enabled: Tensor | None) -> None:
-        observer = self.activation_post_process
-        ends = least_error_range(x, observer.axis, observer.grid_rule, activation)
-        observer.take_in(ends, 0 if observer.per_channel else None, None, enabled)
-        self._has_searched = True
+    def _search(
+        self, x: Tensor, activation: str, done: Tensor | None, enabled: Tensor | None
+    ) -> None:
+        observer, found = self.activation_post_process, self.fraction.activation_post_process
+        fraction = best_fraction(x, observer.axis, observer.grid_rule, activation, done)
+        found.take_in(fraction, found.axis, None, enabled)
+        if not torch.compiler.is_compiling():
+            self._note_search(done=True)
 
     def _observe(self, x: Tensor) -> None:
+        super()._observe(x)
         if self.calibrating and x.numel():
-            self._search(x, "none", None)
+            self._search(x, "none", None, None)
 
-    def _lacks_range(self) -> Tensor:
-        """All zeros, as from a layer that starts at zero, do not count as a range."""
-        observer = self.activation_post_process
-        return self.observer_enabled * ((observer.min_val == 0) & (observer.max_val == 0)).all()
-
-    def _range_update(self, x: Tensor, activation: str) -> tuple[Tensor | None, float | None]:
-        if not self._is_training_step():
-            return None, None
-        if not self._has_searched and self._is_enabled():
-            self._search(x, activation, self._lacks_range())
-        return self._lacks_range(), None
+    def _fused(
+        self, x: Tensor, observing: Tensor | None, activation: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if observing is not None and not self._skips_search and self._is_enabled():
+            is_first = (self.fraction.activation_post_process.seen == 0).all()
+            self._search(x, activation, self._searched, observing * is_first)
+        return super()._fused(x, observing, activation)

@@ -10,17 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fxq.observers.min_max import is_stock_min_max
+from fxq.observers.recomputing import is_recomputing
 from fxq.ops.buffers import FixedDtypeModule
-from fxq.ops.neutral.ranges import is_in_backward
 
 
 def switch(on: bool = True) -> Tensor:
     return nn.Buffer(torch.full((1,), float(on), dtype=torch.float32))
-
-
-def is_recomputing() -> bool:
-    """Whether this forward runs inside a backward, as activation checkpointing makes it."""
-    return not torch.compiler.is_compiling() and is_in_backward()
 
 
 class Rounding(FixedDtypeModule):

@@ -61,7 +61,7 @@ def _fake_quantize(
 
 
 def _observe_fake_quantize(x: Tensor, min_val: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    ratio = rest[5]
+    _max_val, _seen, _skipped, _observing, _rounding, ratio, *_ = rest
     return *_fake_quantize(x, None, ratio, None, None, True), _floats(x, min_val.numel(), 4)
 
 

@@ -36,14 +36,14 @@ def _through_the_layer(function: Callable[..., Any], *arguments: Any) -> Any:
         return tree_map_only(Tensor, _unwrapped, result)
 
 
-def add_plain_op(name: str, function: Callable[..., Any]) -> None:
-    for key in ("Lazy", "XLA"):
-        library.impl(name, partial(_through_the_layer, function), key)
+def add_mutating_op(name: str, function: Callable[..., Any]) -> None:
+    for key in ("AutogradLazy", "AutogradXLA"):
+        library.impl(name, function, key)
 
 
 for _name in neutral.__all__:
-    if _name not in _MUTATING:
-        add_plain_op(_name, getattr(neutral, _name))
+    if _name in _MUTATING:
+        add_mutating_op(_name, _MUTATING[_name])
         continue
-    for _key in ("AutogradLazy", "AutogradXLA"):
-        library.impl(_name, _MUTATING[_name], _key)
+    for _key in ("Lazy", "XLA"):
+        library.impl(_name, partial(_through_the_layer, getattr(neutral, _name)), _key)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import fx
 
 from fxq.capture.normalise import Op, norm_path, normalise, op_of
 from fxq.nn.facts import Effect, Facts, device_of, facts_of, set_facts
-from fxq.nn.graph_module import GraphModule, fetch
-from fxq.nn.qat import FakeQuantizeWeight, TrainedWeight, batch_norm_of, round_like
+from fxq.nn.graph_module import GraphModule, fetch, installed_graph, join
+from fxq.nn.qat import FakeQuantizeWeight, TrainedWeight, batch_norm_of, round_like, warn_of_bypass
 from fxq.observers.fake_quantize import ACTIVATIONS, FakeQuantize
 from fxq.observers.reading import learns_scale
 from fxq.ops.vocabulary import GRID_KEEPING_KINDS, Kind
@@ -119,6 +120,16 @@ class _Simulation:
             edge.activation = op.type.name
 
 
+def _watch_for_bypasses(graph_module: GraphModule) -> None:
+    """The user's modules are still there beside an installed graph, for Python to call."""
+    called = {node.target for node in graph_module.graph.find_nodes(op="call_module")}
+    paths = {step.weight.path for step in graph_module._fxq_plan.steps if step.weight}
+    for path in {p.rpartition(".")[0] for p in paths if p} - {"", *called}:
+        if not installed_graph(layer := fetch(graph_module, path)):
+            where = repr(join(graph_module._fxq_scope.module_path, path))
+            layer.register_forward_pre_hook(partial(warn_of_bypass, where))
+
+
 def simulate_int8(graph_module: GraphModule) -> None:
     simulation = _Simulation(graph_module)
     simulation.fold_activations()
@@ -127,6 +138,8 @@ def simulate_int8(graph_module: GraphModule) -> None:
             simulation.round_weights(step, step.weight)
         else:
             simulation.round_again(step)
+    if graph_module._fxq_installed:
+        _watch_for_bypasses(graph_module)
     graph_module.tidy({})
 
 

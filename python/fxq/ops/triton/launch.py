@@ -49,6 +49,11 @@ class _Channels:
             return cls(1, x.numel(), 1)
         return cls(x.size(axis), x.numel() // max(1, x.size(axis)), x.stride(axis))
 
+    def check(self, grid: Tensor) -> None:
+        """A grid may come from the user's own observer, and a kernel would read past its end."""
+        if grid.numel() != 4 * self.count:
+            raise ValueError(f"fxq: {self.count} channels cannot have {len(grid)} scales.")
+
     @property
     def programs(self) -> tuple[int, int]:
         return self.count, min(_blocks(self.size), max(1, _MOST_PARTS // max(1, self.count)))
@@ -113,6 +118,7 @@ def fake_quantize(
 ) -> tuple[Tensor, Tensor]:
     x, masked = _dense(x), masked and ratio is None
     y, channels = torch.empty_like(x), _Channels.of(x, axis)
+    channels.check(grid)
     mask = x.new_empty(-(-x.numel() // 8) if masked else 0, dtype=torch.uint8)
     tensors = (x, y, mask if masked else None, grid)
     layout = (x.numel(), channels.count, channels.run)
