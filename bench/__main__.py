@@ -13,7 +13,7 @@ import torch
 import fxq
 
 ON_ANY_DEVICE = ("observers", "fake-quantize", "training")
-TIMED = (*ON_ANY_DEVICE, "calibration", "latency")
+TIMED = (*ON_ANY_DEVICE, "calibration", "latency", "recurrent")
 
 
 def benchmark_named(name: str) -> ModuleType:

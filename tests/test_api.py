@@ -270,3 +270,16 @@ def test_summary_counts_work_in_and_out_of_graphs():
     summary = fxq.summary(checked(model, VECTOR))
     assert summary.int8_mac_fraction == 0.75
     assert "fc       linear  int8     float   6,144" in str(summary)
+
+
+@MODELS
+def test_calibration_resumes_from_a_state_dict_and_survives_a_bad_batch(build):
+    model, batches = build(), [batch() * size for size in (1, 9, 0.1, 3)]
+    unbroken, interrupted, resumed = (prepare(model) for _ in range(3))
+    fxq.calibrate(unbroken, batches)
+    with pytest.raises(RuntimeError, match="calibration batch 2"):
+        fxq.calibrate(interrupted, [*batches[:2], batches[0][:0, :3]])
+    resumed.load_state_dict(interrupted.state_dict())
+    for prepared in (interrupted, resumed):
+        fxq.calibrate(prepared, batches[2:])
+        assert_same(prepared.state_dict(), unbroken.state_dict())

@@ -34,6 +34,7 @@ from fxq.passes.builders import Lowering
 from fxq.passes.custom_modules import convert_custom_modules
 from fxq.passes.fold import fold_all_norms
 from fxq.passes.lower import lower
+from fxq.passes.recurrent import lower_recurrent_layers
 from fxq.passes.reference import lower_to_reference
 from fxq.passes.retire import retire_float_weights
 from fxq.training import add_norm_switches, calibrating, remove_training_aids
@@ -140,6 +141,7 @@ def _converted(
         model._fxq_preserved += config.preserved_attributes
     pipeline.convert(model, lowering, how)
     retire_float_weights(model, lowering)
+    lower_recurrent_layers(model, lowering if how is lower else None)
     convert_custom_modules(model, config)
     return allow_scripting(model.requires_grad_(False))
 

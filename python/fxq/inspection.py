@@ -14,6 +14,7 @@ from fxq.nn.facts import Facts, Scope, facts_of
 from fxq.nn.graph_module import GraphModule, graphs_in, installed_graph, join
 from fxq.passes.calibrated import observers_of, skipped_by
 from fxq.passes.plan import LayerReport
+from fxq.passes.recurrent import recurrent_plan
 
 
 def _all_facts(model: nn.Module) -> Iterator[tuple[str, Facts]]:
@@ -73,10 +74,14 @@ class Summary:
         return "\n".join([*lines, total, *self._notes])
 
 
-def _layers(survey: Survey, graphs: list[GraphModule]) -> Iterator[LayerReport]:
+def _layers(survey: Survey, graphs: list[GraphModule], model: nn.Module) -> Iterator[LayerReport]:
     by_path: dict[str, list[LayerReport]] = defaultdict(list)
     for layer in (layer for graph in graphs for layer in graph._fxq_plan.layers):
         by_path[layer.path].append(layer)
+    for module in model.modules():
+        if (plan := recurrent_plan(module)) and plan.path is not None:
+            op, macs = str(module.mode).lower(), survey.macs.get(plan.path, 0)
+            by_path[plan.path] = [LayerReport(plan.path, op, macs, None, is_dynamic=True)]
     for path in dict.fromkeys([*survey.types, *by_path]):
         # Python may call a graph many times, so the totals come from the run of the whole model.
         total, traced = survey.macs.get(path, 0), sum(layer.macs for layer in by_path[path])
@@ -113,4 +118,4 @@ def summary(model: nn.Module) -> Summary:
     notes = list(_untraced(survey))
     counts = (count for graph in graphs for count in _skipped(graph))
     notes += [f"Calibration skipped {n} NaN or infinite values in {at}." for at, n in counts if n]
-    return Summary(list(_layers(survey, graphs)), notes)
+    return Summary(list(_layers(survey, graphs, model)), notes)

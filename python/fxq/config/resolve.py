@@ -24,7 +24,7 @@ _OUT_OF_PLACE: dict[Any, Any] = {
 }
 
 # torch.ao quantizes these, so a rule that asks for one must not be passed over in silence.
-_NOT_QUANTIZED = (nn.RNNBase, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag)
+_NOT_QUANTIZED = (nn.RNN, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag)
 
 
 def check_module_name(name: str, index: ModuleIndex) -> None:

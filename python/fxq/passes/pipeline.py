@@ -25,6 +25,7 @@ from fxq.passes.match import Matcher
 from fxq.passes.observe import insert_observers
 from fxq.passes.planner import Planner
 from fxq.passes.ports import find_ports
+from fxq.passes.recurrent import plan_recurrent_layers
 from fxq.passes.respell import as_function, spell_out_output_sizes, spell_products_as_layers
 from fxq.passes.simulate import simulate_int8, stop_simulating
 
@@ -79,6 +80,7 @@ def prepare(request: Request, example: Call, training: bool) -> nn.Module:
         insert_observers(graph, training)
         if training:
             simulate_int8(graph)
+    plan_recurrent_layers(model, request)
     for module, classes in request.custom_modules.items():
         path = request.index.scope_of(module).module_path
         if qconfig := qconfig_of_module(path, request.settings_for(path).mapping, request.index):

@@ -1,0 +1,101 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
+from torch.utils._pytree import tree_leaves
+
+import fxq
+from helpers import (
+    assert_quantized_like,
+    assert_same,
+    batch,
+    calibrated,
+    checked,
+    linear,
+    module,
+    prepare,
+    seeds,
+)
+
+SEQUENCE = (5, 16)
+
+
+@settings(max_examples=40)
+@given(seeds(), st.sampled_from([nn.LSTM, nn.GRU]), st.data())
+def test_every_option_and_form_of_input(seed, cls, data):
+    options = {name: data.draw(st.booleans()) for name in ("bias", "batch_first", "bidirectional")}
+    options |= {"proj_size": data.draw(st.sampled_from([0, 9]))} if cls is nn.LSTM else {}
+    model = cls(16, 24, data.draw(st.integers(1, 2)), **options).eval()
+    quantized = fxq.quantize(
+        model, [batch(SEQUENCE)], data.draw(st.sampled_from(["static", "dynamic"]))
+    )
+    packed = pack_sequence([torch.randn(n, 16) for n in (3, 7, 1, 7)], enforce_sorted=False)
+    x = data.draw(st.sampled_from([batch((7, 16), 3), torch.randn(7, 16), packed]))
+    with torch.no_grad():
+        state = model(x)[1] if data.draw(st.booleans()) else None
+        got, wanted = quantized(x, state), model(x, state)
+    assert isinstance(quantized, cls) and not list(quantized.parameters())
+    assert isinstance(got[0], PackedSequence) == (x is packed)
+    for a, b in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
+        assert_quantized_like(a, b, 28) if b.is_floating_point() else assert_same(a, b)
+
+
+def tagger(cls=nn.LSTM):
+    def forward(self, x):
+        assert isinstance(self.rnn, cls)
+        return self.out(self.rnn(x)[0])
+
+    return module(forward, rnn=cls(16, 16, batch_first=True), out=linear())
+
+
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("python_root", [False, True])
+def test_in_a_model(cls, python_root):
+    model, x = tagger(cls), batch(SEQUENCE)
+    if python_root:
+        model.generate = None
+        model.rnn.register_forward_hook(lambda layer, args, result: (-result[0], result[1]))
+    quantized = checked(model, SEQUENCE)
+    assert fxq.summary(quantized).int8_mac_fraction == 1
+    assert_quantized_like(quantized.rnn.weight_hh_l0, model.rnn.weight_hh_l0)
+    quantized.rnn.flatten_parameters()
+    twins = [copy.deepcopy(quantized).cpu()]
+    if not python_root:
+        twins += [pickle.loads(pickle.dumps(quantized)), torch.jit.script(quantized)]
+    for twin in twins:
+        torch.testing.assert_close(twin(x), quantized(x))
+
+
+def test_what_keeps_it_in_float():
+    model, native = tagger(), fxq.get_default_qconfig_mapping()
+    static_only = fxq.get_native_backend_config_dict()
+    for entry in static_only["configs"]:
+        del entry["dtype_configs"][1:]
+    for kept in (
+        prepare(model, SEQUENCE, fxq.get_default_qconfig_mapping().set_object_type(nn.LSTM, None)),
+        prepare(
+            model, SEQUENCE, native, prepare_custom_config={"non_traceable_module_name": ["rnn"]}
+        ),
+        prepare(model, SEQUENCE, native, backend_config=static_only),
+        fxq.convert_to_reference_fx(calibrated(model, SEQUENCE)),
+    ):
+        assert fxq.summary(kept).int8_mac_fraction == pytest.approx(1 / 9)
+
+
+def test_it_trains_in_float_and_converts():
+    x = batch(SEQUENCE, 32)
+    prepared = fxq.prepare_qat_fx(tagger().train(), fxq.get_default_qat_qconfig_mapping(), (x,))
+    prepared(x).sum().backward()
+    assert prepared.rnn.weight_hh_l0.grad.any()
+    assert_quantized_like(fxq.convert_fx(prepared)(x), prepared.eval()(x))
+
+
+def test_a_wrong_state_is_an_error():
+    quantized = fxq.quantize(nn.GRU(16, 8), [batch(SEQUENCE)])
+    with pytest.raises(fxq.InputError, match=r"must have shape .*\[1, 5, 8\]"):
+        quantized(batch(SEQUENCE), torch.zeros(1, 1, 8))
