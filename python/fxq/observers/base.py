@@ -33,6 +33,12 @@ class Factory:
         return f"{self.cls.__name__}.with_args({arguments})"
 
 
+def check_floats(taker: nn.Module, x: object) -> None:
+    if not (isinstance(x, Tensor) and x.is_floating_point()):
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise CalibrationError(f"{type(taker).__name__} takes floating-point tensors, not {found}.")
+
+
 class ObserverBase(FixedDtypeModule, abc.ABC):
     """Returns its input unchanged, and remembers enough of it to choose quantization parameters.
 
@@ -152,11 +158,7 @@ class RangeObserver(ObserverBase):
         return scale, zero_point.int()
 
     def get_ready_for(self, x: Tensor) -> None:
-        if not (isinstance(x, Tensor) and x.is_floating_point()):
-            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            raise CalibrationError(
-                f"{type(self).__name__} takes floating-point tensors, not {found}."
-            )
+        check_floats(self, x)
         self.follow(x)
 
     def extra_repr(self) -> str:

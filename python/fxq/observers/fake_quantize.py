@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq.errors import CalibrationError, ConfigError
-from fxq.observers.base import Factory, RangeObserver
+from fxq.errors import ConfigError
+from fxq.observers.base import Factory, RangeObserver, check_floats
 from fxq.observers.min_max import (
     MovingAverageMinMaxObserver,
     MovingAveragePerChannelMinMaxObserver,
@@ -128,11 +128,7 @@ class FakeQuantize(Observing, Rounding):
         return self._fused(self.fake_quant_enabled.new_empty(0), None, "none")[2]
 
     def _get_ready_for(self, x: Tensor) -> None:
-        if not (isinstance(x, Tensor) and x.is_floating_point()):
-            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            raise CalibrationError(
-                f"{type(self).__name__} takes floating-point tensors, not {found}."
-            )
+        check_floats(self, x)
         self.follow(x)
         if getattr(self.activation_post_process, "per_channel", False):
             self.activation_post_process.get_ready_for(x)
