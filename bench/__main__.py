@@ -13,7 +13,15 @@ import torch
 import fxq
 
 ON_ANY_DEVICE = ("observers", "fake-quantize", "training")
-TIMED = (*ON_ANY_DEVICE, "calibration", "latency", "recurrent")
+TIMED = (
+    *ON_ANY_DEVICE,
+    "calibration",
+    "latency",
+    "recurrent",
+    "weight-only",
+    "large-model",
+    "scaling",
+)
 
 
 def benchmark_named(name: str) -> ModuleType:

@@ -29,14 +29,19 @@ def _now(device: str) -> float:
 
 
 def in_turns(
-    rivals: Mapping[str, Callable[[], object]], rounds: int, repeats: int = 1, device: str = "cpu"
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int,
+    repeats: int = 1,
+    device: str = "cpu",
+    warm_up: bool = True,
 ) -> Timings:
     """In each round, each rival runs once to warm up and then `repeats` times."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for number in range(rounds):
         # Reversed every other round, so that no rival always inherits another's heap and caches.
         for name in list(rivals)[:: -1 if number % 2 else 1]:
-            rivals[name]()
+            if warm_up:
+                rivals[name]()
             start = _now(device)
             for _ in range(repeats):
                 rivals[name]()

@@ -2,11 +2,9 @@
 
 import copy
 import multiprocessing
-import resource
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +12,7 @@ import torchvision
 from torch import Tensor, nn
 
 import fxq
+from bench import memory
 from bench.peers import ao_prepare_qat
 from bench.timing import in_turns
 
@@ -55,14 +54,13 @@ def _peak_megabytes(name: str, rival: str, device: str) -> float:
     """Of the model, its optimizer and three steps. On a CPU, that is the growth of the process."""
     warnings.simplefilter("ignore")
     torch.optim.SGD([torch.zeros(1)], 1).step()  # its first use imports much of torch
-    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    before = memory.resident()
     step = _step(name, rival, device)
     for _ in range(3):
         step()
     if device != "cpu":
         return torch.accelerator.max_memory_allocated() / 1e6
-    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return (int(peak) * 1024 - before) / 1e6
+    return (memory.peak() - before) / 1e6
 
 
 def _in_new_process(name: str, rival: str, device: str) -> float:

@@ -5,7 +5,12 @@
 #include <string>
 #include <vector>
 
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
+
 #include "engines/engine.h"
+#include "engines/stored.h"
 #include "kernels/dispatch.h"
 #include "ops/weight_cache.h"
 
@@ -23,6 +28,13 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+// glibc keeps freed blocks of up to 32 MB, as most weights are, for the process's own reuse.
+void release_freed_memory() {
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -33,5 +45,7 @@ PYBIND11_MODULE(_C, module) {
              "Use this one in the whole process. False if it is not usable here.");
   module.def("forget_packed", fxq::ops::forget_packed, pybind11::arg("storage"),
              "Drop what was packed from the storage at this address.");
+  module.def("release_freed_memory", release_freed_memory, "Give it back to the system.");
+  module.attr("LARGE_LAYER") = fxq::engines::kLargeLayer;
   module.def("packed_count", fxq::ops::packed_count, "How many live weights have a packed form.");
 }

@@ -9,6 +9,7 @@ from torch import nn
 import fxq
 
 IMAGE, VECTOR = (4, 8, 8), (16,)
+FITTED = ["FittedQuantize", "getitem", "getitem"]  # its codes and its grid
 FLOAT_TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
@@ -103,6 +104,27 @@ def called(graph_module):
         elif node.op.startswith("call_"):
             names.append(getattr(node.target, "__name__", node.target))
     return [name for name in names if not name.startswith("expect_") and name != "size"]
+
+
+def rows_of(summary):
+    return [" ".join(line.split()) for line in str(summary).splitlines()]
+
+
+def own_class(model):
+    """Makes a model keep its class, with its graph installed in it."""
+    model.generate = None
+    return model
+
+
+def in_python(model):
+    """Makes a model's own forward one that cannot be traced."""
+    cls = type(model)
+
+    def forward(self, x):
+        return cls.forward(self, x) if x.numel() >= 0 else x
+
+    model.__class__ = type(cls.__name__, (cls,), {"forward": forward})
+    return model
 
 
 def grid(scale, zero_point, low=0, high=255):

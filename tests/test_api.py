@@ -5,6 +5,7 @@ import math
 import pickle
 import subprocess
 import sys
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fxq
 from fxq import _C
 from helpers import (
+    IMAGE,
     VECTOR,
     assert_quantized_like,
     assert_same,
@@ -30,6 +32,7 @@ from helpers import (
     module,
     norm,
     prepare,
+    rows_of,
     small_cnn,
 )
 
@@ -266,10 +269,27 @@ def test_summary_counts_work_in_and_out_of_graphs():
             x = self.fc(x)
         return x @ self.matrix
 
-    model = module(forward, fc=linear(), matrix=nn.Parameter(torch.randn(16, 16)))
-    summary = fxq.summary(checked(model, VECTOR))
+    model = module(forward, fc=linear(), matrix=nn.Buffer(torch.randn(16, 16)))
+    with pytest.warns(fxq.FxqWarning, match="Only 75% of this model's multiply-accumulates"):
+        summary = fxq.summary(checked(model, VECTOR))
     assert summary.int8_mac_fraction == 0.75
-    assert "fc       linear  int8     float   6,144" in str(summary)
+    assert f"fc linear int8 static {fxq.engines()[0]} float 256 B 6,144" in rows_of(summary)
+
+
+def test_summary_gives_each_layers_mode_engine_and_size():
+    layers = {"depthwise": conv(groups=4), "plain": conv(), "flat": nn.Flatten()}
+    layers |= {"rows": linear(256, 64), "nibbles": linear(64, 64), "kept": linear(64, 10)}
+    mapping = fxq.get_default_qconfig_mapping().set_module_name("rows", fxq.default_dynamic_qconfig)
+    mapping.set_module_name("nibbles", fxq.get_weight_only_qconfig(4)).set_module_name("kept", None)
+    prepared = calibrated(nn.Sequential(OrderedDict(layers)), IMAGE, mapping)
+    for engine in fxq.engines():
+        assert rows_of(fxq.summary(fxq.convert_fx(prepared, engine=engine)))[1:6] == [
+            "depthwise conv2d int8 static native uint8 36 B 18,432",
+            f"plain conv2d int8 static {engine} float 144 B 73,728",
+            f"rows linear int8 dynamic {engine} float 16.4 kB 131,072",
+            "nibbles linear int4 weight-only native float 2.05 kB 32,768",
+            "kept linear float float 2.56 kB 5,120 its qconfig is None",
+        ]
 
 
 @MODELS

@@ -28,6 +28,9 @@ std::unique_ptr<Gemm> pack_qnnpack_gemm(const int8_t* weights, int64_t columns, 
 bool fbgemm_is_usable();
 bool qnnpack_is_usable();
 
+// `size` is even.
+bool obeys_pair_limit(const int8_t* weights, int64_t size);
+
 // As `pack`, but for any weights: those past the pair limit take two multiplies.
 std::unique_ptr<Gemm> pack_exactly(PackGemm pack, const int8_t* weights, int64_t columns,
                                    int64_t depth);

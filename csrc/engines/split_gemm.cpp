@@ -3,6 +3,7 @@
 // Without VNNI, x86 adds two u8 x s8 products in saturating int16, which is safe while weights 2k
 // and 2k+1 sum to at most 128 in magnitude. Half of any int8 weight is within 64, so two halves
 // multiplied apart and then added are always safe.
+#include <algorithm>
 #include <cstdlib>
 #include <vector>
 
@@ -11,12 +12,6 @@
 
 namespace fxq::engines {
 namespace {
-
-bool obeys_pair_limit(const int8_t* weights, int64_t size) {
-  bool obeys = true;
-  for (int64_t i = 0; i < size; i += 2) obeys &= std::abs(weights[i] + weights[i + 1]) <= 128;
-  return obeys;
-}
 
 class SplitGemm final : public Gemm {
  public:
@@ -47,6 +42,13 @@ class SplitGemm final : public Gemm {
 };
 
 }  // namespace
+
+bool obeys_pair_limit(const int8_t* weights, int64_t size) {
+  int largest = 0;
+  for (int64_t i = 0; i < size; i += 2)
+    largest = std::max(largest, std::abs(weights[i] + weights[i + 1]));
+  return largest <= 128;
+}
 
 std::unique_ptr<Gemm> pack_exactly(PackGemm pack, const int8_t* weights, int64_t columns,
                                    int64_t depth) {

@@ -100,6 +100,52 @@ struct Gemm {
   int64_t acc_stride;
 };
 
+// The kernels that read weights as a model stores them take at most this many outputs at a time.
+inline constexpr int kStoredColumns = 64;
+
+// As Gemm, with weights as [column][depth], of any depth.
+struct StoredGemm {
+  const uint8_t* a;
+  int64_t a_stride;
+  int64_t rows;
+  int64_t depth;
+  const int8_t* weights;
+  const int32_t* weight_sums;
+  int64_t columns;
+  int32_t* acc;
+  int64_t acc_stride;
+};
+
+// A weight-only layer's activations lie within -kWideLimit..kWideLimit.
+inline constexpr int32_t kWideLimit = 32767;
+
+// y = clamp(x * weights * row_scale + bias, min, max), and NaN for NaN.
+struct WideProduct {
+  const int16_t* x;  // [row][depth]
+  const float* row_scales;
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  const float* bias;  // or null
+  float min;
+  float max;
+  float* y;
+  int64_t y_stride;
+};
+
+// 4-bit weights stand for (code - zero_point) * scale, with both given for each group of inputs.
+// A 32-bit word holds eight inputs of one output: from its lowest bits, 0 2 4 6 1 3 5 7.
+inline constexpr int kNibblesPerWord = 8;
+inline constexpr int kLargestGroup = 4096;  // whose sum of products still fits int32
+
+struct Nibbles {
+  const uint8_t* codes;        // [panel][depth / kNibblesPerWord][kPanelColumns] words
+  const uint16_t* scales;      // [panel][group][kPanelColumns], bfloat16
+  const uint8_t* zero_points;  // likewise; the upper four bits are ignored
+  int64_t group_size;          // a multiple of kNibblesPerWord that divides the depth
+  const int32_t* group_sums;   // of the activations: [row][group]
+};
+
 // Depthwise weights are int16, as [channel block][tap pair][kChannelBlock][2]. When the channels do
 // not fill the last block it overlaps the one before, so that no load passes the end of a pixel.
 inline constexpr int kChannelBlock = 16;
@@ -204,6 +250,7 @@ struct FloatKernels {
   void (*histogram)(const void* x, int64_t n, Bins bins, uint32_t* counters, Range& range);
   // NaN becomes the zero point.
   void (*quantize)(const void* x, int64_t n, float inverse_scale, Target target, uint8_t* y);
+  void (*quantize_wide)(const void* x, int64_t n, float inverse_scale, int16_t* y);
   // `mask`, unless it is null, gets a one for each gradient that passes.
   void (*fake_quantize)(const Rounding& rounding, Output y, uint8_t* mask);
   void (*masked_gradient)(const void* dy, const uint8_t* mask, int64_t n, Output dx);
@@ -228,6 +275,11 @@ struct Kernels {
   void (*average_pool)(Taps taps, int32_t zero_point, float multiplier, Target target, uint8_t* y);
   void (*gather)(const Windows& windows, const Gather& gather);
   void (*gemm)(const Gemm& gemm);
+  void (*stored_gemm)(const StoredGemm& gemm);
+  // `weights` is [column][depth]. Each exact sum is rounded to float32, and then scaled.
+  void (*weight_only_8)(const WideProduct& product, const int8_t* weights, const float* scales);
+  // The same for each group, whose results are added in order.
+  void (*weight_only_4)(const WideProduct& product, const Nibbles& weights);
   void (*depthwise)(const Depthwise& depthwise);
   void (*epilogue)(const Epilogue& epilogue);
   void (*transpose_bytes)(const Transpose& transpose);

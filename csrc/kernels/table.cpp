@@ -7,7 +7,9 @@
 #include "kernels/loops/multiply.h"
 #include "kernels/loops/observe.h"
 #include "kernels/loops/pool.h"
+#include "kernels/loops/stored.h"
 #include "kernels/loops/transpose.h"
+#include "kernels/loops/weight_only.h"
 
 #define FXQ_QUOTE(name) #name
 #define FXQ_NAME(name) FXQ_QUOTE(name)
@@ -20,6 +22,7 @@ constexpr FloatKernels kFloatKernels = {
     .min_max_columns = min_max_columns<T>,
     .histogram = histogram<T>,
     .quantize = quantize<T>,
+    .quantize_wide = quantize_wide<T>,
     .fake_quantize = fake_quantize<T>,
     .masked_gradient = masked_gradient<T>,
     .learned_gradient = learned_gradient<T>,
@@ -39,6 +42,9 @@ extern const Kernels kTable = {
     .average_pool = average_pool,
     .gather = gather,
     .gemm = gemm,
+    .stored_gemm = stored_gemm,
+    .weight_only_8 = weight_only_8,
+    .weight_only_4 = weight_only_4,
     .depthwise = depthwise,
     .epilogue = epilogue,
     .transpose_bytes = transpose<uint8_t>,

@@ -95,6 +95,11 @@ void Check::sizes(const char* name, at::IntArrayRef values, int64_t count, int64
        " must hold ", count, " values from ", least, " to 2^30, not ", values);
 }
 
+void Check::features(const Tensor& x, int64_t count) const {
+  that(x.dim() >= 1 && x.size(-1) == count, "x must end in ", count, " features, but has shape ",
+       x.sizes());
+}
+
 float Check::multiplier(float value) const {
   // Times a difference of two codes it must still be finite, or two terms could sum to NaN.
   that(value <= std::numeric_limits<float>::max() / 256,

@@ -59,6 +59,7 @@ class Check {
   Grid grid(const char* name, const Tensor& value) const;
   Activation activation(std::string_view name) const;
   void sizes(const char* name, at::IntArrayRef values, int64_t count, int64_t least) const;
+  void features(const Tensor& x, int64_t count) const;
   // A ratio of scales that must not have overflowed.
   float multiplier(float value) const;
 

@@ -8,6 +8,7 @@
 
 #include "engines/support.h"
 #include "kernels/dispatch.h"
+#include "ops/grids.h"
 #include "ops/layer_output.h"
 #include "ops/weight_cache.h"
 
@@ -18,8 +19,7 @@ namespace {
 at::DimVector checked_sizes(const Check& check, const Tensor& x, const Tensor& weight) {
   check.tensor("weight", weight, at::kChar);
   check.sizes("weight's shape", weight.sizes(), 2, 1);
-  check.that(x.dim() >= 1 && x.size(-1) == weight.size(1), "x must end in ", weight.size(1),
-             " features, but has shape ", x.sizes());
+  check.features(x, weight.size(1));
   at::DimVector sizes(x.sizes());
   sizes.back() = weight.size(0);
   return sizes;
@@ -50,11 +50,7 @@ Tensor linear(const Tensor& x, const Tensor& x_grid, const Tensor& weight,
 
 // A row with NaN or infinity gets a scale of NaN, so that its results are NaN too.
 kernels::RowGrid grid_for(kernels::Range range, int32_t quant_max) {
-  if (range.skipped > 0) return {std::nanf(""), 0};
-  const float low = std::min(range.min, 0.0f), high = std::max(range.max, 0.0f);
-  const auto steps = float(quant_max);
-  const float scale = std::max(high / steps - low / steps, std::numeric_limits<float>::min());
-  return {scale, int32_t(std::min(std::nearbyint(-low / scale), steps))};
+  return range.skipped > 0 ? kernels::RowGrid{std::nanf(""), 0} : grid_around(range, quant_max);
 }
 
 Tensor dynamic_linear(const Tensor& input, const Tensor& weight, const Tensor& weight_scale,

@@ -5,6 +5,9 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "engines/gemm.h"
+#include "engines/stored.h"
+
 namespace fxq::ops {
 namespace {
 
@@ -81,12 +84,13 @@ std::vector<int32_t> checked_sums(const Check& check, const engines::Weights& we
   std::vector<int32_t> sums(weights.outputs);
   for (int64_t output = 0; output < weights.outputs; ++output) {
     const int8_t* row = weights.data + output * weights.depth();
-    int64_t sum = 0, magnitude = 0;
-    for (int64_t k = 0; k < weights.depth(); ++k) sum += row[k], magnitude += std::abs(row[k]);
+    int32_t sum = 0, magnitude = 0;
+    for (int64_t k = 0, depth = weights.depth(); k < depth; ++k)
+      sum += row[k], magnitude += std::abs(row[k]);
     // The larger of the positive and negative totals bounds the sum. The bias gets the other 2^30.
-    check.that(255 * (magnitude + std::abs(sum)) / 2 < (1 << 30), "the weights of output ", output,
-               " could overflow int32. Quantize them with a larger scale");
-    sums[output] = int32_t(sum);
+    check.that(255 * (int64_t{magnitude} + std::abs(sum)) / 2 < (1 << 30), "the weights of output ",
+               output, " could overflow int32. Quantize them with a larger scale");
+    sums[output] = sum;
   }
   return sums;
 }
@@ -101,6 +105,13 @@ Tensor select_taps(Tensor weight, at::IntArrayRef taps) {
   return weight;
 }
 
+// An entry is only used while its weight lives at the same address, so it may point there.
+bool is_read_in_place(const Tensor& weight) {
+  return weight.dim() == 2 && weight.numel() >= engines::kLargeLayer && weight.is_contiguous() &&
+         weight.size(1) % 2 == 0 &&
+         engines::obeys_pair_limit(weight.const_data_ptr<int8_t>(), weight.numel());
+}
+
 std::shared_ptr<const Packed> pack(const Check& check, const Tensor& whole, const Key& key) {
   const Tensor weight = select_taps(whole, key.taps);
   const Tensor rows = weight.movedim(1, -1).contiguous();
@@ -109,7 +120,9 @@ std::shared_ptr<const Packed> pack(const Check& check, const Tensor& whole, cons
                                  weight.numel() / outputs / inputs, inputs, key.groups};
   check.that(weights.depth() <= kMaxExtent / 128, "an output may have at most 2^23 weights");
   std::vector<int32_t> sums = checked_sums(check, weights);
-  return std::make_shared<Packed>(Packed{key.engine->pack(weights), std::move(sums)});
+  const bool in_place = is_read_in_place(whole);
+  auto conv = in_place ? engines::read_in_place(weights, sums) : key.engine->pack(weights);
+  return std::make_shared<Packed>(Packed{std::move(conv), std::move(sums)});
 }
 
 }  // namespace

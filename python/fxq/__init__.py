@@ -30,10 +30,11 @@ from fxq.config.qconfig import (
     default_qconfig,
     get_default_qat_qconfig,
     get_default_qconfig,
+    get_weight_only_qconfig,
 )
 from fxq.distributed.training import sync_ranges
 from fxq.errors import CalibrationError, CaptureError, ConfigError, FxqError, FxqWarning, InputError
-from fxq.inspection import qconfig_map, scope_map, summary
+from fxq.inspection import qconfig_map, scope_map
 from fxq.nn.facts import Scope
 from fxq.observers import (
     FakeQuantize,
@@ -46,6 +47,7 @@ from fxq.observers import (
     PerChannelMinMaxObserver,
 )
 from fxq.ops.native import engines
+from fxq.report import summary
 from fxq.training import (
     disable_fake_quant,
     disable_observer,
@@ -100,6 +102,7 @@ __all__ = [
     "get_default_qconfig_mapping",
     "get_native_backend_config",
     "get_native_backend_config_dict",
+    "get_weight_only_qconfig",
     "prepare_fx",
     "prepare_qat_fx",
     "qconfig_map",

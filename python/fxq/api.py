@@ -1,7 +1,7 @@
-"""The verbs. None of them changes the model that it is given."""
+"""The verbs. None changes the model that it is given, unless it is asked to with `inplace`."""
 
 import contextlib
-import warnings
+import gc
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,34 +13,42 @@ from fxq.calibration import BATCH_FORMS, Batches, Forward, first_call, run_batch
 from fxq.capture.adapters import adapt, sharing_parameters
 from fxq.capture.calls import Call, example_call
 from fxq.capture.context import Context
-from fxq.capture.copying import check_model, deep_copy, working_copy
+from fxq.capture.copying import (
+    check_model,
+    deep_copy,
+    make_ready,
+    move_to_cpu,
+    restored_on_failure,
+    working_copy,
+)
 from fxq.capture.model import capture
 from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig, dict_form
 from fxq.config.mapping import QConfigMapping, as_mapping
-from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig
+from fxq.config.qconfig import (
+    QConfig,
+    default_dynamic_qconfig,
+    default_qconfig,
+    get_weight_only_qconfig,
+)
 from fxq.config.request import check_attributes, read_request
 from fxq.distributed.calibration import has_other_ranks, merging_ranks
 from fxq.distributed.training import share_ranges_under_ddp
-from fxq.errors import CaptureError, ConfigError, FxqWarning, check_choice
-from fxq.inspection import summary
+from fxq.errors import CaptureError, ConfigError, check_choice
 from fxq.nn.deferred import Deferred, check_built
 from fxq.nn.graph_module import GraphModule, graphs_in
 from fxq.nn.module_index import ModuleIndex
 from fxq.nn.qat import warn_of_bypass
 from fxq.nn.scripting import allow_scripting
-from fxq.ops.native import engines
+from fxq.ops.native import engines, release_freed_memory
 from fxq.passes import pipeline
 from fxq.passes.builders import Lowering
 from fxq.passes.custom_modules import convert_custom_modules
 from fxq.passes.fold import fold_all_norms
-from fxq.passes.lower import lower
-from fxq.passes.recurrent import lower_recurrent_layers
-from fxq.passes.reference import lower_to_reference
-from fxq.passes.retire import retire_float_weights
+from fxq.passes.weights import check_convertible
+from fxq.report import warn_of_low_coverage
 from fxq.training import add_norm_switches, calibrating, remove_training_aids
 
 Config = Mapping[str, Any]  # any config's dict form
-_MODES = {"static": default_qconfig, "dynamic": default_dynamic_qconfig}
 
 
 @contextlib.contextmanager
@@ -51,8 +59,8 @@ def _ordinary_tensors() -> Iterator[None]:
 
 
 def _check_prepared(verb: str, model: nn.Module) -> None:
-    if not hasattr(model, "_fxq_survey"):
-        is_wrapper = hasattr(getattr(model, "module", None), "_fxq_survey")
+    if not hasattr(model, "_fxq_model_plan"):
+        is_wrapper = hasattr(getattr(model, "module", None), "_fxq_model_plan")
         raise ConfigError(
             f"{verb} takes the result of prepare_fx, not a {type(model).__name__}."
             + (" Pass its .module." if is_wrapper else "")
@@ -64,16 +72,21 @@ def _check_prepared(verb: str, model: nn.Module) -> None:
 
 
 def _prepared(
-    model: nn.Module, example: Call, training: bool, mapping: Any, *configs: Any
+    model: nn.Module,
+    example: Call,
+    mapping: Any,
+    configs: tuple[Any, Any] = (None, None),
+    training: bool = False,
+    inplace: bool = False,
 ) -> nn.Module:
-    copy = working_copy(model, training)
+    model = make_ready(model) if inplace else working_copy(model, training)
     # Qconfig rules may name the layers that adapters add, so they are read afterwards.
     left_alone = {
-        *read_request(copy, {}, *configs).sealed,
-        *(sharing_parameters(copy) if training else ()),
+        *read_request(model, {}, *configs).sealed,
+        *(sharing_parameters(model) if training else ()),
     }
-    request = read_request(adapt(copy, example, left_alone), mapping, *configs)
-    return pipeline.prepare(request, example, training)
+    request = read_request(adapt(model, example, left_alone), mapping, *configs)
+    return pipeline.prepare(request, example, training, keeps_root=inplace)
 
 
 @_ordinary_tensors()
@@ -92,7 +105,7 @@ def prepare_fx(
     show which values are floating-point tensors, and do not count as calibration data.
     """
     example = example_call(example_inputs, example_kwargs)
-    return _prepared(model, example, False, qconfig_mapping, prepare_custom_config, backend_config)
+    return _prepared(model, example, qconfig_mapping, (prepare_custom_config, backend_config))
 
 
 @_ordinary_tensors()
@@ -111,7 +124,7 @@ def prepare_qat_fx(
     """
     example = example_call(example_inputs, example_kwargs)
     prepared = _prepared(
-        model, example, True, qconfig_mapping, prepare_custom_config, backend_config
+        model, example, qconfig_mapping, (prepare_custom_config, backend_config), training=True
     )
     modes = {path: module.training for path, module in model.named_modules()}
     for path, module in prepared.named_modules():
@@ -126,9 +139,7 @@ def _has_none(mapping: QConfigMapping) -> bool:
     return any(rule[-1] is None for rule in rules)
 
 
-def _converted(
-    prepared: nn.Module, custom: Any, lowering: Lowering, how: pipeline.Lower
-) -> nn.Module:
+def _converted(prepared: nn.Module, custom: Any, lowering: Lowering, reference: bool) -> nn.Module:
     check_built(prepared)
     prepared = getattr(prepared, "_orig_mod", prepared)  # inside torch.compile's wrapper
     _check_prepared("convert_fx", prepared)
@@ -139,10 +150,13 @@ def _converted(
     model.eval()
     if isinstance(model, GraphModule):
         model._fxq_preserved += config.preserved_attributes
-    pipeline.convert(model, lowering, how)
-    retire_float_weights(model, lowering)
-    lower_recurrent_layers(model, lowering if how is lower else None)
+    pipeline.convert(model, pipeline.read_calibration(model), lowering, reference)
     convert_custom_modules(model, config)
+    return _finished(model)
+
+
+def _finished(model: nn.Module) -> nn.Module:
+    warn_of_low_coverage(model)
     return allow_scripting(model.requires_grad_(False))
 
 
@@ -153,14 +167,19 @@ def convert_fx(
     *,
     debug: bool = False,
     engine: str | None = None,
+    check_ranges: bool = True,
     qconfig_mapping: Any = None,
     backend_config: Any = None,
 ) -> nn.Module:
     """Returns the int8 form of a calibrated or trained model.
 
     With `debug`, the result runs each int8 op's definition in plain PyTorch, and gives the same
-    bits. Without an `engine`, it uses the default of whichever machine it runs on. The last two
-    arguments are for torch.ao's scripts, which repeat them here: those of prepare hold.
+    bits. Without an `engine`, it uses the default of whichever machine it runs on.
+
+    Untraced Python code may take a branch that calibration did not. With `check_ranges`, values
+    from it that are far outside their calibrated range get a new one, or raise where they cannot.
+
+    The last two arguments are for torch.ao's scripts, which repeat them. Those of prepare hold.
     """
     if qconfig_mapping is not None and _has_none(as_mapping(qconfig_mapping)):
         raise ConfigError(
@@ -169,7 +188,7 @@ def convert_fx(
     if engine not in (None, "x86", "onednn"):  # torch.ao's names for its best x86 engines
         check_choice("engine on this machine", engine, engines())
     chosen = engine if engine and engine in engines() else ""
-    return _converted(prepared, convert_custom_config, Lowering(chosen, debug), lower)
+    return _converted(prepared, convert_custom_config, Lowering(chosen, debug, check_ranges), False)
 
 
 @_ordinary_tensors()
@@ -177,7 +196,7 @@ def convert_to_reference_fx(
     prepared: nn.Module, convert_custom_config: ConvertCustomConfig | Config | None = None
 ) -> nn.Module:
     """Returns float ops with quantize and dequantize around them, for other backends to lower."""
-    return _converted(prepared, convert_custom_config, Lowering("", False), lower_to_reference)
+    return _converted(prepared, convert_custom_config, Lowering("", False), reference=True)
 
 
 @_ordinary_tensors()
@@ -214,34 +233,60 @@ def calibrate(
         run_batches(prepared, data, forward)
 
 
+def _qconfig_for(mode: str, weight_bits: int, group_size: int) -> QConfig:
+    weight_only = get_weight_only_qconfig(weight_bits, group_size)
+    modes = {
+        "static": default_qconfig,
+        "dynamic": default_dynamic_qconfig,
+        "weight_only": weight_only,
+    }
+    check_choice("mode", mode, modes)
+    if weight_bits != 8 and mode != "weight_only":
+        raise ConfigError(f'weight_bits={weight_bits} needs mode="weight_only", not {mode!r}.')
+    return modes[mode]
+
+
+@_ordinary_tensors()
 def quantize(
     model: nn.Module,
     batches: Iterable[Any],
     mode: str = "static",
     *,
+    weight_bits: int = 8,
+    group_size: int = 32,
+    inplace: bool = False,
+    check_ranges: bool = True,
     forward: Forward | None = None,
     merge_ranks: bool = True,
 ) -> nn.Module:
     """Prepares, calibrates and converts with the best defaults. The first batch is the example.
 
-    `mode` is `"static"`, or `"dynamic"`, which quantizes linear layers and reads only that batch.
-    `forward` and `merge_ranks` are those of `calibrate`.
+    `mode` is `"static"`, `"dynamic"` or `"weight_only"`. The last two quantize linear layers and
+    embeddings, and read only the first batch. Weight-only takes `weight_bits=4`, with a scale for
+    each `group_size` weights.
+
+    With `inplace`, `model` itself is converted, and each float weight is freed as its layer is
+    done. If the example or calibration fails, it is left as it was. `check_ranges` is that of
+    `convert_fx`, and `forward` and `merge_ranks` are those of `calibrate`.
     """
-    check_choice("mode", mode, _MODES)
+    mapping = {"": _qconfig_for(mode, weight_bits, group_size)}
     check_model(model)
     data = Batches(batches)
     example = first_call(model, data.first, forward)
-    try:
-        prepared = prepare_fx(
-            model, {"": _MODES[mode]}, example.args, example_kwargs=example.kwargs
-        )
-    except CaptureError as error:
-        error.add_note(f"The example was the first batch. {BATCH_FORMS}")
-        raise
-    if mode == "static":
-        calibrate(prepared, data, forward=forward, merge_ranks=merge_ranks)
-    quantized = convert_fx(prepared)
-    if not summary(quantized)._has_int8():
-        message = "Nothing in this model runs in int8. print(fxq.summary(model)) says why."
-        warnings.warn(message, FxqWarning, stacklevel=2)
-    return quantized
+    with restored_on_failure(model) if inplace else contextlib.nullcontext():
+        try:
+            model = _prepared(
+                model, example_call(example.args, example.kwargs), mapping, inplace=inplace
+            )
+        except CaptureError as error:
+            error.add_note(f"The example was the first batch. {BATCH_FORMS}")
+            raise
+        if mode == "static":
+            calibrate(model, data, forward=forward, merge_ranks=merge_ranks)
+        grids = pipeline.read_calibration(model)
+        if inplace:  # later on there is no way back
+            check_convertible(model)
+    gc.collect()  # the tracer's remains refer to the weights
+    pipeline.convert(move_to_cpu(model), grids, Lowering("", False, check_ranges), reference=False)
+    release_freed_memory()
+    return _finished(model)

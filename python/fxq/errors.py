@@ -1,7 +1,12 @@
 """Every error and warning of fxq's own."""
 
 import difflib
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable
+
+_INNER_PACKAGES = ("fxq", "torch", "contextlib")
 
 
 class FxqError(Exception):
@@ -26,6 +31,14 @@ class InputError(FxqError, ValueError):
 
 class FxqWarning(UserWarning):
     """The result is usable, but probably not what was wanted."""
+
+
+def warn(message: str) -> None:
+    """Points at the user's line, however deep in fxq or torch this is called."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    depth = next((i for i, name in enumerate(packages) if name not in _INNER_PACKAGES), 0)
+    warnings.warn(message, FxqWarning, stacklevel=depth + 1)
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

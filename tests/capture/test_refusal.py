@@ -11,6 +11,7 @@ from torch import fx, nn
 
 import fxq
 from helpers import (
+    FITTED,
     IMAGE,
     VECTOR,
     assert_quantized_like,
@@ -157,7 +158,7 @@ def test_only_the_innermost_module_is_refused(step):
     inner = awkward(step)
     quantized = checked(chain(chain(conv(), nn.ReLU(), inner), conv()))
     assert isinstance(quantized, fx.GraphModule)
-    assert called(quantized) == ["Quantize", "Int8Conv", "Model", "Quantize", "Int8Conv"]
+    assert called(quantized) == ["Quantize", "Int8Conv", "Model", *FITTED, "Int8Conv"]
     assert type(quantized.get_submodule("0.2")) is type(inner)
     summary = fxq.summary(quantized)
     assert summary.int8_mac_fraction == 1
@@ -329,8 +330,10 @@ def test_a_branch_that_calibration_never_took_stays_in_float():
         lambda self, x: self.a(x) if len(x) == 8 else self.b(F.relu(x)), a=conv(), b=conv()
     )
     model = module(lambda self, x: self.inner(self.first(x)), inner=model, first=conv())
-    with pytest.warns(fxq.FxqWarning, match="'inner.a' never ran in calibration"):
+    with pytest.warns(fxq.FxqWarning) as caught:
         quantized = fxq.convert_fx(calibrated(model, IMAGE))
+    assert "'inner.a' never ran in calibration" in str(caught[0].message)
+    assert "Only 50%" in str(caught[1].message) and caught[1].filename == __file__
     table = str(fxq.summary(quantized))
     assert "it never ran in calibration" in table and "the example did not call it" in table
     x = batch()

@@ -32,7 +32,8 @@ WHOLE = {
     "edge_pad": nn.ReflectionPad2d(1),
 }
 SAME_AS = {"unflatten": "flatten", "unsqueeze": "squeeze", "pixel_unshuffle": "pixel_shuffle"}
-ENTRIES = fxq.get_native_backend_config().configs
+# Embeddings read no floats, and have tests of their own.
+ENTRIES = [e for e in fxq.get_native_backend_config().configs if e.pattern is not nn.Embedding]
 
 
 def layer_of(rank):

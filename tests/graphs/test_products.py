@@ -76,4 +76,14 @@ def test_reference_and_trained_forms():
     ],
 )
 def test_other_products_stay_in_float(layer):
-    assert called(checked(chain(layer, linear()), VECTOR)).count("Int8Linear") == 1
+    with pytest.warns(fxq.FxqWarning, match="Only"):
+        assert called(checked(chain(layer, linear()), VECTOR)).count("Int8Linear") == 1
+
+
+@pytest.mark.parametrize(
+    "flip", [lambda w: w.T, lambda w: w.mT, torch.t, lambda w: w.t(), lambda w: w.transpose(-1, 0)]
+)
+def test_a_product_with_a_transposed_weight(flip):
+    layer = product(lambda self, x: x @ flip(self.weight), weight=nn.Parameter(torch.randn(5, 16)))
+    quantized = checked(layer, VECTOR)
+    assert called(quantized) == ["Quantize", "Int8Linear"] and not list(quantized.parameters())

@@ -11,6 +11,7 @@ from torch import fx, nn
 import fxq
 from examples import digits, low_bit
 from helpers import (
+    FITTED,
     IMAGE,
     VECTOR,
     assert_quantized_like,
@@ -108,7 +109,7 @@ def compares_mode_by_identity(self, x):
         (module(functional_dropout), []),
         (module(branches_on_mode), []),
         (torchvision.ops.StochasticDepth(0.5, "row"), []),
-        (module(compares_mode_by_identity), ["Model", "Quantize"]),
+        (module(compares_mode_by_identity), ["Model", *FITTED]),
     ],
 )
 def test_modes_stay_live(noise, left_in_graph):

@@ -76,13 +76,15 @@ def test_what_keeps_it_in_float():
     static_only = fxq.get_native_backend_config_dict()
     for entry in static_only["configs"]:
         del entry["dtype_configs"][1:]
+    with pytest.warns(fxq.FxqWarning, match="Only 11%"):
+        reference = fxq.convert_to_reference_fx(calibrated(model, SEQUENCE))
     for kept in (
         prepare(model, SEQUENCE, fxq.get_default_qconfig_mapping().set_object_type(nn.LSTM, None)),
         prepare(
             model, SEQUENCE, native, prepare_custom_config={"non_traceable_module_name": ["rnn"]}
         ),
         prepare(model, SEQUENCE, native, backend_config=static_only),
-        fxq.convert_to_reference_fx(calibrated(model, SEQUENCE)),
+        reference,
     ):
         assert fxq.summary(kept).int8_mac_fraction == pytest.approx(1 / 9)
 

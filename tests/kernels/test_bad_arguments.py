@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fxq.ops.native import check_torch_version
+from fxq.ops.nibbles import quantize_groups
 from helpers import codes, grid
 
 ops = torch.ops.fxq
@@ -51,6 +52,9 @@ def valid_calls():
             *geometry[1:],
         ),
         "dynamic_linear": (image.float(), matrix, *per_channel, "relu", "", 255),
+        "weight_only_8": (x, matrix, *per_channel, "relu"),
+        "weight_only_4": (x, *quantize_groups(torch.randn(4, 6), 8), [4, 6], 8, None, "none"),
+        "fitted_grid": (x, g, torch.tensor([-1.0, 2.0])),
         "max_pool": (image, *window, [1, 1], True),
         "adaptive_max_pool": (image, [2, 2]),
         "avg_pool": (image, g, g, *window, True, False, None),

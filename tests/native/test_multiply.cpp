@@ -65,6 +65,19 @@ std::vector<int8_t> pack_panels(const std::vector<int8_t>& weights, int64_t pane
   return packed;
 }
 
+void expect_product(Trial& trial, const uint8_t* a, Shape in, const int8_t* weights,
+                    const int32_t* acc, Shape out) {
+  for (int64_t row = 0; row < out.rows; ++row) {
+    for (int64_t column = 0; column < out.columns; ++column) {
+      int64_t sum = 0;
+      for (int64_t k = 0; k < in.columns; ++k) {
+        sum += a[row * in.stride + k] * weights[column * in.columns + k];
+      }
+      trial.expect(acc[row * out.stride + column] == sum, "differs from the plain loop");
+    }
+  }
+}
+
 void test_gemm(Suite& suite, Scale scale, int64_t rows, int64_t depth, int64_t panels) {
   suite.check("gemm", {scale, rows, depth, panels}, [&](Trial& trial, Random& random) {
     const int64_t columns = panels * kPanelColumns;
@@ -75,16 +88,22 @@ void test_gemm(Suite& suite, Scale scale, int64_t rows, int64_t depth, int64_t p
     const int8_t* packed = trial.input(pack_panels(weights, panels, depth));
     int32_t* acc = trial.output<int32_t>(out);
     trial.call(trial.table.gemm, {a, in.stride, rows, depth, packed, panels, acc, out.stride});
+    expect_product(trial, a, in, weights.data(), acc, out);
+  });
+}
 
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t column = 0; column < columns; ++column) {
-        int64_t sum = 0;
-        for (int64_t k = 0; k < depth; ++k) {
-          sum += a[row * in.stride + k] * weights[column * depth + k];
-        }
-        trial.expect(acc[row * out.stride + column] == sum, "differs from the plain loop");
-      }
-    }
+void test_stored_gemm(Suite& suite, Scale scale, int64_t rows, int64_t depth, int64_t columns) {
+  suite.check("stored gemm", {scale, rows, depth, columns}, [&](Trial& trial, Random& random) {
+    const Shape in{rows, depth, depth + random.pick({0, 1})};
+    const Shape out{rows, columns, columns + random.pick({0, 5})};
+    const uint8_t* a = trial.input(activations(random, in.size(), scale));
+    const int8_t* weights = trial.input(limited_weights(random, columns, depth, scale));
+    std::vector<int32_t> sums(columns);
+    for (int64_t i = 0; i < columns * depth; ++i) sums[i / depth] += weights[i];
+    int32_t* acc = trial.output<int32_t>(out);
+    trial.call(trial.table.stored_gemm,
+               {a, in.stride, rows, depth, weights, trial.input(sums), columns, acc, out.stride});
+    expect_product(trial, a, in, weights, acc, out);
   });
 }
 
@@ -151,6 +170,14 @@ void test_multiply(Suite& suite) {
       }
     }
     test_gemm(suite, scale, 7, 4608, 2);  // sums that pass 2^24
+    for (int64_t rows = 1; rows <= 9; ++rows) {
+      for (const int64_t depth : {2, 16, 34, 96}) {
+        for (const int64_t columns : {1, 7, kStoredColumns}) {
+          test_stored_gemm(suite, scale, rows, depth, columns);
+        }
+      }
+    }
+    test_stored_gemm(suite, scale, 5, 9002, 5);
     for (const int64_t channels : kLengths) {
       for (const int64_t pairs : {1, 2, 5, 13}) test_depthwise(suite, scale, channels, pairs);
     }

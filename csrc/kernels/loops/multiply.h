@@ -26,7 +26,7 @@ void gemm_block(const Gemm& g, int64_t row, const int8_t* panel, int32_t* out) {
       const I32 quad = load_quad(a[r] + k);
       FXQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        acc[r][v] = dot4(acc[r][v], quad, weights + v * kVectorBytes);
+        acc[r][v] = dot4(acc[r][v], quad, load<I32>(weights + v * kVectorBytes));
       }
     }
   }

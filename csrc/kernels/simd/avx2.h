@@ -9,6 +9,7 @@ namespace fxq::kernels::FXQ_ISA {
 
 // Ten accumulators leave registers for two weight vectors, the activations, a product and the ones.
 inline constexpr int kGemmRows = 5;
+inline constexpr int kNibbleRows = 4;
 inline constexpr bool kDotIsSigned = false;
 
 inline F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
@@ -47,11 +48,30 @@ inline I32 round_to_int(F32 v) { return (I32)_mm256_cvtps_epi32(v); }
 inline I32 truncate(F32 v) { return (I32)_mm256_cvttps_epi32(v); }
 
 inline I32 load_quad(const uint8_t* a) { return splat(load<int32_t>(a)); }
+inline I32 load_quads(const uint8_t* a) { return load<I32>(a); }
 
-inline I32 dot4(I32 acc, I32 quad, const int8_t* weights) {
+inline I32 dot4(I32 acc, I32 quad, I32 weights) {
   // This is the saturating addition that the pair limit exists for.
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)quad, load<__m256i>(weights));
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)quad, (__m256i)weights);
   return acc + (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+
+inline I32 load_widened(const int8_t* x) { return (I32)_mm256_cvtepi8_epi16(load<__m128i>(x)); }
+
+using PairSums = I32;
+inline PairSums add_pairs(PairSums sums, I32 a, I32 b) {
+  sums += (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  // Otherwise GCC regroups a run of these additions into a tree, and spills its branches.
+  asm("" : "+x"(sums));
+  return sums;
+}
+inline I32 pair_lanes(PairSums sums) { return sums; }
+
+inline double sum_of(I32 v) {
+  const __m256d four = _mm256_cvtepi32_pd(
+      _mm_add_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1)));
+  const __m128d two = _mm256_castpd256_pd128(four) + _mm256_extractf128_pd(four, 1);
+  return two[0] + two[1];
 }
 
 inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {

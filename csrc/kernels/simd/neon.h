@@ -8,6 +8,7 @@
 namespace fxq::kernels::FXQ_ISA {
 
 inline constexpr int kGemmRows = 4;
+inline constexpr int kNibbleRows = 2;
 // NEON multiplies bytes of one signedness only, so activations are moved into -128..127.
 inline constexpr bool kDotIsSigned = true;
 
@@ -42,9 +43,10 @@ inline I32 round_to_int(F32 v) { return vcvtnq_s32_f32(v); }
 inline I32 truncate(F32 v) { return vcvtq_s32_f32(min(v, splat(kFarAway))); }
 
 inline I32 load_quad(const uint8_t* a) { return (I32)((U8)splat(load<int32_t>(a)) ^ 0x80); }
+inline I32 load_quads(const uint8_t* a) { return (I32)(load<U8>(a) ^ 0x80); }
 
-inline I32 dot4(I32 acc, I32 quad, const int8_t* weights) {
-  const int8x16_t a = (int8x16_t)quad, w = vld1q_s8(weights);
+inline I32 dot4(I32 acc, I32 quad, I32 weights) {
+  const int8x16_t a = (int8x16_t)quad, w = (int8x16_t)weights;
 #if defined(FXQ_ISA_neon_dot)
   return vdotq_s32(acc, a, w);
 #else
@@ -52,6 +54,20 @@ inline I32 dot4(I32 acc, I32 quad, const int8_t* weights) {
   return vpadalq_s16(acc, vpaddq_s16(low, vmull_high_s8(a, w)));
 #endif
 }
+
+inline I32 load_widened(const int8_t* x) { return (I32)vmovl_s8(vld1_s8(x)); }
+
+// The two products of a pair stay apart until the end.
+struct PairSums {
+  int32x4_t low, high;
+};
+inline PairSums add_pairs(PairSums sums, I32 a, I32 b) {
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return {vmlal_s16(sums.low, vget_low_s16(x), vget_low_s16(y)), vmlal_high_s16(sums.high, x, y)};
+}
+inline I32 pair_lanes(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
+
+inline double sum_of(I32 v) { return double(vaddlvq_s32(v)); }
 
 inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
   for (int half = 0; half < 2; ++half) {

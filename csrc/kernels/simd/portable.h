@@ -5,8 +5,9 @@
 
 namespace fxq::kernels::FXQ_ISA {
 
-// Rows that the GEMM keeps in registers.
+// Rows that the GEMM and the 4-bit product keep in registers.
 inline constexpr int kGemmRows = 2;
+inline constexpr int kNibbleRows = 2;
 // Whether `dot4` sees activations less 128.
 inline constexpr bool kDotIsSigned = false;
 
@@ -76,14 +77,33 @@ inline I32 truncate(F32 v) {
 
 // Four activations, repeated across the lanes.
 inline I32 load_quad(const uint8_t* a) { return splat(load<int32_t>(a)); }
+// Four of its own for each lane.
+inline I32 load_quads(const uint8_t* a) { return load<I32>(a); }
 
-// Adds to each lane the dot product of the four activations with that lane's four weights.
-inline I32 dot4(I32 acc, I32 quad, const int8_t* weights) {
-  const U16 a = (U16)quad, w = load<U16>(weights);
+// Adds to each lane the dot product of its four activations with its four weights.
+inline I32 dot4(I32 acc, I32 quad, I32 weights) {
+  const U16 a = (U16)quad, w = (U16)weights;
   // The pair limit keeps this sum within int16.
   const U32 pairs = (U32)((I16)(a & 0xff) * ((I16)(w << 8) >> 8) + (I16)(a >> 8) * ((I16)w >> 8));
   return acc + ((I32)(pairs << 16) >> 16) + ((I32)pairs >> 16);
 }
+
+// As int16, two to a lane.
+inline I32 load_widened(const int8_t* x) {
+  using EightBytes = int8_t __attribute__((vector_size(kVectorBytes / 2)));
+  return (I32) __builtin_convertvector(load<EightBytes>(x), I16);
+}
+
+// Sums of the dot products of each lane's two int16, in whichever form suits the instruction set.
+using PairSums = I32;
+inline PairSums add_pairs(PairSums sums, I32 a, I32 b) {
+  const auto low = [](I32 v) { return (I32)((U32)v << 16) >> 16; };
+  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+inline I32 pair_lanes(PairSums sums) { return sums; }
+
+// Exact if the lanes fit int32 after being added down to four.
+inline double sum_of(I32 v) { return double(int64_t{v[0]} + v[1] + v[2] + v[3]); }
 
 // Adds a[c] * weights[c][0] + b[c] * weights[c][1] to each of kChannelBlock channels.
 inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {

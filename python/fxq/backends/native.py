@@ -44,6 +44,8 @@ def _entries() -> Iterator[tuple[Pattern, ObservationType, list[DTypeConfig]]]:
             if not op.transposed:
                 with_add = _chains(first, norms, (torch.add,), _ACTIVATIONS)
                 yield from ((p, _OWN, [_WEIGHTED]) for p in with_add)
+        elif op.kind is Kind.EMBEDDING:
+            yield first[0], _OWN, [_DYNAMIC]
         elif op.kind in (Kind.ADD, Kind.MUL):
             yield from ((p, _OWN, [_PLAIN]) for p in _chains(first, _ACTIVATIONS))
         elif op.kind not in (Kind.NORM, Kind.METADATA):

@@ -37,6 +37,7 @@ class Context:
     refused: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
     stateful: set[nn.Module] = field(default_factory=set)  # changed by running the model
     macs: Counter[str] = field(default_factory=Counter)  # on the example, by innermost module
+    keeps_root: bool = False  # even if it traces
 
     def why_untraceable(self, module: nn.Module) -> str | None:
         """What keeps a module's own forward in Python."""

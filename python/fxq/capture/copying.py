@@ -14,6 +14,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._pytree import tree_leaves
 
+from fxq.capture.state import Snapshot
 from fxq.errors import CaptureError
 from fxq.nn.graph_module import graphs_in, installed_graph
 
@@ -38,12 +39,28 @@ def _tensors_of(model: nn.Module) -> Iterator[Tensor]:
         yield from (v for v in tree_leaves(values) if isinstance(v, Tensor))
 
 
-def _on_cpu(tensor: Tensor) -> Tensor:
+def check_is_whole(tensor: Tensor) -> None:
     if tensor.is_meta or hasattr(tensor, "device_mesh"):
         raise CaptureError(
             "The model has meta or sharded tensors. Prepare a whole copy of the float model, load "
             "the full state_dict into it, and convert that."
         )
+
+
+def move_to_cpu(model: nn.Module) -> nn.Module:
+    """Unlike `.cpu()`, it also reaches the tensors that are plain attributes."""
+    for tensor in _tensors_of(model):
+        check_is_whole(tensor)
+    for module in model.cpu().modules():
+        for holder in (module, *filter(None, [installed_graph(module)])):
+            vars(holder).update(
+                {k: v.cpu() for k, v in vars(holder).items() if isinstance(v, Tensor)}
+            )
+    return model
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    check_is_whole(tensor)
     copied = tensor.detach().to("cpu", copy=True)
     return (
         nn.Parameter(copied, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copied
@@ -119,12 +136,30 @@ def _close_fast_paths(module: nn.Module) -> None:
         module.use_nested_tensor = False
 
 
-def working_copy(model: nn.Module, trainable: bool = False) -> nn.Module:
-    check_model(model)
-    result = deep_copy(model).eval()
-    vars(result).pop("__prepare_scriptable__", None)  # that of an earlier fuse_fx
-    for module in list(result.modules()):
+def make_ready(model: nn.Module, trainable: bool = False) -> nn.Module:
+    """Changes `model` into one that computes the same in eval mode, in ways that fxq can see."""
+    vars(model).pop("__prepare_scriptable__", None)  # that of an earlier fuse_fx
+    for module in list(model.eval().modules()):
         if not trainable:
             _bake_weights(module)
         _close_fast_paths(module)
-    return result
+    return model
+
+
+def working_copy(model: nn.Module, trainable: bool = False) -> nn.Module:
+    check_model(model)
+    return make_ready(deep_copy(model), trainable)
+
+
+@contextlib.contextmanager
+def restored_on_failure(model: nn.Module) -> Iterator[None]:
+    """For work on the user's own model, as long as that leaves the parameters' values alone."""
+    snapshot = Snapshot(model.modules())
+    classes = {module: type(module) for module in model.modules()}
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()
+        for module, cls in classes.items():
+            object.__setattr__(module, "__class__", cls)
+        raise

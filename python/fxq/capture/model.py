@@ -18,12 +18,14 @@ from fxq.capture.normalise import op_of, product_with_weight
 from fxq.capture.state import undone
 from fxq.capture.units import Unit, capture_unit, mismatch_of
 from fxq.capture.watching import call_stack, intercepted
+from fxq.capture.weight_log import Uses, WeightLog
 from fxq.errors import CaptureError
 from fxq.nn.graph_module import GraphModule, join, replace_module
-from fxq.ops.vocabulary import LAYER_KINDS, op_type_of
+from fxq.ops.vocabulary import WEIGHTED_KINDS, op_type_of
 
 # Tracing patches nn.Module for the whole process.
 _ONE_AT_A_TIME = threading.RLock()
+_LISTED = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag, nn.RNNBase)
 _CHECKED_CALLS = 4  # of a module that the example calls many times
 
 
@@ -33,7 +35,8 @@ class Survey:
 
     macs: dict[str, int] = field(default_factory=dict)  # on the example, by innermost module
     untraced: dict[str, str] = field(default_factory=dict)  # module path to reason
-    types: dict[str, str] = field(default_factory=dict)  # of the modules that have weights
+    weighted: dict[str, nn.Module] = field(default_factory=dict)  # the modules to list
+    uses: dict[int, Uses] = field(default_factory=dict)  # by the id of each weight
 
 
 @contextlib.contextmanager
@@ -48,7 +51,7 @@ def _capturing() -> Iterator[None]:
             torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
-def _survey(context: Context, model: nn.Module, example: Call) -> None:
+def _survey(context: Context, model: nn.Module, example: Call, uses: dict[int, Uses]) -> None:
     """Runs the example, to count its work and to find the modules that change while it runs."""
     touched: list[nn.Module] = []
 
@@ -58,7 +61,7 @@ def _survey(context: Context, model: nn.Module, example: Call) -> None:
 
     with undone(model.modules()) as snapshot, call_stack() as stack:
         assignments = intercepted(nn.Module, "__setattr__", note_assignment)
-        with assignments, context.log(model, stack) as log:
+        with assignments, context.log(model, stack) as log, WeightLog(model, uses, log.place):
             try:
                 example.fresh().on(model)
             except Exception as error:
@@ -77,7 +80,7 @@ def _can_host(module: nn.Module) -> bool:
     """Whether a graph could stand in for this forward on every call, and be of any use there."""
     if is_stock_leaf(module):
         op = op_type_of(type(module))
-        return op is not None and op.kind in LAYER_KINDS
+        return op is not None and op.kind in WEIGHTED_KINDS
     has_weights = any(t.dim() > 1 for t in (*module.parameters(), *module.buffers()))
     return has_weights and takes_only_required(signature_of(module))
 
@@ -162,7 +165,7 @@ def _install(context: Context, unit: Unit) -> None:
     view = unit.as_view(context)
     ops = (op_of(view, node) for node in unit.graph.nodes)
     has_product = any(product_with_weight(view, node) for node in unit.graph.nodes)
-    if has_product or any(op and op.type.kind in LAYER_KINDS for op in ops):
+    if has_product or any(op and op.type.kind in WEIGHTED_KINDS for op in ops):
         add_dropout_modules(view)
         vars(unit.module)["forward"] = view
 
@@ -188,15 +191,14 @@ def _check_standalone(context: Context, units: list[Unit]) -> None:
         )
 
 
-def _report(context: Context, model: nn.Module) -> Survey:
-    survey = Survey({path: macs for path, macs in context.macs.items() if macs})
+def _report(context: Context, model: nn.Module, survey: Survey) -> None:
+    survey.macs = {path: macs for path, macs in context.macs.items() if macs}
     for module in model.modules():
-        path, cls = context.index.scope_of(module)
+        path = context.index.scope_of(module).module_path
         if (obstacle := context.obstacle(module)) and module not in context.standalone:
             survey.untraced[path] = obstacle
-        if path in survey.macs or isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
-            survey.types[path] = cls.__name__
-    return survey
+        if path in survey.macs or isinstance(module, _LISTED):
+            survey.weighted[path] = module
 
 
 def capture(
@@ -206,11 +208,14 @@ def capture(
 
     `preserved` has, by module path, the attributes to keep if that module becomes a GraphModule.
     """
+    survey = Survey()
     with _capturing():
         if example:
-            _survey(context, model, example)
+            _survey(context, model, example, survey.uses)
         # generate() calls forward in ways that no one graph covers.
-        replaceable = not hasattr(model, "generate") and not context.obstacle(model)
+        replaceable = not (
+            context.keeps_root or hasattr(model, "generate") or context.obstacle(model)
+        )
         root = capture_unit(context, model, example) if replaceable else None
         if root and not root.opaque:
             units = []
@@ -219,7 +224,7 @@ def capture(
         else:
             units = _descend_blindly(context, list(root.opaque) if root else [model])
         _check_standalone(context, units)
-        survey = _report(context, model)
+        _report(context, model, survey)
         # Inner units come later in the list, and must be in place before their parents take them.
         for unit in reversed(units):
             if unit.module in context.standalone:

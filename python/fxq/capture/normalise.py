@@ -3,9 +3,10 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fxq.capture.refusal import has_hooks
@@ -21,12 +22,19 @@ from fxq.ops.vocabulary import (
     Kind,
     OpType,
     op_type_of,
+    transposed_linear,
 )
 from fxq.ops.weights import swap_channels
 
 _PER_AXIS = ("kernel_size", "stride", "padding", "output_padding", "dilation", "output_size")
 # Options with only one value that the int8 ops can honour.
-_ONLY = {"alpha": 1, "return_indices": False, "training": False, "antialias": False}
+_ONLY = {
+    "alpha": 1,
+    "return_indices": False,
+    "training": False,
+    "antialias": False,
+    "max_norm": None,
+}
 _SYNONYMS = {
     "axis": "dim",
     "pad": "padding",
@@ -35,6 +43,7 @@ _SYNONYMS = {
     "max_val": "max",
 }
 _PRODUCTS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
+_BOTH_DIMS = [(a, b) for a in range(-2, 2) for b in range(-2, 2) if (a - b) % 2]
 _UPSAMPLING = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear")
 
 
@@ -48,7 +57,7 @@ class Op:
     live_state: Mapping[str, fx.Node | None] = field(default_factory=dict)
 
     def tensor(self, owner: nn.Module, name: str) -> Tensor | None:
-        path = self.state[name]
+        path = self.state.get(name)
         return None if path is None else fetch(owner, path).detach()
 
     def weight_shape(self, owner: nn.Module) -> tuple[int, ...]:
@@ -156,6 +165,12 @@ def _conv_padding(padding: Any, kernel: tuple[int, ...], dilation: list[int]) ->
     return [amount for amount in amounts for _ in range(2)]
 
 
+def _is_matrix(value: Any) -> TypeGuard[nn.Parameter]:
+    """A buffer is more often a transform or a table of constants than a weight."""
+    is_dense = isinstance(value, nn.Parameter) and value.layout == torch.strided
+    return is_dense and value.dim() == 2 and value.is_floating_point() and value.numel() > 0
+
+
 def _canonical(op: Op, owner: nn.Module) -> Op:
     options, kind = dict(op.options), op.type.kind
     _require(all(path or op.type.state[name] is not REQUIRED for name, path in op.state.items()))
@@ -169,6 +184,8 @@ def _canonical(op: Op, owner: nn.Module) -> Op:
         is_special = (name, kind) == ("padding", Kind.CONV) or nodes_in(options.get(name))
         if name in options and not is_special:
             options[name] = _per_axis(options[name], op.type.rank)
+    if kind is Kind.EMBEDDING:
+        _require(_is_matrix(fetch(owner, str(op.state["weight"]))))
     if kind in LAYER_KINDS:
         shape = op.weight_shape(owner)
         _require(len(shape) == op.type.rank + 2 and all(shape))
@@ -228,26 +245,37 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
     return _canonical(_from_module(op, str(node.target), module, operands), owner)
 
 
-def product_with_weight(owner: nn.Module, node: fx.Node) -> tuple[Any, Any, Any] | None:
-    """The input, weight and bias of a linear layer that is written as a matrix product."""
+def _untransposed(node: Any) -> Any:
+    """What `node` is the transpose of, if it is one."""
+    if not isinstance(node, fx.Node) or node.kwargs or not node.args:
+        return None
+    rest = node.args[1:]
+    swaps = node.target in (torch.transpose, "transpose") and rest in _BOTH_DIMS
+    is_property = node.target is getattr and rest in (("T",), ("mT",))
+    return node.args[0] if swaps or is_property or node.target in (torch.t, "t") else None
+
+
+def product_with_weight(owner: nn.Module, node: fx.Node) -> tuple[Any, tuple[Any, ...]] | None:
+    """For a linear layer that is written as a matrix product: a function, and its arguments."""
     if node.op not in ("call_function", "call_method") or node.kwargs:
         return None
     if node.target in _PRODUCTS and len(node.args) == 2:
-        bias, x, weight = None, *node.args
+        bias, x, right = None, *node.args
     elif node.target in (torch.addmm, "addmm") and len(node.args) == 3:
-        bias, x, weight = node.args
+        bias, x, right = node.args
     else:
         return None
 
     def stored(value: Any) -> Any:
         return fetch(owner, value.target) if getattr(value, "op", "") == "get_attr" else None
 
-    # A buffer is more often a transform or a table than a weight.
+    weight = _untransposed(right) or right
     matrix, offsets = stored(weight), stored(bias)
-    if not (isinstance(matrix, nn.Parameter) and matrix.dim() == 2 and stored(x) is None):
+    if not _is_matrix(matrix) or stored(x) is not None:
         return None
-    fits = bias is None or (offsets is not None and offsets.shape == matrix.shape[1:])
-    return (x, weight, bias) if fits else None
+    function, outputs = (transposed_linear, 1) if weight is right else (F.linear, 0)
+    fits = bias is None or (offsets is not None and offsets.shape == (matrix.size(outputs),))
+    return (function, (x, weight, bias)) if fits else None
 
 
 def is_dropout(op: Op | None) -> bool:

@@ -8,7 +8,7 @@ import torch
 from fxq import observers
 from fxq.errors import ConfigError
 from fxq.observers.base import Factory
-from fxq.observers.dynamic import DynamicRange
+from fxq.observers.markers import DynamicRange, GroupRange, WideRange
 from fxq.observers.reading import ObserverFactory
 from fxq.ops.dtypes import name_of, plain_dtype, scheme_name
 
@@ -57,6 +57,12 @@ def _from_observer(observer: Any, factory: ObserverFactory) -> ObserverFactory:
         )
     if not is_from_torch_ao(observer) or name == "FixedQParamsObserver":
         return factory
+    if name == "PlaceholderObserver" and name_of(observer.dtype) in ("float32", "quint8"):
+        return WideRange.with_args()
+    if name_of(getattr(observer, "qscheme", "")) == "per_channel_affine_float_qparams":
+        if name_of(observer.dtype) == "quint4x2":
+            return GroupRange.with_args()
+        return observers.PerChannelMinMaxObserver.with_args(dtype=torch.int8)
     if name in _FAKE_QUANTIZERS:
         inner = _from_observer(observer.activation_post_process, factory)
         return (

@@ -10,7 +10,7 @@ from torch import nn
 from fxq.compat.qconfigs import is_from_torch_ao, translate_factory
 from fxq.errors import ConfigError, check_choice, check_type
 from fxq.observers import FakeQuantize, HistogramObserver, PerChannelMinMaxObserver
-from fxq.observers.dynamic import DynamicRange
+from fxq.observers.markers import DynamicRange, GroupRange, WideRange
 from fxq.observers.reading import ObserverFactory
 
 _BACKEND_NAMES = ("native", "fbgemm", "qnnpack", "x86", "onednn")
@@ -56,6 +56,18 @@ def get_default_qat_qconfig(backend: str = "native", version: int = 1) -> QConfi
     """The default for quantization-aware training. It is the same for every engine and version."""
     check_choice("backend", backend, _BACKEND_NAMES)
     return _default_qat_qconfig
+
+
+def get_weight_only_qconfig(weight_bits: int = 8, group_size: int = 32) -> QConfig:
+    """For linear layers and embeddings. It needs no calibration, and activations keep 16 bits.
+
+    8-bit weights have a scale for each output, and 4-bit ones for each `group_size` inputs of it.
+    """
+    if weight_bits not in (4, 8):
+        raise ConfigError(f"weight_bits must be 8 or 4, not {weight_bits!r}.")
+    groups = GroupRange.with_args(group_size=group_size)
+    groups()  # checks the size
+    return QConfig(WideRange.with_args(), _WEIGHT if weight_bits == 8 else groups)
 
 
 def as_qconfig(value: Any) -> QConfig | None:

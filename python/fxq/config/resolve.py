@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import fx, nn
@@ -24,7 +24,7 @@ _OUT_OF_PLACE: dict[Any, Any] = {
 }
 
 # torch.ao quantizes these, so a rule that asks for one must not be passed over in silence.
-_NOT_QUANTIZED = (nn.RNN, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag)
+_NOT_QUANTIZED = (nn.RNN, nn.RNNCellBase)
 
 
 def check_module_name(name: str, index: ModuleIndex) -> None:
@@ -62,8 +62,10 @@ def _rules_by_place(
     yield from (by_type[t] for t in spellings + types if t in by_type)
 
 
-def qconfig_of_module(path: str, mapping: QConfigMapping, index: ModuleIndex) -> QConfig | None:
-    return next(_rules_by_place(path, [], mapping, index), mapping.global_qconfig)
+def qconfig_of_module(
+    path: str, mapping: QConfigMapping, index: ModuleIndex, calling: Sequence[Spelling] = ()
+) -> QConfig | None:
+    return next(_rules_by_place(path, list(calling), mapping, index), mapping.global_qconfig)
 
 
 class _Resolver:

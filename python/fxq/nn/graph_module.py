@@ -84,9 +84,7 @@ class GraphModule(fx.GraphModule, _Indexable):
         self._fxq_installed = True
         shared = ["_modules", "_parameters", "_buffers", *used_paths(graph)]
         vars(self).update({name: vars(module)[name] for name in shared if name in vars(module)})
-        # Python may count or loop over a module's children, so ours go to one that has none.
-        places = (path for path, m in module.named_modules() if _has_room(m))
-        self._fxq_home = join(next(places, ""), PRIVATE)
+        self._fxq_home = private_home(module)
         self.graph = graph
         return self
 
@@ -144,14 +142,7 @@ class GraphModule(fx.GraphModule, _Indexable):
 
     def add_private(self, name: str, module: nn.Module) -> str:
         """Adds a module for the graph to call, and returns its path."""
-        parent = fetch(self, self._fxq_home.rpartition(".")[0])
-        if PRIVATE not in parent._modules:
-            parent.add_module(PRIVATE, Namespace())
-        home = parent._modules[PRIVATE]
-        names = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(1)))
-        free = next(candidate for candidate in names if not hasattr(home, candidate))
-        home.add_module(free, module.train(self.training))
-        return join(self._fxq_home, free)
+        return add_private(self, self._fxq_home, name, module.train(self.training))
 
     def tidy(self, homes: dict[fx.Node, str]) -> None:
         """Drops what the graph no longer uses, and recompiles.
@@ -248,6 +239,23 @@ def _has_room(module: nn.Module) -> bool:
     is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
     is_closed = isinstance(module, fx.GraphModule | torch.jit.ScriptModule)
     return not (is_container or is_closed or module._modules.keys() - {PRIVATE})
+
+
+def private_home(module: nn.Module) -> str:
+    """Python may count or loop over a module's children, so ours go to one that has none."""
+    return join(next((path for path, m in module.named_modules() if _has_room(m)), ""), PRIVATE)
+
+
+def add_private(owner: nn.Module, home_path: str, name: str, module: nn.Module) -> str:
+    """Adds `module` under a free name, and returns its path from `owner`."""
+    parent = fetch(owner, home_path.rpartition(".")[0])
+    if PRIVATE not in parent._modules:
+        parent.add_module(PRIVATE, Namespace())
+    home = parent._modules[PRIVATE]
+    names = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(1)))
+    free = next(candidate for candidate in names if not hasattr(home, candidate))
+    home.add_module(free, module)
+    return join(home_path, free)
 
 
 def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:

@@ -9,25 +9,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.errors import InputError
-from fxq.nn.int8 import FloatFormat, FloatWriter
-from fxq.nn.stand_in import DequantizedWeight
+from fxq.nn.holder import Rounded, WeightHolder
+from fxq.nn.int8 import FloatFormat
+from fxq.nn.weight_use import Role, WeightUse
 from fxq.ops import definitions
 from fxq.ops.native import forget_packed
 from fxq.ops.weights import least_scale_for_bias, quantize_weight, swap_channels
+
+_ANY_GRID = torch.tensor([1, 0, 0, 255], dtype=torch.float32, device="cpu")
+_NOTHING_SEEN = torch.zeros(2, dtype=torch.float32, device="cpu")
 
 
 @dataclass(frozen=True)
 class LayerState:
     """The buffers of a layer. A grid is absent where the layer reads or writes float."""
 
-    weight_int8: Tensor  # [outputs, inputs / groups, kernel...], for transposed convs too
-    weight_scale: Tensor
-    bias: Tensor | None
-    input_grid: Tensor | None
-    residual_grid: Tensor | None
-    output_grid: Tensor | None
+    weights: Rounded
+    input_grid: Tensor | None = None
+    residual_grid: Tensor | None = None
+    output_grid: Tensor | None = None
     # The range before the residual add. fxq does not round there, but other runtimes must.
-    inner_grid: Tensor | None
+    inner_grid: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -40,32 +42,34 @@ class ConvGeometry:
     output_padding: list[int] | None = None  # set for a transposed conv
 
 
-class Int8Layer(FloatWriter):
+class Int8Layer(WeightHolder):
     """A subclass defines `run`, which takes the weights so that they need not be its own."""
-
-    __jit_unused_properties__ = ["weight"]  # noqa: RUF012
-    transposed: Final[bool] = False
 
     def __init__(
         self, state: LayerState, activation: str, result: FloatFormat, engine: str, debug: bool
     ) -> None:
+        grids, weights = {k: v for k, v in vars(state).items() if k != "weights"}, state.weights
         super().__init__(
-            result if state.output_grid is None else FloatFormat(result.dtype), debug, **vars(state)
+            weights.dtype,
+            result if state.output_grid is None else FloatFormat(result.dtype),
+            debug,
+            weight_int8=weights.codes,
+            weight_scale=weights.scale,
+            bias=weights.bias,
+            **grids,
         )
         self.activation, self.engine = activation, engine
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, output_padding: list[int] | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        output_padding: list[int] | None = None,
+        x_grid: Tensor | None = None,
     ) -> Tensor:
-        return self.run(x, self.weight_int8, self.weight_scale, self.bias, residual, output_padding)
-
-    @property
-    def weight(self) -> Tensor:
-        """The float weight that the int8 one stands for, with any batch norm folded in."""
-        return DequantizedWeight(self, self.float_dtype)
-
-    def as_stored_in_float(self, weight: Tensor) -> Tensor:
-        return swap_channels(weight, self.groups) if self.transposed else weight
+        """`x_grid` is given if it may differ from `input_grid`."""
+        weights = (self.weight_int8, self.weight_scale, self.bias)
+        return self.run(x, *weights, residual, output_padding, x_grid)
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
@@ -91,8 +95,8 @@ class Int8Linear(Int8Layer):
 
     def __init__(self, row_quant_max: int, transposed: bool, state: LayerState, *args: Any) -> None:
         super().__init__(state, *args)
-        self.transposed, self.groups = transposed, 1  # type: ignore[misc]
-        self.out_features, self.in_features = state.weight_int8.shape
+        self.transposed = transposed  # type: ignore[misc]
+        self.out_features, self.in_features = state.weights.shape
         self.is_dynamic, self.row_quant_max = state.input_grid is None, row_quant_max
 
     def run(
@@ -103,20 +107,31 @@ class Int8Linear(Int8Layer):
         bias: Tensor | None,
         residual: Tensor | None,
         output_padding: list[int] | None,
+        x_grid: Tensor | None,
     ) -> Tensor:
         if self.is_dynamic:
-            rows = (x, weight, scale, bias, self.activation, self.engine, self.row_quant_max)
-            if self.debug:
-                y = definitions.dynamic_linear(*rows)
-            else:
-                y = torch.ops.fxq.dynamic_linear(*rows)
+            y = self._by_row(x, weight, scale, bias, self.activation)
         else:
+            operands = (x, self.input_grid if x_grid is None else x_grid, weight, scale, bias)
             output = (residual, self.residual_grid, self.output_grid, self.activation, self.engine)
             if self.debug:
-                y = definitions.linear(x, self.input_grid, weight, scale, bias, *output)
+                y = definitions.linear(*operands, *output)
             else:
-                y = torch.ops.fxq.linear(x, self.input_grid, weight, scale, bias, *output)
+                y = torch.ops.fxq.linear(*operands, *output)
         return self.as_float_was(y)
+
+    def _by_row(
+        self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str
+    ) -> Tensor:
+        arguments = (x, weight, scale, bias, activation, self.engine, self.row_quant_max)
+        if self.debug:
+            return definitions.dynamic_linear(*arguments)
+        return torch.ops.fxq.dynamic_linear(*arguments)
+
+    def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
+        if use.role is not Role.LINEAR:
+            return None
+        return self._by_row(use.input, self.weight_int8, self.weight_scale, bias, "none")
 
 
 def output_padding_for(
@@ -141,7 +156,7 @@ class Int8Conv(Int8Layer):
 
     def __init__(self, geometry: ConvGeometry, state: LayerState, *args: Any) -> None:
         super().__init__(state, *args)
-        self.out_channels, group_inputs, *self.kernel_size = state.weight_int8.shape
+        self.out_channels, group_inputs, *self.kernel_size = state.weights.shape
         self.in_channels = group_inputs * geometry.groups
         self.stride, self.dilation = geometry.stride, geometry.dilation
         self.groups, self.padding_mode = geometry.groups, geometry.padding_mode
@@ -160,6 +175,7 @@ class Int8Conv(Int8Layer):
         bias: Tensor | None,
         residual: Tensor | None,
         output_padding: list[int] | None,
+        x_grid: Tensor | None,
     ) -> Tensor:
         padding = self.zero_padding
         if self.pads_first:
@@ -167,7 +183,7 @@ class Int8Conv(Int8Layer):
         if self.transposed:
             extra = self.output_padding if output_padding is None else output_padding
             padding = _less_output_padding(padding, extra)
-        operands = (x, self.input_grid, weight, scale, bias)
+        operands = (x, self.input_grid if x_grid is None else x_grid, weight, scale, bias)
         output = (residual, self.residual_grid, self.output_grid, self.activation, self.engine)
         geometry = (self.stride, padding, self.dilation, self.groups, self.channels_last)
         if self.debug:
@@ -177,6 +193,22 @@ class Int8Conv(Int8Layer):
         else:
             y = torch.ops.fxq.conv(*operands, *output, *geometry)
         return self.as_float_was(y)
+
+    def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
+        """No observer has seen this call, so its input gets a grid of its own."""
+        if use.role is not Role.CONV or self.transposed:
+            return None
+        x, rank = use.input, len(self.kernel_size)
+        ops: Any = definitions if self.debug else torch.ops.fxq
+        grid = ops.fitted_grid(x, _ANY_GRID, _NOTHING_SEEN)
+        stride, padding, dilation = (
+            torch.as_tensor(use.options[name]).expand(rank).tolist()
+            for name in ("stride", "padding", "dilation")
+        )
+        operands = (ops.quantize(x, grid), grid, self.weight_int8, self.weight_scale, bias)
+        geometry = (stride, [p for p in padding for _ in range(2)], dilation, use.options["groups"])
+        channels_last = not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
+        return ops.conv(*operands, None, None, None, "none", self.engine, *geometry, channels_last)
 
 
 class LiveWeights(nn.Module):
@@ -201,6 +233,7 @@ class LiveWeights(nn.Module):
         x: Tensor,
         residual: Tensor | None = None,
         output_padding: list[int] | None = None,
+        x_grid: Tensor | None = None,
     ) -> Tensor:
         weight = weight.detach().float()
         if self.pads_same:  # noqa: SIM102  (TorchScript only skips a plain condition)
@@ -214,4 +247,4 @@ class LiveWeights(nn.Module):
             if self.rounds_bias:
                 scale = scale.maximum(least_scale_for_bias(bias, self.layer.input_grid[0]))
         codes, scale = quantize_weight(weight, scale, self.limit, self.pair_limit, self.per_channel)
-        return self.layer.run(x, codes, scale, bias, residual, output_padding)
+        return self.layer.run(x, codes, scale, bias, residual, output_padding, x_grid)

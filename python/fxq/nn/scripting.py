@@ -12,14 +12,16 @@ from fxq.nn.stand_in import DequantizedWeight
 _HOOK = "__prepare_scriptable__"
 
 
+def _stand_ins(module: nn.Module) -> list[str]:
+    return [name for name, value in vars(module).items() if isinstance(value, DequantizedWeight)]
+
+
 def _as_graph_module(path: str, host: nn.Module, view: GraphModule) -> GraphModule:
     if host._forward_hooks or host._forward_pre_hooks:
         raise ConfigError(f"{path or 'The model'!r} has hooks and a graph, so cannot be scripted.")
     attributes = vars(host)
     attributes.update({k: v for k, v in vars(view).items() if k.startswith("_fxq_constant")})
-    for name in [
-        name for name, value in attributes.items() if isinstance(value, DequantizedWeight)
-    ]:
+    for name in _stand_ins(host):
         del attributes[name]
     return GraphModule.replacing(host, view.graph, lambda _: None)
 
@@ -37,10 +39,13 @@ def _scriptable_copy(model: nn.Module) -> nn.Module:
     model = replacements.get(model, model)
     for host, replacement in replacements.items():
         replace_module(model, host, replacement)
+    # TorchScript cannot hold a stand-in, so code that is in no graph gets the rounded floats.
+    for module in model.modules():
+        vars(module).update({name: vars(module)[name].dequantize() for name in _stand_ins(module)})
     return model
 
 
 def allow_scripting(model: nn.Module) -> nn.Module:
-    if any(map(installed_graph, model.modules())):
+    if any(installed_graph(module) or _stand_ins(module) for module in model.modules()):
         vars(model)[_HOOK] = partial(_scriptable_copy, model)
     return model

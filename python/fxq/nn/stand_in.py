@@ -1,4 +1,4 @@
-"""Keeps `.weight` readable after the float weight has gone."""
+"""Keeps `.weight` usable after the float weight has gone."""
 
 from typing import Any
 
@@ -7,44 +7,63 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fxq.errors import InputError
-from fxq.ops.weights import per_output
+from fxq.nn.weight_use import WeightUse, is_transposing, weight_use
 
 
 class DequantizedWeight(Tensor):
     """A read-only tensor that has a shape and a dtype, and is computed whenever an op uses it.
 
-    Code such as `x.to(self.fc.weight.dtype)` therefore costs nothing. With `unfolds`, the layer's
+    Code such as `x.to(self.fc.weight.dtype)` therefore costs nothing. A call that uses it as a
+    weight, such as `F.linear`, goes to the layer's kernels. With `unfolds`, the layer's
     `fold_gain`, which is what batch norm multiplied each channel by, is divided out again.
     """
 
     layer: Any
     unfolds: bool
+    is_flipped: bool
 
     @staticmethod
-    def __new__(cls, layer: Any, dtype: torch.dtype, unfolds: bool = False) -> Any:
-        shape = layer.as_stored_in_float(layer.weight_int8.to("meta")).shape
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
-        weight.layer, weight.unfolds = layer, unfolds
+    def __new__(cls, layer: Any, unfolds: bool = False, is_flipped: bool = False) -> Any:
+        shape = layer.stored_shape()[:: -1 if is_flipped else 1]
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype)
+        weight.layer, weight.unfolds, weight.is_flipped = layer, unfolds, is_flipped
         return weight
 
     def dequantize(self) -> Tensor:
-        codes, scale = self.layer.weight_int8, self.layer.weight_scale
-        if self.unfolds:
-            scale = scale / self.layer.fold_gain
-            if scale.isnan().any():
-                raise InputError(
-                    "This weight cannot be read: it was folded with a batch norm that erased some "
-                    "of its channels. Set the norm's qconfig to None to keep the two apart."
-                )
-        return self.layer.as_stored_in_float(codes * per_output(scale, codes)).to(self.dtype)
+        gain = self.layer.fold_gain if self.unfolds else None
+        if gain is not None and gain.isnan().any():
+            raise InputError(
+                "This weight cannot be read: it was folded with a batch norm that erased some "
+                "of its channels. Set the norm's qconfig to None to keep the two apart."
+            )
+        weight = self.layer.dequantized(gain).to(self.dtype)
+        return weight.t() if self.is_flipped else weight
+
+    def _serve(self, use: WeightUse) -> Tensor | None:
+        tensors = (t for t in (use.input, use.bias) if t is not None)
+        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        is_upright = use.inputs_first == (self.is_flipped != self.layer.transposed)
+        if trains or self.unfolds or not is_upright or type(use.input) is not Tensor:
+            return None
+        result = self.layer.serve(use)
+        dtype = use.input.dtype if use.input.is_floating_point() else self.dtype
+        return None if result is None else result.to(dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Having this method also turns off torch's fused fast paths, which would bypass the layer.
         with torch._C.DisableTorchFunctionSubclass():
+            kwargs = kwargs or {}
+            use = weight_use(func, args, kwargs)
+            if use and isinstance(use.weight, cls):
+                result = use.weight._serve(use)
+                if result is not None:
+                    return result
+            if is_transposing(func, args):
+                return cls(args[0].layer, args[0].unfolds, not args[0].is_flipped)
             if func in (Tensor.tolist, Tensor.numpy, Tensor.__repr__):
                 args = (args[0].dequantize(), *args[1:])
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -57,6 +76,6 @@ class DequantizedWeight(Tensor):
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return DequantizedWeight, (self.layer, self.dtype, self.unfolds)
+        return DequantizedWeight, (self.layer, self.unfolds, self.is_flipped)
 
     __deepcopy__ = None  # type: ignore[assignment]  # so that deepcopy uses __reduce_ex__

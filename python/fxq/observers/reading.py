@@ -1,5 +1,6 @@
 """Turns what an observer has learned into the numbers that the int8 ops take."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,18 @@ from torch import Tensor, nn
 
 from fxq.errors import CalibrationError, ConfigError
 from fxq.observers.base import RangeObserver
-from fxq.observers.dynamic import DynamicRange
 from fxq.observers.learnable import LearnableFakeQuantize
+from fxq.observers.markers import DynamicRange, GroupRange, WideRange
 from fxq.ops.dtypes import code_range, name_of
 from fxq.ops.weights import SMALLEST_SCALE
 
 ObserverFactory = Callable[[], nn.Module]
+
+
+class Mode(enum.Enum):
+    STATIC = "static"
+    DYNAMIC = "dynamic"
+    WEIGHT_ONLY = "weight-only"
 
 
 def unwrapped(module: Any) -> Any:
@@ -52,12 +59,22 @@ def activation_observer(factory: ObserverFactory) -> nn.Module:
     return made
 
 
-def row_quant_max(factory: ObserverFactory) -> int | None:
-    """The largest code of each row if the factory asks for dynamic quantization, or else None."""
+def mode_of(factory: ObserverFactory) -> Mode:
+    """What an activation factory asks for."""
+    marker = type(unwrapped(_make(factory, "activation")))
+    return {DynamicRange: Mode.DYNAMIC, WideRange: Mode.WEIGHT_ONLY}.get(marker, Mode.STATIC)
+
+
+def row_quant_max(factory: ObserverFactory) -> int:
+    """The largest code of a row that is quantized at run time."""
     observer = unwrapped(_make(factory, "activation"))
-    if not isinstance(observer, DynamicRange):
-        return None
-    return observer.quant_max - observer.quant_min
+    return observer.quant_max - observer.quant_min if isinstance(observer, DynamicRange) else 255
+
+
+def group_size_of(factory: ObserverFactory) -> int:
+    """Zero unless a weight factory asks for 4-bit groups."""
+    observer = _make(factory, "weight")
+    return observer.group_size if isinstance(observer, GroupRange) else 0
 
 
 def learns_scale(factory: ObserverFactory) -> bool:
@@ -117,12 +134,14 @@ class WeightRange:
 
 def weight_range(factory: ObserverFactory, weight: Tensor, where: str) -> WeightRange:
     observer = weight_observer(factory)
-    observer(weight)
+    # fxq's own read any dtype where it lies, which spares a large weight a copy.
+    observer(weight if isinstance(observer, RangeObserver) else weight.float())
     scale, zero_point = _qparams(observer, f"the weight of {where}")
     _, low, high = code_range(observer)
     middle = (low + high + 1) // 2
     if len(scale) not in (1, len(weight)) or not ((zero_point == 0) | (zero_point == middle)).all():
         raise ConfigError(f"The weight observer of {where} must be symmetric, and along axis 0.")
     # An all-zero channel's placeholder scale would round its bias away.
-    used = weight.flatten(1).any(1) if len(scale) > 1 else weight.any()
+    dims = list(range(len(scale) > 1, weight.dim()))
+    used = (weight.amin(dims) != 0) | (weight.amax(dims) != 0)
     return WeightRange(torch.where(used, scale, SMALLEST_SCALE), max(1, high - middle))

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq.ops.nibbles import by_output, centred_codes
 from fxq.ops.weights import SMALLEST_SCALE, swap_channels
 
 
@@ -124,11 +125,30 @@ def linear(
     return _finish(sums, scale, bias, residual, residual_grid, grid, activation)
 
 
-def quantize_rows(x: Tensor, quant_max: int, tiny: float = SMALLEST_SCALE) -> tuple[Tensor, Tensor]:
+def _scale_around(low: Tensor, high: Tensor, steps: Tensor, tiny: float = SMALLEST_SCALE) -> Tensor:
+    return (high / steps - low / steps).clamp(min=tiny)
+
+
+def fitted_grid(x: Tensor, grid: Tensor, seen: Tensor) -> Tensor:
+    """`grid`, unless the finite values of `x` need one of their own.
+
+    They do if more than an eighth of their range is outside `seen`, or if they span under a
+    sixteenth of the grid. Either would leave about 20 dB.
+    """
+    values = F.pad(x.detach().float().nan_to_num(0.0, 0.0, 0.0).flatten(), (0, 1))
+    low, high, steps = values.min(), values.max(), grid[3] - grid[2]
+    span, scale = high - low, _scale_around(low, high, steps)
+    is_outside = (seen[0] - low).maximum(high - seen[1]) * 8 > span
+    is_lost = (span > 0) & (span * 16 < grid[0] * steps)
+    own = torch.stack([scale, grid[2] + (-low / scale).round().minimum(steps), grid[2], grid[3]])
+    return torch.where((is_outside | is_lost) & (steps > 0), own, grid)
+
+
+def quantize_rows(x: Tensor, quant_max: int) -> tuple[Tensor, Tensor]:
     """Each row on a grid of its own: the codes less their zero point, and the scales."""
     x, steps = x.float(), torch.tensor([quant_max], dtype=torch.float32)
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
-    scale = (high / steps - low / steps).clamp(min=tiny)
+    scale = _scale_around(low, high, steps)
     scale = torch.where(x.isfinite().all(-1, keepdim=True), scale, float("nan"))
     zero_point = (-low / scale).round().clamp(max=quant_max)
     return ((x * scale.reciprocal()).round() + zero_point).clamp(0, quant_max) - zero_point, scale
@@ -145,8 +165,53 @@ def dynamic_linear(
 ) -> Tensor:
     centred, scale = quantize_rows(x, quant_max)
     y = F.linear(centred.double(), weight.double()).float() * (weight_scale * scale)
+    return _with_bias(y, bias, activation)
+
+
+def _with_bias(y: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     low, high = _activation_bounds(activation)
     return (y if bias is None else y + bias).clamp(low, high)
+
+
+def _wide_rows(x: Tensor, limit: int = 32767) -> tuple[Tensor, Tensor]:
+    """Each row in 16 bits, symmetric: the codes as float64, and the scales."""
+    x, steps = x.float(), torch.tensor([limit], dtype=torch.float32)
+    scale = _scale_around(torch.zeros_like(steps), x.abs().amax(-1, keepdim=True), steps)
+    scale = torch.where(x.isfinite().all(-1, keepdim=True), scale, float("nan"))
+    return (x * scale.reciprocal()).round().clamp(-limit, limit).double(), scale
+
+
+def weight_only_8(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, activation: str
+) -> Tensor:
+    codes, scale = _wide_rows(x)
+    y = F.linear(codes, weight.double()).float() * weight_scale
+    return _with_bias(y * scale, bias, activation)
+
+
+def weight_only_4(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero_point: Tensor,
+    shape: list[int],
+    group_size: int,
+    bias: Tensor | None,
+    activation: str,
+) -> Tensor:
+    codes, scale = _wide_rows(x)
+    centred = centred_codes(by_output(weight, shape[0]), by_output(weight_zero_point, shape[0]))
+    scales = by_output(weight_scale, shape[0]).float()
+    y = torch.zeros(list(x.shape[:-1]) + shape[:1], dtype=torch.float32)
+    for group, part in enumerate(codes.split(group_size, -1)):
+        sums = F.linear(part, centred[:, group, : part.size(-1)].double())
+        y = y + sums.float() * scales[:, group]
+    return _with_bias(y * scale, bias, activation)
+
+
+def embedding(ids: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
+    """It only moves bytes and scales them, so this is also how it runs."""
+    return F.embedding(ids, weight) * F.embedding(ids, weight_scale.unsqueeze(1))
 
 
 def pad_order(padding: list[int]) -> list[int]:

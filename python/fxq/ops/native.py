@@ -32,6 +32,9 @@ check_torch_version(_torch_version_at_build(), torch.__version__)
 
 import fxq._C as _C  # noqa: E402
 
+LARGE_LAYER = _C.LARGE_LAYER  # from this many weights on, every engine leaves a linear to `native`
+release_freed_memory = _C.release_freed_memory
+
 
 def engines() -> list[str]:
     """The int8 engines that can run on this machine, the default first. All give the same bits."""

@@ -21,6 +21,7 @@ Spelling = type[nn.Module] | Callable[..., Any] | str
 class Kind(enum.Enum):
     CONV = enum.auto()
     LINEAR = enum.auto()
+    EMBEDDING = enum.auto()
     NORM = enum.auto()
     ADD = enum.auto()
     MUL = enum.auto()
@@ -37,6 +38,7 @@ class Kind(enum.Enum):
 
 
 LAYER_KINDS = (Kind.CONV, Kind.LINEAR)
+WEIGHTED_KINDS = (*LAYER_KINDS, Kind.EMBEDDING)
 ELEMENTWISE_KINDS = (Kind.ADD, Kind.MUL, Kind.ACTIVATION, Kind.POINTWISE)
 # These only select among their input's values, so their output is on their input's grid.
 GRID_KEEPING_KINDS = (
@@ -128,6 +130,15 @@ _RESIZE = {"size": None, "scale_factor": None, "mode": "nearest", "align_corners
 OP_TYPES = (
     *(op for n in (1, 2, 3) for op in _spatial_types(n)),
     OpType("linear", Kind.LINEAR, (nn.Linear, F.linear), state=_WEIGHTS),
+    OpType(
+        "embedding",
+        Kind.EMBEDDING,
+        (nn.Embedding, F.embedding),
+        state={"weight": REQUIRED},
+        options=dict.fromkeys(
+            ["padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"]
+        ),
+    ),
     OpType(
         "batch_norm",
         Kind.NORM,

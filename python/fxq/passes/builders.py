@@ -1,6 +1,6 @@
 """Makes the int8 module for one step of a plan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,18 +8,20 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxq.capture.normalise import Op, is_padded_same, nodes_in
-from fxq.errors import CalibrationError
 from fxq.nn import int8, resampling
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule
-from fxq.nn.layers import ConvGeometry, Int8Conv, Int8Layer, Int8Linear, LayerState, LiveWeights
+from fxq.nn.holder import Rounded, WeightHolder
+from fxq.nn.layers import ConvGeometry, Int8Conv, Int8Linear, LayerState, LiveWeights
 from fxq.nn.qat import TrainedWeight
-from fxq.observers.reading import weight_range
+from fxq.nn.weight_only import WeightOnlyEmbedding, WeightOnlyLinear
+from fxq.observers.reading import Mode, weight_range
 from fxq.ops.vocabulary import Kind
-from fxq.ops.weights import least_scale_for_bias, per_output, quantize_weight, round_weight
 from fxq.passes.constants import constant_value, evaluate
 from fxq.passes.plan import Step, WeightPlan
 from fxq.passes.planner import describe
+from fxq.passes.retire import Retirement
+from fxq.passes.weights import SharedWeights, rounded_weights
 
 
 @dataclass
@@ -28,16 +30,11 @@ class Lowering:
 
     engine: str
     debug: bool
-    # For each float weight that went into an int8 layer: its graph, its plan and that layer.
-    layers: list[tuple[GraphModule, WeightPlan, Int8Layer]] = field(default_factory=list)
+    check_ranges: bool = False
+    retirement: Retirement = field(init=False)
+    shared: SharedWeights = field(default_factory=SharedWeights)
     # By the id of a layer's plan, if training has chosen its codes and scales.
     trained: dict[int, TrainedWeight] = field(default_factory=dict)
-    _weights: dict[int, Tensor] = field(default_factory=dict)
-
-    def shared(self, source: Tensor, codes: Tensor) -> Tensor:
-        """One tensor for all the calls of a shared layer, where their codes came out equal."""
-        known = self._weights.setdefault(source.data_ptr(), codes)
-        return known if known.shape == codes.shape and torch.equal(known, codes) else codes
 
 
 @dataclass(frozen=True)
@@ -76,26 +73,13 @@ class Site:
         weight = op.swapped(weight)
         return weight, None if bias is None else bias.expand(len(weight))
 
-    def quantized(
-        self, weight: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The int8 weight, its scales, and the float32 bias."""
-        plan, where, source = self.weight_plan, describe(self.nodes[0]), weight
-        weight = weight.float().cpu()
-        bias = None if bias is None else bias.to("cpu", torch.float32, copy=True).contiguous()
-        if not all(tensor.isfinite().all() for tensor in (weight, bias) if tensor is not None):
-            raise CalibrationError(f"The weight or bias of {where} has NaN or infinite values.")
-        trained = self.lowering.trained.get(id(plan))
-        chosen = trained or weight_range(plan.factory, weight, where)
-        scale = chosen.scale
-        if trained:
-            weight = trained.codes * per_output(scale, weight)
-        if bias is not None and self.step.output is not None:
-            scale = scale.maximum(least_scale_for_bias(bias, self.grid(self.step.inputs[0])[0]))
-        codes, scale = (round_weight if trained else quantize_weight)(
-            weight, scale, chosen.limit, plan.pair_limit, chosen.per_channel
+    def rounded(self, weight: Tensor, bias: Tensor | None) -> Rounded:
+        plan, step, lowering = self.weight_plan, self.step, self.lowering
+        input_scale = None if step.output is None else self.grid(step.inputs[0])[0]
+        where, trained = describe(self.nodes[0]), lowering.trained.get(id(plan))
+        return lowering.shared.of(
+            weight, rounded_weights(weight, bias, plan, where, trained, input_scale)
         )
-        return self.lowering.shared(source, codes), scale, bias
 
 
 def float_format(node: fx.Node) -> int8.FloatFormat:
@@ -108,35 +92,55 @@ def float_format(node: fx.Node) -> int8.FloatFormat:
 Built = tuple[nn.Module, tuple[Any, ...]]
 
 
+def linear_layer(
+    weights: Rounded,
+    plan: WeightPlan,
+    lowering: Lowering,
+    result: int8.FloatFormat,
+    transposed: bool = False,
+    activation: str = "none",
+    grids: Sequence[Tensor | None] = (),
+) -> WeightHolder:
+    if plan.mode is Mode.WEIGHT_ONLY:
+        return WeightOnlyLinear(weights, transposed, activation, result, lowering.debug)
+    common = (LayerState(weights, *grids), activation, result, lowering.engine, lowering.debug)
+    return Int8Linear(plan.row_quant_max, transposed, *common)
+
+
+def _embedding(site: Site, operands: list[fx.Node]) -> Built:
+    op = site.ops[0]
+    weights = site.rounded(op.weight(site.owner), None)
+    return WeightOnlyEmbedding(weights, op.options["padding_idx"], site.lowering.debug), (
+        *operands,
+    )
+
+
+def _hollow(site: Site) -> Rounded:
+    """A layer with live weights holds none, but keeps their sizes for its attributes."""
+    op = site.ops[0]
+    shape = op.swapped(torch.empty(op.weight_shape(site.owner), device="meta")).shape
+    codes = torch.zeros((), dtype=torch.int8).expand(shape)
+    return Rounded(torch.float32, tuple(shape), codes, torch.empty(0), None)
+
+
 def _layer(site: Site, operands: list[fx.Node]) -> Built:
     op, step, plan, fixed = site.ops[0], site.step, site.weight_plan, site.fixed_weights()
-    shape = op.swapped(torch.empty(op.weight_shape(site.owner), device="meta")).shape
-    # A layer with live weights holds none, but keeps their sizes for its attributes.
-    hollow = torch.zeros((), dtype=torch.int8).expand(shape)
-    weights = site.quantized(*fixed) if fixed else (hollow, torch.empty(0), None)
-    grids = map(site.grid, (*[*step.inputs, None][:2], step.output, step.inner))
-    result, lowering = float_format(site.nodes[-1]), site.lowering
-    common = (
-        LayerState(*weights, *grids),
-        site.activation,
-        result,
-        lowering.engine,
-        lowering.debug,
-    )
+    weights = site.rounded(*fixed) if fixed else _hollow(site)
+    grids = list(map(site.grid, (*[*step.inputs, None][:2], step.output, step.inner)))
+    result, lowering, activation = float_format(site.nodes[-1]), site.lowering, site.activation
     options, args = dict(op.options), tuple[Any, ...](operands)
     if nodes_in(options.get("output_padding")):
         args, options["output_padding"] = (
             (*args, None, options["output_padding"]),
             [0] * op.type.rank,
         )
-    is_conv = op.type.kind is Kind.CONV
-    layer = (
-        Int8Conv(ConvGeometry(**options), *common)
-        if is_conv
-        else Int8Linear(plan.row_quant_max or 0, op.type.transposed, *common)
-    )
+    layer: Any
+    if op.type.kind is Kind.CONV:
+        common = (LayerState(weights, *grids), activation, result, lowering.engine, lowering.debug)
+        layer = Int8Conv(ConvGeometry(**options), *common)
+    else:
+        layer = linear_layer(weights, plan, lowering, result, op.type.transposed, activation, grids)
     if fixed:
-        lowering.layers.append((site.owner, plan, layer))
         return layer, args
     layer.weight_int8 = torch.zeros([options.get("groups", 1), 1], dtype=torch.int8)
     chosen = weight_range(plan.factory, torch.ones(2, 1), describe(site.nodes[0]))
@@ -208,6 +212,7 @@ def _average(site: Site, operands: list[fx.Node]) -> Built:
 _BUILDERS: dict[Kind, Callable[[Site, list[fx.Node]], Built | None]] = {
     Kind.CONV: _layer,
     Kind.LINEAR: _layer,
+    Kind.EMBEDDING: _embedding,
     Kind.ADD: _binary,
     Kind.MUL: _binary,
     Kind.CAT: _cat,

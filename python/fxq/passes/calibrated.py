@@ -1,12 +1,11 @@
 """Checks what calibration left in a model's observers, and takes them out of its graphs."""
 
-import warnings
 from collections.abc import Iterator
 
 from torch import Tensor, nn
 
 from fxq.capture.normalise import is_dropout, op_of
-from fxq.errors import CalibrationError, FxqWarning
+from fxq.errors import CalibrationError, warn
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.observers.base import RangeObserver
 from fxq.observers.reading import grid_of, unwrapped
@@ -18,7 +17,6 @@ _HOW = (
     "Run batches that are not empty through the prepared model (in train mode, if it is for QAT), "
     "or call fxq.calibrate(prepared, batches), before convert_fx."
 )
-_CALLER = 6  # frames from a warning here to the user's call
 
 
 def modules_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
@@ -45,6 +43,9 @@ def _check_edges(graph_module: GraphModule) -> Iterator[str]:
     """Yields a note for each edge that skipped values."""
     for edge, observer in observers_of(graph_module):
         edge.skipped = skipped_by(observer)
+        if isinstance(observer, RangeObserver):
+            low, high = map(float, observer.seen_range())
+            edge.seen = min(low, 0), max(high, 0)
         subject = edge.description[0].upper() + edge.description[1:]
         if not has_data(observer) and edge.skipped:
             raise CalibrationError(
@@ -68,14 +69,14 @@ def check_calibration(graph_modules: list[GraphModule]) -> list[GraphModule]:
         note for graph in observed if graph not in missed for note in _check_edges(graph)
     ]:
         message = f"Calibration skipped NaN or infinite values: {'; '.join(skipped)}."
-        warnings.warn(message, FxqWarning, stacklevel=_CALLER)
+        warn(message)
     layers = [layer for graph in missed for layer in graph._fxq_plan.layers]
     for layer in layers:
         layer.reason, layer.output = layer.reason or "it never ran in calibration", "float"
     if layers:
         names = ", ".join(repr(layer.path) for layer in layers)
         message = f"{names} never ran in calibration, and stay in float."
-        warnings.warn(message, FxqWarning, stacklevel=_CALLER)
+        warn(message)
     return missed
 
 

@@ -8,7 +8,7 @@ from fxq.config.custom import ConvertCustomConfig
 from fxq.config.qconfig import QConfig
 from fxq.errors import ConfigError
 from fxq.nn.graph_module import replace_module
-from fxq.observers.reading import activation_observer, row_quant_max, unwrapped
+from fxq.observers.reading import Mode, activation_observer, mode_of, unwrapped
 
 
 def _observe_output(module: Any, args: Any, output: Any) -> Any:
@@ -19,7 +19,7 @@ def _observe_output(module: Any, args: Any, output: Any) -> Any:
 def observe_custom_module(
     model: nn.Module, module: nn.Module, classes: dict[str, Any], qconfig: QConfig, training: bool
 ) -> None:
-    dynamic = row_quant_max(qconfig.activation) is not None
+    dynamic = mode_of(qconfig.activation) is not Mode.STATIC
     quant_type = "dynamic" if dynamic else "qat" if training and "qat" in classes else "static"
     if quant_type not in classes:
         raise ConfigError(

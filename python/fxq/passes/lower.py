@@ -1,5 +1,8 @@
 """Applies a plan to a graph: as int8 modules, or as quantize and dequantize around float ops."""
 
+import operator
+from collections import defaultdict
+
 import torch
 from torch import Tensor, fx, nn
 
@@ -8,13 +11,15 @@ from fxq.nn import int8
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.guards import expect_codes
+from fxq.nn.holder import WeightHolder
+from fxq.nn.range_guards import CheckedQuantize, FittedQuantize
 from fxq.passes.aliasing import Aliasing
 from fxq.passes.builders import Lowering, Site, build, float_format
 from fxq.passes.constants import drop_unread
 from fxq.passes.match import outside_reads
 from fxq.passes.plan import Plan, Step
 from fxq.passes.ports import set_slot, slots_of
-from fxq.passes.rewrite import add_guard, call_new_module, home_of, replace_chain
+from fxq.passes.rewrite import add_guard, add_node, call_new_module, home_of, replace_chain
 
 _COPYING: dict[object, str] = {"view": "reshape", "view_as": "reshape_as"}
 
@@ -92,7 +97,12 @@ class Rewriter:
 
 class _Int8Rewriter(Rewriter):
     def run(self) -> None:
-        self.quantized: dict[int, fx.Node] = {}
+        self._quantized: dict[int, fx.Node] = {}
+        self._fitted: dict[int | None, fx.Node] = {}  # the grids that are chosen at run time
+        self._steps_reading: dict[int | None, list[Step]] = defaultdict(list)
+        for step in self.plan.steps:
+            for edge in step.inputs:
+                self._steps_reading[edge].append(step)
         for arrival in self.plan.arrivals:
             value = self.nodes[self.plan.edges[arrival.edge].value]
             self.dequantize(
@@ -103,25 +113,53 @@ class _Int8Rewriter(Rewriter):
         self.depart(sources_are_int8=True)
         self.finish()
 
+    def _can_take_any_grid(self, edge: int) -> bool:
+        steps = self._steps_reading[edge]
+        return all(s.weight and s.output is None and edge not in s.inputs[1:] for s in steps)
+
+    def _enter(self, value: fx.Node, index: int, before: fx.Node) -> fx.Node:
+        """Quantizes a float value, guarded if calibration may not have seen its like."""
+        edge, grid, debug = self.plan.edges[index], self.grids[index].clone(), self.lowering.debug
+        if not (self.lowering.check_ranges and edge.is_exposed and edge.seen):
+            return self.quantize(value, index, before)
+        # A range may be wider than its data, and what lies within it is no surprise.
+        ends = (grid[2:] - grid[1]) * grid[0]
+        seen = torch.stack([ends[0].clamp(max=edge.seen[0]), ends[1].clamp(min=edge.seen[1])])
+        if not self._can_take_any_grid(index):
+            checked = CheckedQuantize(grid, seen, debug, edge.description)
+            return self.insert(checked, value, "quantize", before)
+        pair, graph = (
+            self.insert(FittedQuantize(grid, seen, debug), value, "quantize", before),
+            self.owner.graph,
+        )
+        with graph.inserting_before(before):
+            codes, self._fitted[index] = (
+                add_node(graph, "call_function", operator.getitem, (pair, i), {}, facts_of(pair))
+                for i in range(2)
+            )
+        return codes
+
     def _operand(self, value: fx.Node, edge: int | None, before: fx.Node) -> fx.Node:
         if edge is None or not self.plan.edges[edge].readers:
             return value
-        if edge not in self.quantized:
-            self.quantized[edge] = self.quantize(value, edge, before)
-        return self.quantized[edge]
+        if edge not in self._quantized:
+            self._quantized[edge] = self._enter(value, edge, before)
+        return self._quantized[edge]
 
     def _lower(self, site: Site) -> None:
-        head, last, op = site.nodes[0], site.nodes[-1], site.ops[0]
-        reads = zip(
-            outside_reads(site.nodes, site.ops, site.step.is_table), site.step.inputs, strict=True
-        )
+        head, last, op, step = site.nodes[0], site.nodes[-1], site.ops[0], site.step
+        reads = zip(outside_reads(site.nodes, site.ops, step.is_table), step.inputs, strict=True)
         built = build(site, [self._operand(value, edge, last) for (value, _), edge in reads])
         if built is None:
             return
         node = replace_chain(self.owner, site.nodes, *built, at=last)
+        if grid := self._fitted.get(step.inputs[0]):
+            node.update_kwarg("x_grid", grid)
         drop_unread(self.owner, [value for value in op.live_state.values() if value])
         if home := home_of(head, op.state.get("weight")):
             self.homes[node] = home
+        if isinstance(built[0], WeightHolder):
+            self.lowering.retirement.taken_over(self.owner, site.weight_plan, built[0])
 
 
 def lower(graph_module: GraphModule, grids: list[Tensor], lowering: Lowering) -> None:

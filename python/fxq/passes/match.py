@@ -8,8 +8,8 @@ from torch import fx
 from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig
 from fxq.capture.normalise import Op
 from fxq.nn.facts import Effect, TensorFacts, facts_of
-from fxq.observers.reading import row_quant_max
-from fxq.ops.vocabulary import ELEMENTWISE_KINDS, LAYER_KINDS, Kind
+from fxq.observers.reading import Mode, mode_of
+from fxq.ops.vocabulary import ELEMENTWISE_KINDS, LAYER_KINDS, WEIGHTED_KINDS, Kind
 from fxq.passes.aliasing import Aliasing, data_readers
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -40,7 +40,7 @@ class Match:
 
     @property
     def is_layer(self) -> bool:
-        return self.ops[0].type.kind in LAYER_KINDS
+        return self.ops[0].type.kind in WEIGHTED_KINDS
 
     def position_of(self, kind: Kind) -> int | None:
         """Where the op of this kind is, among those that follow the first."""
@@ -69,7 +69,9 @@ class Matcher:
 
     def _is_usable(self, node: fx.Node) -> bool:
         op = self.ops.get(node)
-        if op is None or node in self._taken or not all(map(_tensor, (node, *op.inputs))):
+        if op is None or node in self._taken:
+            return False
+        if not all(map(_tensor, (node, *(() if op.type.kind is Kind.EMBEDDING else op.inputs)))):
             return False
         # Others see what such an op writes, so it has to run as it is.
         return not (facts_of(node).effect is Effect.IN_PLACE and self.aliasing.is_volatile(node))
@@ -161,14 +163,18 @@ class Matcher:
             unusable = "its input is not a dense floating-point tensor"
             self.reasons[head] = "its qconfig is None" if qconfig is None else unusable
             return
-        dynamic = row_quant_max(qconfig.activation) is not None
+        mode = Mode.WEIGHT_ONLY if op.type.kind is Kind.EMBEDDING else mode_of(qconfig.activation)
+        dynamic = mode is not Mode.STATIC  # to a backend, both take and give float
+        if mode is Mode.WEIGHT_ONLY and op.live_state:
+            self.reasons[head] = "its weight is computed, so there is none to store"
+            return
         if op.type.kind in ELEMENTWISE_KINDS and len(set(op.inputs)) == 1:
             match = None if dynamic else self._table_from(head)
         else:
             match = None if op.type.kind is Kind.POINTWISE else self._chain_from(head, dynamic)
         if match is None:
-            mode = "dynamic" if dynamic else "int8"
-            self.reasons[head] = f"the backend config has no {mode} {op.type.name}"
+            form = mode.value if dynamic else "int8"
+            self.reasons[head] = f"the backend config has no {form} {op.type.name}"
         else:
             self.matches.append(match)
             self._taken.update(match.nodes)

@@ -1,13 +1,12 @@
 """The passes in order, from a working copy to a prepared model and on to a converted one."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from fxq.capture.calls import Call
 from fxq.capture.context import Context
-from fxq.capture.model import capture
+from fxq.capture.model import Survey, capture
 from fxq.capture.normalise import normalise, op_of
 from fxq.config.custom import PrepareCustomConfig
 from fxq.config.request import Request
@@ -20,16 +19,20 @@ from fxq.passes.builders import Lowering
 from fxq.passes.calibrated import check_calibration, read_grids, remove_dropout, remove_observers
 from fxq.passes.constants import settle_devices
 from fxq.passes.custom_modules import observe_custom_module
+from fxq.passes.embeddings import keep_embeddings_in_float, tie_embeddings
 from fxq.passes.fold import fold_planned_norms
+from fxq.passes.loose import lower_loose_weights, plan_loose_weights
+from fxq.passes.lower import lower
 from fxq.passes.match import Matcher
 from fxq.passes.observe import insert_observers
+from fxq.passes.plan import LayerReport, ModelPlan
 from fxq.passes.planner import Planner
 from fxq.passes.ports import find_ports
-from fxq.passes.recurrent import plan_recurrent_layers
+from fxq.passes.recurrent import lower_recurrent_layers, plan_recurrent_layers
+from fxq.passes.reference import REFERENCE_REASON, lower_to_reference
 from fxq.passes.respell import as_function, spell_out_output_sizes, spell_products_as_layers
+from fxq.passes.retire import Retirement
 from fxq.passes.simulate import simulate_int8, stop_simulating
-
-Lower = Callable[[GraphModule, list[Tensor], Lowering], None]
 
 
 def _marked_modules(model: nn.Module, request: Request) -> dict[Any, PrepareCustomConfig]:
@@ -60,13 +63,45 @@ def _spell_layers_as_functions(graph: GraphModule) -> None:
             as_function(graph, node, op)
 
 
-def prepare(request: Request, example: Call, training: bool) -> nn.Module:
-    context = Context(request.index, training, request.standalone_modules(), request.sealed)
+def _model_plan(survey: Survey, request: Request) -> ModelPlan:
+    def report(path: str, module: nn.Module) -> LayerReport:
+        weights = [p for p in module.parameters(recurse=False) if p.dim() > 1]
+        name, size = (
+            request.index.scopes[path].module_type.__name__,
+            weights[0].element_size() if weights else 4,
+        )
+        layer = LayerReport(path, name, 0, sum(weight.numel() for weight in weights), size)
+        qconfig = qconfig_of_module(path, request.settings_for(path).mapping, request.index)
+        layer.is_excluded = qconfig is None or path in sealed
+        used = (survey.uses.get(id(weight)) for weight in weights)
+        layer.was_called = any(uses and (uses.roles or uses.is_read) for uses in used)
+        return layer
+
+    inner = (module for outer in request.sealed for module in outer.modules())
+    sealed = {request.index.scope_of(m).module_path for m in inner if m in request.index}
+    reports = {path: report(path, module) for path, module in survey.weighted.items()}
+    return ModelPlan(survey.macs, survey.untraced, reports)
+
+
+def _check_trainable(graph: GraphModule) -> None:
+    keep_embeddings_in_float(graph, "embeddings are not quantized in training")
+    for layer in graph._fxq_plan.layers:
+        if layer.bits == 4 and not layer.reason:
+            raise ConfigError(
+                f"{layer.path!r} has 4-bit groups, which training cannot simulate. Use prepare_fx, "
+                "or a FakeQuantize with bits=4."
+            )
+
+
+def prepare(request: Request, example: Call, training: bool, keeps_root: bool = False) -> nn.Module:
+    standalone = request.standalone_modules()
+    context = Context(request.index, training, standalone, request.sealed, keeps_root=keeps_root)
     preserved = {path: s.custom.preserved_attributes for path, s in request.settings.items()}
     model, survey = capture(request.model, context, example, preserved)
+    whole = _model_plan(survey, request)
     resolve_qconfigs(model, request.index, lambda path: request.settings_for(path).mapping)
-    marked = _marked_modules(model, request)
-    for path, graph in reversed(list(graphs_in(model))):
+    marked, graphs = _marked_modules(model, request), list(graphs_in(model))[::-1]
+    for path, graph in graphs:
         spell_out_output_sizes(graph)
         spell_products_as_layers(graph)
         if training:
@@ -74,32 +109,53 @@ def prepare(request: Request, example: Call, training: bool) -> nn.Module:
         ports = find_ports(graph, path, marked.get)
         found = Matcher(graph.graph, normalise(graph), request.settings_for(path).backend)
         graph._fxq_plan = Planner(graph, found, ports).make()
+    if not training:
+        plan_loose_weights(model, request, survey.uses, whole)
+        tie_embeddings(model, whole.loose, survey.uses)
+    for _, graph in graphs:
         # Training needs each norm as it is, so there the fold is simulated, and done at convert.
-        if not training:
-            fold_planned_norms(graph)
+        _check_trainable(graph) if training else fold_planned_norms(graph)
         insert_observers(graph, training)
         if training:
             simulate_int8(graph)
-    plan_recurrent_layers(model, request)
+    plan_recurrent_layers(model, request, whole)
     for module, classes in request.custom_modules.items():
         path = request.index.scope_of(module).module_path
         if qconfig := qconfig_of_module(path, request.settings_for(path).mapping, request.index):
             observe_custom_module(model, module, classes, qconfig, training)
-    vars(model)["_fxq_survey"] = survey
+    vars(model)["_fxq_model_plan"] = whole
     return model
 
 
-def convert(model: nn.Module, lowering: Lowering, lower: Lower) -> None:
+def read_calibration(model: nn.Module) -> dict[GraphModule, list[Tensor]]:
+    """The grids of the graphs that are to be lowered. It raises if calibration is unusable."""
     graphs = [graph for _, graph in graphs_in(model)]
-    missed = check_calibration(graphs)
+    missed = set(check_calibration(graphs))
     grids: dict[GraphModule, list[Tensor]] = {}
     for graph in graphs:
         read_grids(graph, grids)
+    return {graph: grids[graph] for graph in graphs if graph not in missed}
+
+
+def convert(
+    model: nn.Module, grids: dict[GraphModule, list[Tensor]], lowering: Lowering, reference: bool
+) -> None:
+    graphs, whole = [graph for _, graph in graphs_in(model)], vars(model)["_fxq_model_plan"]
     for graph in graphs:
         lowering.trained |= stop_simulating(graph)
         settle_devices(graph)
         remove_observers(graph)
         fold_planned_norms(graph)
-        if graph not in missed:
-            lower(graph, grids[graph], lowering)
+    lowering.retirement = Retirement(model)
+    lower_loose_weights(model, [] if reference else whole.loose, lowering)
+    for graph in graphs:
+        if graph in grids:
+            (lower_to_reference if reference else lower)(graph, grids[graph], lowering)
         remove_dropout(graph)
+    lowering.retirement.finish()
+    if reference:
+        for layer in whole.layers:
+            layer.reason = REFERENCE_REASON
+    else:
+        lower_recurrent_layers(model, lowering)
+    whole.engine = "reference" if reference else "debug" if lowering.debug else lowering.engine

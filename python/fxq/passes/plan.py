@@ -5,10 +5,12 @@ name, and is pickled with prepared and converted models.
 """
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from torch import Tensor
 
-from fxq.observers.reading import ObserverFactory
+from fxq.nn.weight_use import Role
+from fxq.observers.reading import Mode, ObserverFactory
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Edge:
     observer: str = ""  # the observer's node
     activation: str = ""  # in training: the ReLU or ReLU6 that its fake quantizer took over
     skipped: int = 0  # NaN and infinity in calibration; filled in by convert
+    is_exposed: bool = False  # its value has passed through Python code that is in no graph
+    seen: tuple[float, float] | None = None  # the extremes of calibration; filled in by convert
 
 
 @dataclass
@@ -32,9 +36,16 @@ class WeightPlan:
     factory: ObserverFactory
     pair_limit: bool
     path: str | None  # of the float weight in the user's tree, unless the graph computes it
-    row_quant_max: int | None = None  # set if the layer is dynamic
+    mode: Mode = Mode.STATIC
+    row_quant_max: int = 255  # where the input is quantized at run time
+    group_size: int = 0  # set for 4-bit weights
+    is_embedding: bool = False
     gain: Tensor | None = None  # what folding a norm multiplied the weight by
     fake_quantizer: str = ""  # its node, in a model prepared for training
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.group_size else 8
 
 
 @dataclass
@@ -69,12 +80,25 @@ class Departure:
 
 @dataclass
 class LayerReport:
-    path: str
+    path: str  # of the module that does the work
     pattern: str
     macs: int  # in one call of the graph on the example
-    reason: str | None  # why it is in float
+    weights: int = 0
+    float_bytes: int = 4  # of each weight
+    reason: str | None = None  # why it is in float
     output: str = "float"
-    is_dynamic: bool = False
+    mode: Mode = Mode.STATIC
+    bits: int = 8
+    is_native: bool = False  # every engine leaves it to fxq's own kernels
+    is_excluded: bool = False  # it is in float because the user asked for that
+    was_called: bool = True  # by the example
+    node: str = ""
+    name: str = ""  # where its weight is, if that is elsewhere
+
+    def planned(self, plan: WeightPlan) -> Self:
+        self.mode, self.bits = plan.mode, plan.bits
+        self.is_native |= plan.mode is Mode.WEIGHT_ONLY
+        return self
 
 
 @dataclass
@@ -86,3 +110,26 @@ class Plan:
     departures: list[Departure] = field(default_factory=list)
     ports: dict[str, int] = field(default_factory=dict)  # the edge of "input_grid_0" and the like
     is_lowered: bool = False
+
+
+@dataclass
+class LooseWeight:
+    """A weight that Python code passes to `F.linear` or the like."""
+
+    plan: WeightPlan
+    role: Role
+    inputs_first: bool
+    paths: list[str] = field(default_factory=list)  # several, if it is tied
+    is_also_traced: bool = False
+
+
+@dataclass
+class ModelPlan:
+    """What is known of the model as a whole, and of the layers that are in no graph."""
+
+    macs: dict[str, int]  # on the example, by innermost module, less those of `layers`
+    untraced: dict[str, str]  # module path to reason
+    weighted: dict[str, LayerReport]  # the modules to list, as they are in float
+    layers: list[LayerReport] = field(default_factory=list)
+    loose: list[LooseWeight] = field(default_factory=list)
+    engine: str = ""  # set by convert, unless it is the machine's default

@@ -1,18 +1,23 @@
 """Writes down what the matches and the regions amount to: edges, steps and reasons."""
 
+import math
+
 from torch import fx
 
 from fxq.backends.config import ObservationType
+from fxq.capture.normalise import Op
 from fxq.config.qconfig import default_qconfig
 from fxq.nn.facts import Effect, facts_of
-from fxq.nn.graph_module import GraphModule
-from fxq.observers.reading import ObserverFactory, row_quant_max
-from fxq.ops.vocabulary import GRID_KEEPING_KINDS, LAYER_KINDS, Kind
+from fxq.nn.graph_module import GraphModule, fetch, join
+from fxq.observers.reading import Mode, ObserverFactory, mode_of
+from fxq.ops.native import LARGE_LAYER
+from fxq.ops.vocabulary import GRID_KEEPING_KINDS, WEIGHTED_KINDS, Kind
 from fxq.passes.aliasing import data_readers
 from fxq.passes.match import Match, Matcher
 from fxq.passes.plan import Arrival, Departure, Edge, LayerReport, Plan, Step, WeightPlan
 from fxq.passes.ports import Port, Ports, slots_of
 from fxq.passes.regions import Regions
+from fxq.passes.weight_plans import embedding_plan, layer_name, layer_plan
 
 
 def describe(node: fx.Node) -> str:
@@ -23,11 +28,24 @@ def describe(node: fx.Node) -> str:
     return f"{node.name!r} in {path!r}" if path else repr(node.name)
 
 
+def _exposed(graph_module: GraphModule) -> set[fx.Node]:
+    """The values that depend on Python code, whose branches calibration may not all have taken."""
+    is_called_by_python = graph_module._fxq_installed and graph_module._fxq_scope.module_path
+    found = set(graph_module.graph.find_nodes(op="placeholder") if is_called_by_python else ())
+    for node in graph_module.graph.nodes:
+        is_opaque = facts_of(node).effect is Effect.UNKNOWN
+        if is_opaque and node.op == "call_module":
+            is_opaque = not isinstance(fetch(graph_module, str(node.target)), GraphModule)
+        if is_opaque or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 class Planner:
     def __init__(self, graph_module: GraphModule, found: Matcher, ports: Ports) -> None:
         self.owner, self.found, self.ports, self.ops = graph_module, found, ports, found.ops
         self.regions = Regions(graph_module.graph, found.ops, found.matches, ports)
-        self.plan = Plan()
+        self.plan, self._exposed = Plan(), _exposed(graph_module)
         self._written: dict[fx.Node, int] = {}
         self._quantized: dict[fx.Node, list[int]] = {}
 
@@ -54,19 +72,23 @@ class Planner:
         index = next((i for i in known if edges[i].factory == factory), None)
         if index is None:
             index = self._add(Edge(value.name, f"the input of {describe(reader)}", factory))
+            edges[index].is_exposed = value in self._exposed
             known.append(index)
         edges[index].readers.append(reader.name)
         return index
 
+    def _is_depthwise(self, op: Op) -> bool:
+        shape, groups = op.weight_shape(self.owner), op.options.get("groups", 1)
+        return groups > 1 and (shape[0] == groups if op.type.transposed else shape[1] == 1)
+
     def _weight(self, match: Match) -> WeightPlan:
         op, qconfig = match.ops[0], facts_of(match.nodes[0]).qconfig
+        path, inputs = op.state.get("weight"), op.weight_shape(self.owner)[not op.type.transposed]
+        if op.type.kind is Kind.EMBEDDING:
+            return embedding_plan(qconfig, path, inputs)
         # Depthwise kernels widen their weights, and so cannot saturate.
-        shape, groups = op.weight_shape(self.owner), op.options.get("groups", 1)
-        depthwise = groups > 1 and (shape[0] == groups if op.type.transposed else shape[1] == 1)
-        pair_limit = match.dtypes.pair_limit and not depthwise
-        return WeightPlan(
-            qconfig.weight, pair_limit, op.state.get("weight"), row_quant_max(qconfig.activation)
-        )
+        pair_limit = match.dtypes.pair_limit and not self._is_depthwise(op)
+        return layer_plan(qconfig, pair_limit, path, inputs)
 
     def _step(self, match: Match) -> Step:
         head, last = match.nodes[0], match.nodes[-1]
@@ -95,7 +117,7 @@ class Planner:
 
     def _port_factory(self) -> ObserverFactory:
         qconfigs = filter(None, (facts_of(node).qconfig for node in self.owner.graph.nodes))
-        static = (q for q in qconfigs if row_quant_max(q.activation) is None)
+        static = (q for q in qconfigs if mode_of(q.activation) is Mode.STATIC)
         return next(static, default_qconfig).activation
 
     def _port_edge(self, value: fx.Node, port: Port, readers: list[str]) -> int:
@@ -132,18 +154,27 @@ class Planner:
 
     def _report(self, node: fx.Node) -> LayerReport:
         facts, match, op = facts_of(node), self.regions.match_of.get(node), self.ops.get(node)
-        path = facts.owner.module_path
-        if match is not None:
-            pattern = "+".join(op.type.name for op in match.ops)
-            output = "uint8" if match.nodes[-1] in self.regions.int8 else "float"
-            return LayerReport(path, pattern, facts.macs, None, output, match.dtypes.is_dynamic)
-        if op is not None:
-            return LayerReport(path, op.type.name, facts.macs, self.found.reasons[node])
         target = facts.called.module_type if facts.called else node.target
-        reason = (
-            "its qconfig is None" if facts.qconfig is None else "fxq has no int8 form of this call"
-        )
-        return LayerReport(path, getattr(target, "__name__", str(target)), facts.macs, reason)
+        name = op.type.name if op else getattr(target, "__name__", str(target))
+        report = LayerReport(facts.owner.module_path, name, facts.macs, node=node.name)
+        report.is_excluded = facts.qconfig is None
+        if op is None:
+            unknown = "fxq has no int8 form of this call"
+            report.reason = "its qconfig is None" if report.is_excluded else unknown
+            return report
+        if (path := op.state.get("weight")) and not facts.called:
+            report.name = layer_name(join(self.owner._fxq_scope.module_path, path))
+        report.weights = math.prod(op.weight_shape(self.owner))
+        report.float_bytes = facts.tensor.dtype.itemsize if facts.tensor else 4
+        if match is None:
+            report.reason = self.found.reasons[node]
+            report.is_excluded |= self.found.backend._entry_for([op.type]) is None
+            return report
+        report.pattern = "+".join(op.type.name for op in match.ops)
+        report.output = "uint8" if match.nodes[-1] in self.regions.int8 else "float"
+        is_large = op.type.kind is Kind.LINEAR and report.weights >= LARGE_LAYER
+        report.is_native = is_large or self._is_depthwise(op)
+        return report.planned(self._weight(match))
 
     def make(self) -> Plan:
         plan, ports = self.plan, self.ports
@@ -157,6 +188,6 @@ class Planner:
             if match and node is match.nodes[-1] and self.regions.is_lowered(match):
                 plan.steps.append(self._step(match))
             is_opaque = node.op == "call_module" and facts.effect is Effect.UNKNOWN
-            if op.type.kind in LAYER_KINDS if op else facts.macs and not is_opaque:
+            if op.type.kind in WEIGHTED_KINDS if op else facts.macs and not is_opaque:
                 plan.layers.append(self._report(node))
         return plan

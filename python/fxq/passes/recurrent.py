@@ -1,4 +1,4 @@
-"""Plans and lowers LSTM and GRU. They are dynamic, so it is the same in or out of a graph."""
+"""Plans and lowers LSTM and GRU. They need no calibration, so they need no graph either."""
 
 from typing import Any
 
@@ -6,32 +6,27 @@ from torch import Tensor, nn
 
 from fxq.config.request import Request
 from fxq.config.resolve import qconfig_of_module
-from fxq.errors import CalibrationError
 from fxq.nn.int8 import FloatFormat
-from fxq.nn.layers import Int8Linear, LayerState
 from fxq.nn.recurrent import Direction, Int8GRU, Int8LSTM
-from fxq.observers.reading import row_quant_max, weight_observer, weight_range
+from fxq.observers.reading import weight_observer
 from fxq.ops.vocabulary import BY_NAME
-from fxq.ops.weights import quantize_weight
-from fxq.passes.builders import Lowering
-from fxq.passes.plan import WeightPlan
+from fxq.passes.builders import Lowering, linear_layer
+from fxq.passes.plan import ModelPlan, WeightPlan
+from fxq.passes.weight_plans import run_time_plan, weight_report
+from fxq.passes.weights import rounded_weights
 
 _INT8_CLASSES: dict[type, type] = {nn.LSTM: Int8LSTM, nn.GRU: Int8GRU}
 _PLAN = "_fxq_recurrent"
 
 
-def recurrent_plan(module: nn.Module) -> WeightPlan | None:
-    """Its `path` is that of the module."""
-    return vars(module).get(_PLAN)
-
-
-def plan_recurrent_layers(model: nn.Module, request: Request) -> None:
+def plan_recurrent_layers(model: nn.Module, request: Request, whole: ModelPlan) -> None:
     sealed = {inner for module in request.sealed for inner in module.modules()}
-    for module in model.modules():
-        if type(module) not in _INT8_CLASSES or module in sealed or "forward" in vars(module):
+    layers: list[Any] = [module for module in model.modules() if type(module) in _INT8_CLASSES]
+    for module in layers:
+        if module in sealed or "forward" in vars(module):
             continue
         # Pruning and weight norm compute a weight in a hook, for as long as the model trains.
-        if not set(module._flat_weights_names) <= module._parameters.keys():  # type: ignore[arg-type]
+        if not set(module._flat_weights_names) <= module._parameters.keys():
             continue
         path = request.index.scope_of(module).module_path
         settings = request.settings_for(path)
@@ -40,20 +35,15 @@ def plan_recurrent_layers(model: nn.Module, request: Request) -> None:
         dynamic = [dtypes for dtypes in (entry.dtype_configs if entry else ()) if dtypes.is_dynamic]
         if qconfig and dynamic:
             weight_observer(qconfig.weight)  # a bad factory should not cost a calibration run
-            steps = row_quant_max(qconfig.activation) or 255
-            vars(module)[_PLAN] = WeightPlan(qconfig.weight, dynamic[0].pair_limit, path, steps)
+            plan = run_time_plan(qconfig, dynamic[0].pair_limit, path, module.hidden_size)
+            weights = [weight for weight in module.parameters() if weight.dim() == 2]
+            macs, whole.macs[path], vars(module)[_PLAN] = whole.macs.get(path, 0), 0, plan
+            whole.layers.append(weight_report(path, module.mode.lower(), macs, weights, plan))
 
 
 def _layer(weight: Tensor, bias: Tensor | None, plan: WeightPlan, lowering: Lowering) -> nn.Module:
-    where, result = repr(plan.path or "the model"), FloatFormat(weight.dtype)
-    weight, bias = weight.detach().float(), None if bias is None else bias.detach().float().clone()
-    if not all(tensor.isfinite().all() for tensor in (weight, bias) if tensor is not None):
-        raise CalibrationError(f"A weight or bias of {where} has NaN or infinite values.")
-    chosen = weight_range(plan.factory, weight, where)
-    codes = quantize_weight(weight, chosen.scale, chosen.limit, plan.pair_limit, chosen.per_channel)
-    state = LayerState(*codes, bias, None, None, None, None)
-    options = ("none", result, lowering.engine, lowering.debug)
-    return Int8Linear(plan.row_quant_max or 0, False, state, *options)
+    rounded = rounded_weights(weight, bias, plan, repr(plan.path or "the model"))
+    return linear_layer(rounded, plan, lowering, FloatFormat(weight.dtype))
 
 
 def _lower(module: Any, plan: WeightPlan, lowering: Lowering) -> None:
@@ -71,8 +61,7 @@ def _lower(module: Any, plan: WeightPlan, lowering: Lowering) -> None:
     module.directions = nn.ModuleList(directions).eval()
 
 
-def lower_recurrent_layers(model: nn.Module, lowering: Lowering | None) -> None:
-    """Without a lowering, as for a reference model, they stay in float."""
+def lower_recurrent_layers(model: nn.Module, lowering: Lowering) -> None:
     for module in list(model.modules()):
-        if type(module) in _INT8_CLASSES and (plan := recurrent_plan(module)):
-            _lower(module, plan, lowering) if lowering else vars(module).pop(_PLAN)
+        if plan := vars(module).pop(_PLAN, None):
+            _lower(module, plan, lowering)

@@ -5,14 +5,32 @@ from torch import Tensor, fx
 
 from fxq.capture.normalise import nodes_in
 from fxq.nn.graph_module import GraphModule
+from fxq.nn.holder import Rounded
 from fxq.nn.reference import DequantizeWeight, RoundRows, RoundWeight
+from fxq.observers.reading import Mode
+from fxq.ops.nibbles import by_output, centred_codes
 from fxq.ops.weights import per_output
 from fxq.passes.builders import Lowering, Site
 from fxq.passes.constants import drop_unread
+from fxq.passes.embeddings import keep_embeddings_in_float
 from fxq.passes.lower import Rewriter
 from fxq.passes.planner import describe
 from fxq.passes.respell import as_function
 from fxq.passes.rewrite import call_new_module
+
+REFERENCE_REASON = "a reference model has no form of it"
+
+
+def _codes_and_scales(weights: Rounded) -> tuple[Tensor, Tensor]:
+    """Whose product is the weight."""
+    if weights.zero_point is None:
+        return weights.codes, per_output(weights.scale, weights.codes)
+    outputs, inputs = weights.shape
+    parts = (weights.codes, weights.zero_point, weights.scale.float())
+    packed, zero_point, scale = (by_output(part, outputs) for part in parts)
+    codes = centred_codes(packed, zero_point)
+    scales = scale.unsqueeze(2).expand_as(codes)
+    return codes.flatten(1)[:, :inputs].contiguous(), scales.flatten(1)[:, :inputs]
 
 
 class _ReferenceRewriter(Rewriter):
@@ -49,7 +67,7 @@ class _ReferenceRewriter(Rewriter):
         op, plan, fixed = site.ops[0], site.weight_plan, site.fixed_weights()
         head = as_function(self.owner, site.nodes[0], op)
         x, weight = nodes_in(head.args[:2])
-        if plan.row_quant_max:
+        if plan.mode is Mode.DYNAMIC:
             head.update_arg(0, self.insert(RoundRows(plan.row_quant_max), x, "round_rows", head))
         if not fixed:
             groups = op.transposed_groups
@@ -57,8 +75,7 @@ class _ReferenceRewriter(Rewriter):
             rounder = RoundWeight(plan.factory, plan.pair_limit, groups, like, describe(head))
             head.update_arg(1, self.insert(rounder, weight, "round", head))
             return
-        codes, scale, _ = site.quantized(*fixed)
-        scales = per_output(scale, codes)
+        codes, scales = _codes_and_scales(site.rounded(*fixed))
         if op.type.transposed:
             scales = op.swapped(scales.expand(-1, codes.size(1), *scales.shape[2:]))
         module = DequantizeWeight(op.swapped(codes), scales.contiguous(), fixed[0].dtype)
@@ -70,4 +87,5 @@ class _ReferenceRewriter(Rewriter):
 
 
 def lower_to_reference(graph_module: GraphModule, grids: list[Tensor], lowering: Lowering) -> None:
+    keep_embeddings_in_float(graph_module, REFERENCE_REASON)
     _ReferenceRewriter(graph_module, grids, lowering).run()

@@ -10,7 +10,7 @@ from fxq.nn.facts import Effect, Facts, facts_of, set_facts
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.layers import output_padding_for
 from fxq.ops.definitions import pad_order
-from fxq.ops.vocabulary import Kind, op_type_of, transposed_linear
+from fxq.ops.vocabulary import Kind, op_type_of
 from fxq.passes.rewrite import add_node, first_argument, read_attribute
 
 
@@ -55,10 +55,12 @@ def as_function(graph_module: GraphModule, node: fx.Node, op: Op) -> fx.Node:
 
 def spell_products_as_layers(graph_module: GraphModule) -> None:
     for node in graph_module.graph.nodes:
-        operands = facts_of(node).qconfig and product_with_weight(graph_module, node)
-        if operands:
+        if layer := facts_of(node).qconfig and product_with_weight(graph_module, node):
+            right = node.all_input_nodes[-1]
             with graph_module.graph.inserting_before(node):
-                _replace(graph_module, node, transposed_linear, operands, {})
+                _replace(graph_module, node, *layer, {})
+            if not right.users:  # the weight's transpose
+                graph_module.graph.erase_node(right)
 
 
 def spell_out_output_sizes(graph_module: GraphModule) -> None:

@@ -1,58 +1,123 @@
-"""Frees the float weights that int8 layers have taken over in the user's own modules.
+"""Frees each float weight in the user's own modules as soon as int8 layers have taken it over.
 
-Each gives way to a stand-in, so Python code that reads the weight, or calls the layer on a path
-that the example did not take, still gets the right answer.
+It gives way to a stand-in, so Python code that reads the weight, or calls the layer on a path that
+the example did not take, still gets the right answer.
 """
 
 import math
+from collections import defaultdict
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from fxq.nn.graph_module import PRIVATE, fetch, graphs_in, installed_graph, used_paths
-from fxq.nn.layers import Int8Layer
+from fxq.nn.graph_module import (
+    PRIVATE,
+    GraphModule,
+    add_private,
+    fetch,
+    graphs_in,
+    installed_graph,
+    private_home,
+)
+from fxq.nn.holder import WeightHolder
 from fxq.nn.stand_in import DequantizedWeight
-from fxq.ops.weights import per_output
-from fxq.passes.builders import Lowering
+from fxq.passes.plan import WeightPlan
+
+Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 
 
-def _weights_in_use(model: nn.Module) -> set[tuple[nn.Module, int]]:
-    """Each tensor that a graph still computes with, and the module that holds it."""
-    used = set()
-    for path, graph_module in graphs_in(model):
-        host = fetch(model, path)
-        for target in used_paths(graph_module.graph):
-            value = fetch(graph_module, target)
-            if isinstance(value, Tensor):
-                used.add((fetch(host, target.rpartition(".")[0]), id(value)))
-            elif not installed_graph(value):
-                used.update((value, id(tensor)) for tensor in value.parameters(recurse=False))
-    return used
+def _slot(host: nn.Module, path: str) -> Slot:
+    owner, _, name = path.rpartition(".")
+    return fetch(host, owner), name
 
 
-def _recoverable(gain: Tensor, layer: Int8Layer, weight: Tensor) -> Tensor:
+def _exists(model: nn.Module, path: str) -> bool:
+    """A traced root drops what it no longer uses."""
+    try:
+        return isinstance(fetch(model, path), Tensor)
+    except AttributeError:
+        return False
+
+
+def _recoverable(gain: Tensor, layer: WeightHolder, weight: Tensor) -> Tensor:
     """`gain`, with NaN for each channel that it shrank too far to be recovered."""
-    codes, original = layer.weight_int8, weight
-    if layer.transposed:
-        original = layer.as_stored_in_float(weight)  # the swap is its own inverse
-    error = codes * per_output(layer.weight_scale / gain, codes) - original
-    close = error.flatten(1).abs().amax(1) <= original.flatten(1).abs().amax(1) / 4
-    return torch.where(close, gain, math.nan)
+    # The swap is its own inverse.
+    error, size = (
+        layer.as_stored_in_float(values).flatten(1).abs().amax(1)
+        for values in (layer.dequantized(gain) - weight, weight)
+    )
+    return torch.where(error <= size / 4, gain, math.nan)
 
 
-def retire_float_weights(model: nn.Module, lowering: Lowering) -> None:
-    in_use = _weights_in_use(model)
-    hosts = {graph_module: fetch(model, path) for path, graph_module in graphs_in(model)}
-    # A layer without a norm goes first, since it can always give its weight back.
-    for graph_module, plan, layer in sorted(lowering.layers, key=lambda x: x[1].gain is not None):
-        if not (graph_module._fxq_installed and plan.path) or PRIVATE in plan.path.split("."):
-            continue
-        owner_path, _, name = plan.path.rpartition(".")
-        owner = fetch(hosts[graph_module], owner_path)
-        weight = owner._parameters.get(name)
-        if weight is None or (owner, id(weight)) in in_use:
-            continue
+class Retirement:
+    """It holds no weight, so that each is freed the moment that its last module lets go."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._hosts = {graph: fetch(model, path) for path, graph in graphs_in(model)}
+        self._model = model
+        self._loose: list[tuple[list[str], WeightHolder]] = []
+        self._readers: dict[Slot, list[fx.Node]] = defaultdict(list)
+        self._waiting: list[tuple[Slot, WeightPlan, WeightHolder]] = []
+        self._stand_ins: dict[tuple[int, bool], DequantizedWeight] = {}
+        for graph, host in self._hosts.items():
+            for node in graph.graph.find_nodes(op="get_attr"):
+                self._readers[_slot(host, str(node.target))].append(node)
+            for node in graph.graph.find_nodes(op="call_module"):
+                module = fetch(graph, str(node.target))
+                # Dropping the old nodes must free the private modules that they call.
+                if PRIVATE not in str(node.target).split(".") and not installed_graph(module):
+                    for name, _ in module.named_parameters(recurse=False):
+                        self._readers[module, name].append(node)
+
+    def _is_read(self, slot: Slot) -> bool:
+        nodes = self._readers[slot]
+        return any(not n._erased and (n.op == "call_module" or n.users) for n in reversed(nodes))
+
+    def _stand_in(self, layer: WeightHolder) -> DequantizedWeight:
+        """Tied weights stay one object."""
+        key = id(layer.codes()), layer.transposed
+        return self._stand_ins.setdefault(key, DequantizedWeight(layer))
+
+    def _replace(self, slot: Slot, layer: WeightHolder, unfolds: bool = False) -> None:
+        owner, name = slot
+        del owner._parameters[name]
+        vars(owner)[name] = DequantizedWeight(layer, True) if unfolds else self._stand_in(layer)
+
+    def _retire(self, slot: Slot, plan: WeightPlan, layer: WeightHolder) -> None:
+        weight = slot[0]._parameters.get(slot[1])
+        if weight is None:
+            return
+        if self._is_read(slot):
+            self._waiting.append((slot, plan, layer))
+            return
         if plan.gain is not None:
             layer.register_buffer("fold_gain", _recoverable(plan.gain, layer, weight))
-        del owner._parameters[name]
-        vars(owner)[name] = DequantizedWeight(layer, weight.dtype, plan.gain is not None)
+        self._replace(slot, layer, plan.gain is not None)
+
+    def taken_over(self, graph: GraphModule, plan: WeightPlan, layer: WeightHolder) -> None:
+        if graph._fxq_installed and plan.path and PRIVATE not in plan.path.split("."):
+            self._retire(_slot(self._hosts[graph], plan.path), plan, layer)
+
+    def loosened(self, paths: list[str], layer: WeightHolder, is_also_traced: bool) -> None:
+        """For a weight that Python code uses."""
+        self._stand_in(layer)  # so that Python's calls go to this layer, and not to a graph's
+        # A graph that owns its modules drops or rebuilds them as it is lowered.
+        if is_also_traced or not all(graph._fxq_installed for graph in self._hosts):
+            self._loose.append((paths, layer))
+        else:
+            self._replace_everywhere(paths, layer)
+
+    def _replace_everywhere(self, paths: list[str], layer: WeightHolder) -> None:
+        slots = [_slot(self._model, path) for path in paths if _exists(self._model, path)]
+        for owner, name in slots:
+            if name in owner._parameters:
+                self._replace((owner, name), layer)
+        for owner, name in slots[:1]:
+            add_private(owner, private_home(owner), name, layer)
+
+    def finish(self) -> None:
+        """For the weights that had to wait for all the graphs."""
+        for waiting in list(self._waiting):
+            self._retire(*waiting)
+        for paths, layer in self._loose:
+            self._replace_everywhere(paths, layer)

@@ -1,0 +1,120 @@
+// Products with int8 weights that lie as the model stores them, one row for each output.
+#pragma once
+
+#include "kernels/loops/weight_only.h"
+
+namespace fxq::kernels::FXQ_ISA {
+
+// How to multiply one vector of each kind of activation.
+struct ByteSteps {
+  using Activation = uint8_t;
+  using Sums = I32;
+  static constexpr int kStep = kVectorBytes;
+  static constexpr int kShift = kDotIsSigned ? 128 : 0;
+  static constexpr int64_t kChunk = 4096;
+
+  static I32 activations(const uint8_t* a) { return load_quads(a); }
+  static I32 weights(const int8_t* w) { return load<I32>(w); }
+  static I32 add(I32 sums, I32 a, I32 w) { return dot4(sums, a, w); }
+  static I32 lanes(I32 sums) { return sums; }
+};
+
+struct WideSteps {
+  using Activation = int16_t;
+  using Sums = PairSums;
+  static constexpr int kStep = kVectorBytes / 2;
+  static constexpr int kShift = 0;
+  // A quarter of these products, at 32767 * 128 each, just fits int32.
+  static constexpr int64_t kChunk = 2048;
+
+  static I32 activations(const int16_t* a) { return load<I32>(a); }
+  static I32 weights(const int8_t* w) { return load_widened(w); }
+  static PairSums add(PairSums sums, I32 a, I32 w) { return add_pairs(sums, a, w); }
+  static I32 lanes(PairSums sums) { return pair_lanes(sums); }
+};
+
+// Doubles hold every such sum exactly, and convert to float32 a vector at a time.
+using BlockSums = double[kStoredColumns];
+
+template <typename Steps>
+struct StoredTile {
+  const typename Steps::Activation* a;
+  int64_t a_stride;
+  const int8_t* weights;
+  int64_t depth;
+
+  // Adds the products from `begin` to `end`. The next tile's weights are fetched meanwhile.
+  template <int kRows, int kColumns>
+  FXQ_INLINE void add(int64_t column, int64_t begin, int64_t end, BlockSums* totals) const {
+    typename Steps::Sums sums[kRows][kColumns] = {};
+    const int8_t* w = weights + column * depth;
+    int64_t k = begin;
+    for (; k + Steps::kStep <= end; k += Steps::kStep) {
+      I32 loaded[kColumns];
+      FXQ_UNROLL
+      for (int c = 0; c < kColumns; ++c) {
+        loaded[c] = Steps::weights(w + c * depth + k);
+        __builtin_prefetch(w + (c + kColumns) * depth + k);
+      }
+      FXQ_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const I32 x = Steps::activations(a + r * a_stride + k);
+        FXQ_UNROLL
+        for (int c = 0; c < kColumns; ++c) sums[r][c] = Steps::add(sums[r][c], x, loaded[c]);
+      }
+    }
+    FXQ_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      FXQ_UNROLL
+      for (int c = 0; c < kColumns; ++c) totals[r][column + c] += sum_of(Steps::lanes(sums[r][c]));
+    }
+    for (; k < end; ++k) {
+      for (int r = 0; r < kRows; ++r) {
+        const int x = a[r * a_stride + k] - Steps::kShift;
+        for (int c = 0; c < kColumns; ++c) totals[r][column + c] += x * w[c * depth + k];
+      }
+    }
+  }
+};
+
+// Calls finish(row, sums) for each row from `row` on, in the tallest tiles that fit.
+template <int kRows, typename Steps, typename Finish>
+void stored_rows(const StoredTile<Steps> all, int64_t row, int64_t rows, int64_t columns,
+                 const Finish& finish) {
+  constexpr int kColumns = kRows > 2 ? 2 : 4;
+  for (; row + kRows <= rows; row += kRows) {
+    const StoredTile<Steps> tile{all.a + row * all.a_stride, all.a_stride, all.weights, all.depth};
+    BlockSums totals[kRows] = {};
+    // A chunk of these rows stays in the first-level cache while the columns pass.
+    for (int64_t begin = 0; begin < all.depth; begin += Steps::kChunk) {
+      const int64_t end = lesser(all.depth, begin + Steps::kChunk);
+      int64_t c = 0;
+      for (; c + kColumns <= columns; c += kColumns) {
+        tile.template add<kRows, kColumns>(c, begin, end, totals);
+      }
+      for (; c < columns; ++c) tile.template add<kRows, 1>(c, begin, end, totals);
+    }
+    for (int r = 0; r < kRows; ++r) finish(row + r, totals[r]);
+  }
+  if constexpr (kRows > 1) stored_rows<kRows - 1>(all, row, rows, columns, finish);
+}
+
+inline void stored_gemm(const StoredGemm& g) {
+  const StoredTile<ByteSteps> all{g.a, g.a_stride, g.weights, g.depth};
+  stored_rows<4>(all, 0, g.rows, g.columns, [&](int64_t row, const double* sums) {
+    for (int64_t c = 0; c < g.columns; ++c) {
+      g.acc[row * g.acc_stride + c] = int32_t(sums[c]) + ByteSteps::kShift * g.weight_sums[c];
+    }
+  });
+}
+
+inline void weight_only_8(const WideProduct& p, const int8_t* weights, const float* scales) {
+  const StoredTile<WideSteps> all{p.x, p.depth, weights, p.depth};
+  stored_rows<4>(all, 0, p.rows, p.columns, [&](int64_t row, const double* sums) {
+    for_each_vector(p.columns, [&](int64_t c, int lanes) FXQ_INLINE {
+      finish_wide(p, row, c, lanes, load_floats(sums + c) * load_floats(scales + c, lanes));
+    });
+  });
+}
+
+}  // namespace fxq::kernels::FXQ_ISA

@@ -1,0 +1,58 @@
+"""Watches how a real run uses the model's matrices and kernels, in graphs or not."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from fxq.nn.weight_use import Role, WeightUse, is_transposing, weight_use
+
+
+@dataclass
+class Uses:
+    """Of one parameter."""
+
+    roles: set[tuple[Role, bool]] = field(default_factory=set)  # and whether its inputs come first
+    is_read: bool = False  # by something that is not a layer
+    macs: Counter[str] = field(default_factory=Counter)  # by the innermost running module
+
+
+class WeightLog(TorchFunctionMode):
+    """It adds to `uses`, by the id of each parameter."""
+
+    def __init__(self, model: nn.Module, uses: dict[int, Uses], place: Callable[[], str]) -> None:
+        super().__init__()
+        self.place = place
+        weights = (p for p in model.parameters() if p.dim() > 1 and p.is_floating_point())
+        # The tensors are kept, so that no other can get their ids. The flag marks a transpose.
+        self._views = {id(p): (p, uses.setdefault(id(p), Uses()), False) for p in weights}
+
+    def _note(self, use: WeightUse, result: Tensor) -> None:
+        _, uses, is_flipped = self._views[id(use.weight)]
+        uses.roles.add((use.role, use.inputs_first != is_flipped))
+        if use.role is not Role.TABLE:
+            outputs = use.weight.size(int(use.inputs_first))
+            uses.macs[self.place()] += result.numel() * (use.weight.numel() // max(outputs, 1))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        known = [v for v in tree_leaves((args, kwargs)) if id(v) in self._views]
+        name = getattr(func, "__name__", "")
+        changes = name in ("__set__", "__setitem__") or (name.endswith("_") and name[0] != "_")
+        if not known or (result is known[0] and not changes):  # as `.to` the dtype that it has
+            return result
+        use = weight_use(func, args, kwargs or {})
+        if use and id(use.weight) in self._views:
+            self._note(use, result)
+            known = [value for value in (use.input, use.bias) if id(value) in self._views]
+        elif is_transposing(func, args):
+            _, uses, is_flipped = self._views[id(args[0])]
+            self._views[id(result)], known = (result, uses, not is_flipped), []
+        if changes or any(isinstance(value, Tensor) for value in tree_leaves(result)):
+            for value in known:
+                self._views[id(value)][1].is_read = True
+        return result

@@ -1,0 +1,82 @@
+"""Recognises the calls of torch's functions that use a tensor as a layer's weight."""
+
+import enum
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+_TRANSPOSES = (torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
+_LAYER = ("input", "weight", "bias")
+_CONV = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_TABLES = {f: tuple(inspect.signature(f).parameters) for f in (F.embedding, F.embedding_bag)}
+
+
+class Role(enum.Enum):
+    LINEAR = "linear"
+    CONV = "conv"
+    TABLE = "embedding"
+
+
+@dataclass(frozen=True)
+class WeightUse:
+    role: Role
+    function: Any
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    inputs_first: bool = False  # as in `x @ weight`
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def is_transposing(function: Any, args: Any) -> bool:
+    """Whether this call swaps the two dimensions of its first argument."""
+    if function in (torch.transpose, Tensor.transpose):
+        return len(args) == 3 and {args[1] % 2, args[2] % 2} == {0, 1} and args[0].dim() == 2
+    return function in _TRANSPOSES and len(args) == 1 and args[0].dim() == 2
+
+
+def _read(function: Any, args: Any, kwargs: Any) -> WeightUse | None:
+    def named(*names: str) -> tuple[Any, Any, Any, dict[str, Any]]:
+        rest = {**dict(zip(names, args, strict=False)), **kwargs}
+        return rest.pop("input", None), rest.pop("weight", None), rest.pop("bias", None), rest
+
+    if function in _PRODUCTS and len(args) == 2 and not kwargs:
+        return WeightUse(Role.LINEAR, function, args[0], args[1], None, True)
+    if function in (torch.addmm, Tensor.addmm) and len(args) == 3 and not kwargs:
+        return WeightUse(Role.LINEAR, function, args[1], args[2], args[0], True)
+    if function is F.linear:
+        x, weight, bias, options = named(*_LAYER)
+        return None if options else WeightUse(Role.LINEAR, function, x, weight, bias)
+    if function in (F.conv1d, F.conv2d, F.conv3d):
+        x, weight, bias, options = named(*_LAYER, *_CONV)
+        return WeightUse(Role.CONV, function, x, weight, bias, False, {**_CONV, **options})
+    if function in _TABLES:
+        x, weight, _, options = named(*_TABLES[function])
+        return WeightUse(Role.TABLE, function, x, weight, None, False, options)
+    return None
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def weight_use(function: Any, args: Any, kwargs: Any) -> WeightUse | None:
+    """None unless an int8 layer could stand in for this call."""
+    use = _read(function, args, kwargs)
+    if use is None or not (_is_dense(use.input) and _is_dense(use.weight)):
+        return None
+    x, shape = use.input, use.weight.shape
+    if use.role is Role.TABLE:
+        return use if len(shape) == 2 and use.options.get("max_norm") is None else None
+    if use.role is Role.CONV:
+        fits = x.dim() == len(shape) and not isinstance(use.options["padding"], str)
+    else:
+        fits = x.dim() > 0 and len(shape) == 2
+    has_plain_bias = use.bias is None or (fits and use.bias.shape == (shape[use.inputs_first],))
+    return use if fits and has_plain_bias and x.is_floating_point() else None

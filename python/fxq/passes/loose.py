@@ -1,0 +1,149 @@
+"""Quantizes the weights that Python code passes to `F.linear` or the like, outside any graph.
+
+Each gives way to a stand-in, whose kernels take their input's range from the call.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from fxq.capture.normalise import op_of
+from fxq.capture.weight_log import Uses
+from fxq.config.request import Request
+from fxq.config.resolve import qconfig_of_module
+from fxq.nn.facts import Effect, facts_of
+from fxq.nn.graph_module import GraphModule, fetch, graphs_in, join
+from fxq.nn.holder import WeightHolder
+from fxq.nn.int8 import FloatFormat
+from fxq.nn.layers import ConvGeometry, Int8Conv, LayerState
+from fxq.nn.weight_only import WeightOnlyEmbedding
+from fxq.nn.weight_use import Role
+from fxq.observers.reading import Mode, mode_of
+from fxq.ops.native import LARGE_LAYER
+from fxq.ops.vocabulary import BY_NAME, OpType
+from fxq.passes.builders import Lowering, linear_layer
+from fxq.passes.plan import LayerReport, LooseWeight, ModelPlan
+from fxq.passes.weight_plans import embedding_plan, layer_name, run_time_plan, weight_report
+from fxq.passes.weights import rounded_weights
+
+_STOCK_ROLES = {nn.Linear: Role.LINEAR, nn.Embedding: Role.TABLE}
+
+
+def _reads(graph: GraphModule) -> Iterator[tuple[str, fx.Node]]:
+    """The path of each tensor that a node computes with, rather than handing it to Python code."""
+    for node in graph.graph.nodes:
+        if node.op == "call_module" and (op := op_of(graph, node)):
+            yield from ((path, node) for path in op.state.values() if path)
+        elif facts_of(node).effect is not Effect.UNKNOWN and node.target is not F.embedding_bag:
+            stored = (value for value in node.all_input_nodes if value.op == "get_attr")
+            yield from ((str(value.target), node) for value in stored if facts_of(node).tensor)
+
+
+class _GraphUses:
+    """What the graphs do with each weight, by its id."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.in_float: set[int] = set()
+        self.paths: dict[int, set[str]] = defaultdict(set)
+        self.places: dict[int, set[str]] = defaultdict(set)
+        for base, graph in graphs_in(model):
+            heads = {step.nodes[0] for step in graph._fxq_plan.steps if step.weight}
+            for path, node in _reads(graph):
+                key = id(fetch(graph, path))
+                self.paths[key].add(join(base, path))
+                self.places[key].add(facts_of(node).owner.module_path)
+                if node.name not in heads or not getattr(op_of(graph, node), "state", None):
+                    self.in_float.add(key)
+
+
+def _role_of(uses: Uses, owner: nn.Module, mode: Mode) -> tuple[Role, bool] | None:
+    roles = uses.roles
+    if not roles and mode is not Mode.STATIC and not getattr(owner, "max_norm", None):
+        # Such modes need no data, so it does not matter that the example took another branch.
+        roles = {(role, False) for cls, role in _STOCK_ROLES.items() if type(owner) is cls}
+    if roles == {(Role.LINEAR, False), (Role.TABLE, False)}:
+        return Role.LINEAR, False
+    return next(iter(roles)) if len(roles) == 1 else None
+
+
+def _op_type(role: Role, weight: Tensor) -> OpType:
+    return BY_NAME[f"conv{weight.dim() - 2}d" if role is Role.CONV else role.value]
+
+
+def _plan(
+    request: Request, path: str, owner: nn.Module, weight: Tensor, uses: Uses
+) -> LooseWeight | None:
+    place = path.rpartition(".")[0]
+    settings = request.settings_for(place)
+    functions = [_op_type(role, weight).spellings[1] for role, _ in uses.roles]
+    qconfig = qconfig_of_module(place, settings.mapping, request.index, functions)
+    found = qconfig and _role_of(uses, owner, mode_of(qconfig.activation))
+    if not (qconfig and found):
+        return None
+    role, inputs_first = found
+    entry = settings.backend._entry_for([_op_type(role, weight)])
+    is_static, inputs = mode_of(qconfig.activation) is Mode.STATIC, weight.size(1 - inputs_first)
+    if not (entry and entry.dtype_configs) or (role is Role.CONV and not is_static):
+        return None
+    if role is Role.TABLE:
+        return LooseWeight(embedding_plan(qconfig, path, inputs), role, inputs_first)
+    pair_limit = entry.dtype_configs[0].pair_limit and (role is Role.LINEAR or inputs > 1)
+    return LooseWeight(run_time_plan(qconfig, pair_limit, path, inputs), role, inputs_first)
+
+
+def _report(path: str, loose: LooseWeight, weight: Tensor, macs: int) -> LayerReport:
+    op = _op_type(loose.role, weight).name
+    report = weight_report(layer_name(path), op, macs, [weight], loose.plan)
+    is_large = loose.role is Role.LINEAR and weight.numel() >= LARGE_LAYER
+    report.is_native |= is_large or (loose.role is Role.CONV and weight.size(1) == 1)
+    return report
+
+
+def plan_loose_weights(
+    model: nn.Module, request: Request, uses: dict[int, Uses], whole: ModelPlan
+) -> None:
+    graphs = _GraphUses(model)
+    scripted = (m for m in model.modules() if isinstance(m, torch.jit.ScriptModule))
+    sealed = {id(p) for module in (*request.sealed, *scripted) for p in module.parameters()}
+    kept = {key for key, used in uses.items() if used.is_read} | sealed | graphs.in_float
+    owners: dict[Tensor, dict[str, nn.Module]] = defaultdict(dict)
+    for place, module in model.named_modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if id(weight) in uses and id(weight) not in kept and weight.numel():
+                owners[weight][join(place, name)] = module
+    for weight, by_path in owners.items():
+        used, traced = uses[id(weight)], graphs.paths[id(weight)]
+        macs = {at: count for at, count in used.macs.items() if at not in graphs.places[id(weight)]}
+        untraced = [path for path in by_path if path not in traced]
+        if not (macs or untraced):
+            continue
+        plans = [_plan(request, path, owner, weight, used) for path, owner in by_path.items()]
+        if (loose := plans[0]) and all(plans):
+            loose.paths, loose.is_also_traced = list(by_path), bool(traced)
+            whole.loose.append(loose)
+            first, *others = untraced or by_path
+            whole.layers.append(_report(first, loose, weight, sum(macs.values())))
+            whole.layers += [_report(path, loose, weight, 0) for path in others]
+            whole.macs.update({at: max(0, whole.macs.get(at, 0) - n) for at, n in macs.items()})
+
+
+def _holder(loose: LooseWeight, weight: Tensor, lowering: Lowering) -> WeightHolder:
+    upright = weight.t() if loose.inputs_first else weight
+    rounded = rounded_weights(upright, None, loose.plan, repr(layer_name(loose.paths[0])))
+    rounded, result = lowering.shared.of(weight, rounded), FloatFormat(weight.dtype)
+    if loose.role is Role.TABLE:
+        return WeightOnlyEmbedding(rounded, None, lowering.debug)
+    if loose.role is Role.LINEAR:
+        return linear_layer(rounded, loose.plan, lowering, result, loose.inputs_first)
+    ones = [1] * (weight.dim() - 2)  # each call brings its own geometry
+    options = ("none", result, lowering.engine, lowering.debug)
+    return Int8Conv(ConvGeometry(ones, [0, 0] * len(ones), ones, 1), LayerState(rounded), *options)
+
+
+def lower_loose_weights(model: nn.Module, weights: list[LooseWeight], lowering: Lowering) -> None:
+    for loose in weights:
+        holder = _holder(loose, fetch(model, loose.paths[0]), lowering).eval()
+        lowering.retirement.loosened(loose.paths, holder, loose.is_also_traced)

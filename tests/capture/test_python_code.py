@@ -1,0 +1,208 @@
+"""What happens around code that keeps its Python forward: its weights, and its other branches."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fxq
+from helpers import (
+    IMAGE,
+    VECTOR,
+    assert_quantized_like,
+    assert_same,
+    batch,
+    calibrated,
+    chain,
+    checked,
+    conv,
+    in_python,
+    linear,
+    module,
+    own_class,
+    rows_of,
+    sqnr,
+)
+
+
+class Ran(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.add(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def ops_run_by(model, x):
+    with torch.no_grad(), Ran() as ran:
+        model(x)
+    return ran.names
+
+
+def project(x, weight, bias):
+    return F.linear(x.flip(0) if len(x) > 1 else x, weight, bias)
+
+
+torch.fx.wrap("project")
+
+USES = {
+    "linear": lambda self, x: F.linear(x, self.fc.weight, self.fc.bias * 2),
+    "keywords": lambda self, x: F.linear(input=x, weight=self.fc.weight.to(x.dtype)),
+    "transpose": lambda self, x: x @ self.fc.weight.T,
+    "product": lambda self, x: torch.matmul(x, self.fc.weight),
+    "addmm": lambda self, x: torch.addmm(self.fc.bias, x, self.fc.weight.t()),
+    "wrapped": lambda self, x: project(x, self.fc.weight, self.fc.bias),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize(
+    "mode, kernel", [("static", "dynamic_linear"), ("weight_only", "weight_only_8")]
+)
+def test_a_weight_that_python_multiplies_with(name, mode, kernel):
+    model, x = module(USES[name], fc=linear()), batch(VECTOR)
+    model = model if name == "wrapped" else in_python(model)
+    quantized = fxq.quantize(model, [x], mode)
+    assert_quantized_like(quantized(x), model(x), 35)
+    ran = ops_run_by(quantized, x)
+    assert kernel in ran and not ran & {"mm", "addmm", "bmm"}
+    assert all(parameter.dim() == 1 for parameter in quantized.parameters())
+    _, row, total = rows_of(fxq.summary(quantized))[:3]
+    assert row.startswith("fc linear int8") and row.endswith("2,048") and total.startswith("100")
+    other = fxq.quantize(
+        copy.deepcopy(model).apply(lambda m: m.__class__ is nn.Linear and m.reset_parameters()),
+        [x],
+        mode,
+    )
+    other.load_state_dict(quantized.state_dict())
+    assert_same(other(x), quantized(x))
+    assert_same(copy.deepcopy(quantized)(x), quantized(x))
+
+
+class PadsItself(nn.Conv2d):
+    def forward(self, x):
+        extra = max(x.size(-1) % 2, 0)
+        options = (self.stride, 1, self.dilation, self.groups)
+        return F.conv2d(F.pad(x, (0, extra, 0, extra)), self.weight, self.bias, *options)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_conv_that_python_calls(groups, layout):
+    model = chain(PadsItself(4, 8, 3, 2, groups=groups))
+    quantized, x = checked(model), batch((4, 9, 7)).contiguous(memory_format=layout) * 30
+    assert_quantized_like(pickle.loads(pickle.dumps(quantized))(x), model(x), 30)
+    assert quantized(x).stride() == model(x).stride()
+    assert "convolution" not in ops_run_by(quantized, x)
+    assert fxq.summary(quantized).int8_mac_fraction == 1
+
+
+def test_a_weight_that_is_also_read_stays_as_it_is():
+    model = module(lambda self, x: F.linear(x, self.fc.weight) + self.fc.weight[0], fc=linear())
+    x = batch(VECTOR)
+    with pytest.warns(fxq.FxqWarning, match="Nothing in this model"):
+        assert_same(fxq.quantize(in_python(model), [x])(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "rule", [{"module_name": [("0.fc", None)]}, {"object_type": [(F.linear, None)]}]
+)
+def test_rules_reach_such_weights(rule):
+    inner = module(lambda self, x: F.linear(x if x.any() else -x, self.fc.weight), fc=linear())
+    mapping = {"": fxq.default_qconfig, **rule}
+    quantized = fxq.convert_fx(calibrated(chain(inner, linear(16, 200)), VECTOR, mapping))
+    assert_same(quantized[0].fc.weight, inner.fc.weight)
+
+
+def test_gradients_still_reach_the_input():
+    model, x = in_python(module(USES["linear"], fc=linear())), batch(VECTOR).requires_grad_()
+    got, want = (torch.autograd.grad(m(x).sum(), x)[0] for m in (fxq.quantize(model, [x]), model))
+    assert_quantized_like(got, want)
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "weight_only"])
+def test_modes_without_calibration_cover_branches_that_the_example_missed(mode):
+    def forward(self, x):
+        return self.a(x) if len(x) > 4 else self.b(x)
+
+    model = module(forward, a=linear(), b=linear())
+    quantized, x = fxq.quantize(model, [batch(VECTOR)], mode), batch(VECTOR, 2)
+    assert_quantized_like(quantized(x), model(x))
+    assert not ops_run_by(quantized, x) & {"mm", "addmm"}
+    assert sqnr(torch.jit.script(quantized)(x), model(x)) > 35
+
+
+# ---- Branches that calibration did not take
+
+
+def forks(other):
+    return lambda x: -x.relu() if x.size(-1) > 6 else other(x.relu())
+
+
+def in_root(fork, rest):
+    return module(lambda self, x: self.rest(fork(self.first(x))), first=conv(), rest=rest)
+
+
+def in_child(fork, rest):
+    return chain(conv(), module(lambda self, x: fork(x)), rest)
+
+
+PLACES = pytest.mark.parametrize("build", [in_root, in_child])
+SMALL = (4, 4, 4)
+
+
+@PLACES
+@pytest.mark.parametrize("factor", [1, -50, -0.002])
+def test_a_layer_that_writes_float_takes_a_new_range(build, factor):
+    model = build(forks(lambda x: x * factor), conv(bias=False))
+    prepared, x = calibrated(model), batch(SMALL)
+    quantized = fxq.convert_fx(prepared)
+    assert_quantized_like(quantized(x), model(x), 30)
+    assert_same(quantized(x), fxq.convert_fx(prepared, debug=True)(x))
+    unchecked, usual = fxq.convert_fx(prepared, check_ranges=False), batch(IMAGE)
+    assert sqnr(unchecked(x), model(x)) < 10
+    assert_same(quantized(usual), unchecked(usual))
+
+
+@PLACES
+def test_a_longer_region_raises(build):
+    model = build(forks(lambda x: x), chain(conv(), nn.ReLU(), conv()))
+    prepared = calibrated(model)
+    with pytest.raises(
+        fxq.InputError, match=r"The input of '(rest|2).0' lies far outside.*check_ranges"
+    ):
+        fxq.convert_fx(prepared)(batch(SMALL))
+    assert fxq.convert_fx(prepared, check_ranges=False)(batch(SMALL)).isfinite().all()
+    prepared(batch(SMALL, 64))
+    x = batch(SMALL)
+    assert_quantized_like(fxq.convert_fx(prepared)(x), model(x))
+
+
+def test_outliers_and_silence_do_not_raise():
+    model = in_python(module(lambda self, x: self.mlp(x), mlp=chain(linear(), nn.ReLU(), linear())))
+    quantized, x = fxq.convert_fx(calibrated(model, VECTOR)), batch(VECTOR, 64)
+    x[0, :4] = torch.tensor([50, -50, torch.inf, torch.nan])
+    for unusual in (x, x[1:] * 1.5, x[1:] * 1e-4, x[:0]):
+        assert quantized(unusual).isfinite().all()
+
+
+def test_a_fully_traced_model_has_no_such_checks():
+    quantized = checked(chain(linear(), nn.ReLU(), linear()), VECTOR)
+    assert "fitted_grid" not in ops_run_by(quantized, batch(VECTOR) * 100)
+
+
+@pytest.mark.parametrize("keep", [lambda model: model, own_class, in_python])
+def test_a_layer_that_both_a_graph_and_python_use(keep):
+    inner = in_python(module(lambda self, x: F.linear(x, self.fc.weight), fc=linear()))
+    model = keep(module(lambda self, x: self.inner(self.inner.fc(x)), inner=inner))
+    quantized, x = checked(model, VECTOR), batch(VECTOR)
+    assert not ops_run_by(quantized, x) & {"mm", "addmm"}
+    assert fxq.summary(quantized).int8_mac_fraction == 1
+    matrices = {t.data_ptr(): t.dtype for t in quantized.state_dict().values() if t.dim() == 2}
+    assert list(matrices.values()) == [torch.int8]
