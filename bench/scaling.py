@@ -31,10 +31,17 @@ class _Branching(nn.Module):
         return self.linear(x).tanh() if len(x) > 1 else x
 
 
+class _Stateful(_Branching):
+    def forward(self, x: Tensor) -> Tensor:
+        self.latest = self.linear(x)
+        return self.latest.tanh()
+
+
 LAYERS: dict[str, Callable[[], nn.Module]] = {
     "Linear and ReLU": lambda: nn.Sequential(nn.Linear(8, 8), nn.ReLU()),
     "Residual convs": _Residual,
-    "Untraceable blocks": _Branching,
+    "Blocks that branch": _Branching,
+    "Blocks that keep state": _Stateful,
 }
 
 

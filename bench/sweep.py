@@ -1,9 +1,10 @@
 """Quantizes a hundred unmodified architectures with the defaults, and says which pass.
 
-python -m bench.sweep [--mode MODE] [NAME ...]
+python -m bench.sweep [NAME ...]
 """
 
 import argparse
+import copy
 import traceback
 import warnings
 from collections import Counter
@@ -17,7 +18,9 @@ from torch.utils._pytree import tree_flatten
 import fxq
 from bench.architectures import Architecture, architectures
 
-LEAST_DB, LEAST_INT8 = 10.0, 0.9
+LEAST_INT8, TRACED_DB = 0.9, 50
+# Some random networks amplify any rounding, so theirs is judged against plain rounding.
+GOOD_DB, ALLOWANCE_DB = 15, 10
 
 
 def _run(model: nn.Module, batch: Any) -> Any:
@@ -60,26 +63,57 @@ def _worst_sqnr(got: Any, want: Any) -> float | None:
     return min(_sqnr(a, b) for a, b in pairs if isinstance(b, Tensor) and b.is_floating_point())
 
 
-def _trial(architecture: Architecture, mode: str) -> tuple[bool, str]:
+def _to_8_bits(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    step = ((high - low) / 255).clamp(min=1e-30)
+    return (x / step).round() * step
+
+
+def _plainly_rounded(model: nn.Module) -> nn.Module:
+    """Conv and linear with their weights, inputs and outputs rounded to 8 bits, and none clipped."""
+
+    def rounded(x: Tensor) -> Tensor:
+        return _to_8_bits(x, *torch.aminmax(x))
+
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
+            reach = layer.weight.abs().amax(list(range(1, layer.weight.dim())), keepdim=True)
+            layer.weight.copy_(_to_8_bits(layer.weight, -reach, reach))
+            layer.register_forward_pre_hook(lambda _, args: (rounded(args[0]), *args[1:]))
+            layer.register_forward_hook(lambda _, args, y: rounded(y))
+    return model
+
+
+def _trial(architecture: Architecture) -> tuple[bool, str]:
     torch.manual_seed(0)
     model, (size, other_size) = _lifelike(architecture), architecture.sizes
     try:
         want = _run(model, test := architecture.inputs(3, other_size))
     except (AssertionError, RuntimeError, ValueError):  # it takes one size only
         want = _run(model, test := architecture.inputs(3, size))
-    quantized: Any = fxq.quantize(model, (architecture.inputs(4, size) for _ in range(6)), mode)
+    example = architecture.inputs(4, size)
+    call = ((), example) if isinstance(example, dict) else (example, None)
+    prepared = fxq.prepare_fx(
+        model, fxq.get_default_qconfig_mapping(), call[0], example_kwargs=call[1]
+    )
+    traced = _worst_sqnr(_run(copy.deepcopy(prepared), test), want)
+    fxq.calibrate(prepared, (architecture.inputs(4, size) for _ in range(8)))
+    quantized: Any = fxq.convert_fx(prepared)
     db, share = _worst_sqnr(_run(quantized, test), want), fxq.summary(quantized).int8_mac_fraction
     if isinstance(model, transformers.GenerationMixin):
         prompt = {k: v for k, v in test.items() if not k.startswith("decoder")}
         quantized.generate(**prompt, min_new_tokens=3, max_new_tokens=3)
-    figures = f"{share:.0%} of MACs in int8" + ("" if db is None else f", {db:.0f} dB")
-    return share >= LEAST_INT8 and (db is None or db >= LEAST_DB), figures
+    passes, figures = share >= LEAST_INT8, f"{share:.0%} of MACs in int8"
+    if db is None or traced is None:
+        return passes, figures
+    plain = _worst_sqnr(_run(_plainly_rounded(model), test), want) or 0
+    passes &= traced >= TRACED_DB and db >= min(GOOD_DB, plain - ALLOWANCE_DB)
+    return passes, f"{figures}, {db:.0f} dB (plain rounding {plain:.0f}, traced {traced:.0f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
     parser.add_argument("names", nargs="*", help="only these architectures or libraries")
-    parser.add_argument("--mode", default="static")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -90,7 +124,7 @@ def main() -> None:
             continue
         try:
             with torch.no_grad():
-                passes, report = _trial(architecture, options.mode)
+                passes, report = _trial(architecture)
         except Exception as error:
             if name in options.names:
                 traceback.print_exc()

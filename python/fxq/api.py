@@ -35,7 +35,7 @@ from fxq.distributed.calibration import has_other_ranks, merging_ranks
 from fxq.distributed.training import share_ranges_under_ddp
 from fxq.errors import CaptureError, ConfigError, check_choice
 from fxq.nn.deferred import Deferred, check_built
-from fxq.nn.graph_module import GraphModule, graphs_in
+from fxq.nn.graph_module import GraphModule, graphs_in, recompiled
 from fxq.nn.module_index import ModuleIndex
 from fxq.nn.qat import warn_of_bypass
 from fxq.nn.scripting import allow_scripting
@@ -206,7 +206,7 @@ def fuse_fx(model: nn.Module) -> nn.Module:
     model, _ = capture(model, Context(ModuleIndex(model)), None, {})
     for _, graph in graphs_in(model):
         fold_all_norms(graph)
-    return allow_scripting(model)
+    return allow_scripting(recompiled(model))
 
 
 def calibrate(

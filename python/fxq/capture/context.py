@@ -67,6 +67,10 @@ class Context:
 
         return AtenLog(place)
 
+    def stateful_in(self, module: object) -> list[nn.Module]:
+        inside = module.modules() if isinstance(module, nn.Module) else ()
+        return [inner for inner in inside if inner in self.stateful]
+
     def mark_stateful(self, module: nn.Module) -> None:
         self.stateful.add(module)
         self.refused.setdefault(module, "changes, or is changed, while the model runs")

@@ -293,7 +293,7 @@ class Tracer(fx.Tracer):
         try:
             with (
                 self.paused(),
-                undone(self.context.stateful) if opaque else contextlib.nullcontext(),
+                undone(self.context.stateful_in(function)) if opaque else contextlib.nullcontext(),
             ):
                 outcome = evaluate(function, call)
         except (Refusal, Exception) as error:

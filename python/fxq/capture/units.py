@@ -10,7 +10,7 @@ from fxq.capture.modes import in_training
 from fxq.capture.refusal import Refusal
 from fxq.capture.state import undone
 from fxq.capture.tracer import Tracer
-from fxq.capture.verify import Mismatch, find_mismatch
+from fxq.capture.verify import Mismatch, Replay, find_mismatch
 from fxq.nn.graph_module import GraphModule, used_paths
 
 _RESERVED = ("graph", "code", "meta")
@@ -43,21 +43,21 @@ def _trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
             context.mark_stateful(other)
 
 
-def _compiled(context: Context, unit: Unit) -> GraphModule:
+def _compiled(unit: Unit) -> Replay:
     taken = [path for path in used_paths(unit.graph) if path.partition(".")[0] in _RESERVED]
     if taken:
         raise Refusal(f"has an attribute '{taken[0]}', whose name a GraphModule needs")
     try:
-        return unit.as_view(context)
+        return Replay(unit.module, unit.graph, unit.constants)
     except Exception as error:  # the generated code does not compile
         raise Refusal.of(error) from error
 
 
 def mismatch_of(context: Context, unit: Unit, call: Call) -> Mismatch | None:
-    mismatch = find_mismatch(context, unit.module, _compiled(context, unit), call)
+    mismatch = find_mismatch(context, unit.module, _compiled(unit), call)
     if mismatch is None and context.live_modes:
         with in_training(unit.module, unit.graph, unit.opaque):
-            return find_mismatch(context, unit.module, unit.as_view(context), call)
+            return find_mismatch(context, unit.module, _compiled(unit), call)
     return mismatch
 
 
@@ -79,7 +79,8 @@ def _blame(context: Context, module: nn.Module, call: Call, mismatch: Mismatch) 
 
 def _checked_trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
     unit = _trace(context, module, call)
-    _compiled(context, unit)
+    if call is None:
+        _compiled(unit)
     while call and (mismatch := mismatch_of(context, unit, call)):
         retried = _blame(context, module, call, mismatch)
         if retried is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import zip_longest
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -11,6 +12,7 @@ from fxq.capture.context import Context
 from fxq.capture.state import undone
 from fxq.capture.watching import AtenLog, call_stack
 from fxq.nn.facts import facts_of
+from fxq.nn.graph_module import state_used_by
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,23 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or bool(a == b) or (a != a and b != b)
 
 
+class Replay(nn.Module):
+    """Runs a graph's code on a module's state.
+
+    Each GraphModule is a class of its own, and each class slows the patching of `nn.Module` that
+    every trace does. With one for each check, capture would take quadratic time.
+    """
+
+    def __init__(self, module: nn.Module, graph: fx.Graph, constants: dict[str, Tensor]) -> None:
+        super().__init__()
+        vars(self).update(state_used_by(graph, module), **constants, graph=graph)
+        self.training = False
+        code = graph.python_code("self")
+        names = dict(code.globals)
+        exec(code.src, names)
+        self.forward = MethodType(names["forward"], self)
+
+
 class _Locator(fx.Interpreter):
     """Runs a graph a node at a time, so that each aten op can be told its scope."""
 
@@ -55,13 +74,13 @@ class _Locator(fx.Interpreter):
 
 
 def find_mismatch(
-    context: Context, module: nn.Module, graph: fx.GraphModule, call: Call
+    context: Context, module: nn.Module, graph: Replay, call: Call
 ) -> Mismatch | None:
     """Compares aten ops as well as results, which a branch behind a zero weight does not change."""
-    own, replayed = call.fresh(), call.fresh()
-    with undone(context.stateful), call_stack() as stack, context.log(module, stack) as expected:
+    own, replayed, stateful = call.fresh(), call.fresh(), context.stateful_in(module)
+    with undone(stateful), call_stack() as stack, context.log(module, stack) as expected:
         wanted = own.on(module.forward)
-    with undone(context.stateful), AtenLog() as actual:
+    with undone(stateful), AtenLog() as actual:
         try:
             got = replayed.on(graph.forward)
         except Exception as error:
@@ -75,5 +94,5 @@ def find_mismatch(
         agree = _same((wanted, own.args, own.kwargs), (got, replayed.args, replayed.kwargs))
         return None if agree else Mismatch(len(expected.calls), ())
     python = [op.place for op in expected.calls[position : position + 1]]
-    with undone(context.stateful):
+    with undone(stateful):
         return Mismatch(position, (*python, *_Locator(graph).place_of(position, call.fresh())))

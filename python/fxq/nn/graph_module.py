@@ -82,8 +82,7 @@ class GraphModule(fx.GraphModule, _Indexable):
         """A graph that runs on `module`'s own children and parameters."""
         self = cls(scope)
         self._fxq_installed = True
-        shared = ["_modules", "_parameters", "_buffers", *used_paths(graph)]
-        vars(self).update({name: vars(module)[name] for name in shared if name in vars(module)})
+        vars(self).update(state_used_by(graph, module))
         self._fxq_home = private_home(module)
         self.graph = graph
         return self
@@ -145,7 +144,7 @@ class GraphModule(fx.GraphModule, _Indexable):
         return add_private(self, self._fxq_home, name, module.train(self.training))
 
     def tidy(self, homes: dict[fx.Node, str]) -> None:
-        """Drops what the graph no longer uses, and recompiles.
+        """Drops what the graph no longer uses. It does not recompile, which takes far longer.
 
         Each node of `homes` calls a private module, which moves to the given path if that is free.
         """
@@ -166,7 +165,6 @@ class GraphModule(fx.GraphModule, _Indexable):
                 node.target = path
         if not self._fxq_installed:
             _prune(self, "", needed, {*used_paths(self.graph), *self._fxq_preserved})
-        self.recompile()
 
     def recompile(self) -> Any:
         self.graph.on_generate_code(lambda _: _with_literal_reversals)
@@ -269,6 +267,11 @@ def used_paths(graph: fx.Graph) -> list[str]:
     return [str(node.target) for node in graph.nodes if node.op in ("call_module", "get_attr")]
 
 
+def state_used_by(graph: fx.Graph, module: nn.Module) -> dict[str, Any]:
+    names = ["_modules", "_parameters", "_buffers", *used_paths(graph)]
+    return {name: vars(module)[name] for name in names if name in vars(module)}
+
+
 def installed_graph(module: nn.Module) -> GraphModule | None:
     forward = vars(module).get("forward")
     return forward if isinstance(forward, GraphModule) else None
@@ -280,3 +283,10 @@ def graphs_in(model: nn.Module) -> Iterator[tuple[str, GraphModule]]:
         graph = installed_graph(module) or module
         if isinstance(graph, GraphModule):
             yield path, graph
+
+
+def recompiled(model: nn.Module) -> nn.Module:
+    """The last step of any series of passes."""
+    for _, graph in graphs_in(model):
+        graph.recompile()
+    return model

@@ -28,7 +28,7 @@ def per_output(values: Tensor, weight: Tensor) -> Tensor:
 def as_pairs(weight: Tensor) -> Tensor:
     """[outputs, pairs, 2], with each output's weights in `[spatial..., in_channel]` order."""
     rows = weight.movedim(1, -1).flatten(1)
-    return F.pad(rows, (0, rows.size(1) % 2)).unflatten(1, (-1, 2))
+    return (F.pad(rows, (0, 1)) if rows.size(1) % 2 else rows).unflatten(1, (-1, 2))
 
 
 def _from_pairs(pairs: Tensor, like: Tensor) -> Tensor:
@@ -38,14 +38,17 @@ def _from_pairs(pairs: Tensor, like: Tensor) -> Tensor:
 
 def _limit_pairs(pairs: Tensor, most: int = PAIR_LIMIT) -> Tensor:
     """Takes what a pair of rounded weights has over the limit from the two of them alike."""
-    total = pairs.sum(-1)
+    total = pairs[..., 0] + pairs[..., 1]  # far faster than a sum over so short a dimension
     excess = total - total.clamp(-most, most)
+    if not bool(excess.abs().amax()):
+        return pairs
     half = (excess / 2).trunc()
     return pairs - torch.stack([half, excess - half], -1)
 
 
 def _least_scale_for_pairs(pairs: Tensor, most: float = PAIR_MEAN_LIMIT) -> Tensor:
-    return (pairs * 0.5).sum(-1).abs().amax(1) / most
+    halves = pairs * 0.5
+    return (halves[..., 0] + halves[..., 1]).abs_().amax(1) / most
 
 
 def _least_scale_for_sums(pairs: Tensor, scale: Tensor, most: float = _ACCUMULATOR_LIMIT) -> Tensor:
@@ -78,7 +81,7 @@ def round_weight(
     scale = _least_scale_for_sums(pairs, scale.float().expand(len(weight)).clamp(min=least))
     if not per_channel:
         scale = scale.max().repeat(len(weight))
-    rounded = (pairs / scale[:, None, None]).round().clamp(-limit, limit)
+    rounded = (pairs / scale[:, None, None]).round_().clamp_(-limit, limit)
     if pair_limit:
         rounded = _limit_pairs(rounded)
     # Not contiguous(), which leaves a 1x1 kernel with strides that convs take for channels-last.
@@ -90,6 +93,7 @@ def quantize_weight(
     weight: Tensor, scale: Tensor, limit: int, pair_limit: bool, per_channel: bool = True
 ) -> tuple[Tensor, Tensor]:
     """As `round_weight`, but it first raises `scale` until the pair limit changes no weight."""
+    weight = weight.float()
     if pair_limit:
-        scale = scale.float().maximum(_least_scale_for_pairs(as_pairs(weight.float())))
+        scale = scale.float().maximum(_least_scale_for_pairs(as_pairs(weight)))
     return round_weight(weight, scale, limit, pair_limit, per_channel)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq.capture.normalise import Op, normalise
+from fxq.capture.normalise import Op, normalise, op_of
 from fxq.nn.facts import facts_of
 from fxq.nn.folded import LinearNorm
 from fxq.nn.graph_module import GraphModule, fetch
@@ -61,13 +61,15 @@ def _folded_layer(owner: nn.Module, layer: Op, norm: Op) -> Any:
 def fold_planned_norms(graph_module: GraphModule) -> None:
     """Folds the norms that the plan's steps contain, and takes them out of the plan."""
     plan: Plan = graph_module._fxq_plan
-    graph, ops = graph_module.graph, normalise(graph_module)
+    graph = graph_module.graph
     nodes, homes, renamed = {node.name: node for node in graph.nodes}, {}, {}
     for step in plan.steps:
         chain = [nodes[name] for name in step.nodes[:2]]
-        if not step.weight or ops[chain[-1]].type.kind is not Kind.NORM:
+        norm = op_of(graph_module, chain[1]) if step.weight and chain[1:] else None
+        if not (step.weight and norm and norm.type.kind is Kind.NORM):
             continue
-        head, layer, norm = chain[0], ops[chain[0]], ops[chain[1]]
+        head, layer = chain[0], op_of(graph_module, chain[0])
+        assert layer is not None
         x, facts = first_argument(head), facts_of(head)
         if layer.type.kind is Kind.LINEAR:
             label = f"The input of '{facts.owner.module_path}'"

@@ -6,22 +6,19 @@ from collections import defaultdict
 import torch
 from torch import Tensor, fx, nn
 
-from fxq.capture.normalise import normalise, op_of
+from fxq.capture.normalise import op_of
 from fxq.nn import int8
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.guards import expect_codes
 from fxq.nn.holder import WeightHolder
 from fxq.nn.range_guards import CheckedQuantize, FittedQuantize
-from fxq.passes.aliasing import Aliasing
 from fxq.passes.builders import Lowering, Site, build, float_format
 from fxq.passes.constants import drop_unread
 from fxq.passes.match import outside_reads
 from fxq.passes.plan import Plan, Step
 from fxq.passes.ports import set_slot, slots_of
 from fxq.passes.rewrite import add_guard, add_node, call_new_module, home_of, replace_chain
-
-_COPYING: dict[object, str] = {"view": "reshape", "view_as": "reshape_as"}
 
 
 class Rewriter:
@@ -32,16 +29,6 @@ class Rewriter:
         self.plan: Plan = graph_module._fxq_plan
         self.nodes = {node.name: node for node in graph_module.graph.nodes}
         self.homes: dict[fx.Node, str] = {}
-        self._allow_copies()
-
-    def _allow_copies(self) -> None:
-        """Values may lie in another order in memory than in float, where no view exists."""
-        ops = normalise(self.owner)
-        aliasing = Aliasing(self.owner.graph, ops)
-        for node in ops:
-            if node.target in _COPYING and not aliasing.is_volatile(node):
-                node.target = _COPYING[node.target]
-                node.kwargs = {"shape" if k == "size" else k: v for k, v in node.kwargs.items()}
 
     def insert(self, module: nn.Module, value: fx.Node, verb: str, before: fx.Node) -> fx.Node:
         with self.owner.graph.inserting_before(before):

@@ -13,7 +13,7 @@ from fxq.config.request import Request
 from fxq.config.resolve import qconfig_of_module, resolve_qconfigs
 from fxq.errors import ConfigError
 from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule, fetch, graphs_in
+from fxq.nn.graph_module import GraphModule, fetch, graphs_in, recompiled
 from fxq.ops.vocabulary import LAYER_KINDS
 from fxq.passes.builders import Lowering
 from fxq.passes.calibrated import check_calibration, read_grids, remove_dropout, remove_observers
@@ -30,7 +30,12 @@ from fxq.passes.planner import Planner
 from fxq.passes.ports import find_ports
 from fxq.passes.recurrent import lower_recurrent_layers, plan_recurrent_layers
 from fxq.passes.reference import REFERENCE_REASON, lower_to_reference
-from fxq.passes.respell import as_function, spell_out_output_sizes, spell_products_as_layers
+from fxq.passes.respell import (
+    as_function,
+    spell_out_output_sizes,
+    spell_products_as_layers,
+    spell_views_as_reshapes,
+)
 from fxq.passes.retire import Retirement
 from fxq.passes.simulate import simulate_int8, stop_simulating
 
@@ -124,7 +129,7 @@ def prepare(request: Request, example: Call, training: bool, keeps_root: bool = 
         if qconfig := qconfig_of_module(path, request.settings_for(path).mapping, request.index):
             observe_custom_module(model, module, classes, qconfig, training)
     vars(model)["_fxq_model_plan"] = whole
-    return model
+    return recompiled(model)
 
 
 def read_calibration(model: nn.Module) -> dict[GraphModule, list[Tensor]]:
@@ -150,9 +155,11 @@ def convert(
     lower_loose_weights(model, [] if reference else whole.loose, lowering)
     for graph in graphs:
         if graph in grids:
+            spell_views_as_reshapes(graph)
             (lower_to_reference if reference else lower)(graph, grids[graph], lowering)
         remove_dropout(graph)
     lowering.retirement.finish()
+    recompiled(model)
     if reference:
         for layer in whole.layers:
             layer.reason = REFERENCE_REASON

@@ -1,17 +1,20 @@
-"""Rewrites calls of conv and linear modules as functions, for passes that need their arguments."""
+"""Rewrites calls into the spellings that later passes need."""
 
 from typing import Any
 
 import torch.nn.functional as F
 from torch import fx
 
-from fxq.capture.normalise import Op, is_padded_same, product_with_weight
+from fxq.capture.normalise import Op, is_padded_same, normalise, product_with_weight
 from fxq.nn.facts import Effect, Facts, facts_of, set_facts
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.layers import output_padding_for
 from fxq.ops.definitions import pad_order
 from fxq.ops.vocabulary import Kind, op_type_of
+from fxq.passes.aliasing import Aliasing
 from fxq.passes.rewrite import add_node, first_argument, read_attribute
+
+_COPYING: dict[object, str] = {"view": "reshape", "view_as": "reshape_as"}
 
 
 def float_padding(op: Op) -> Any:
@@ -87,3 +90,14 @@ def spell_out_output_sizes(graph_module: GraphModule) -> None:
             ]
             weights = [read_attribute(graph_module, path, facts.scope) for path in paths]
             _replace(graph_module, node, op.spellings[1], (node.args[0], *weights), options)
+
+
+def spell_views_as_reshapes(graph_module: GraphModule) -> None:
+    """Lowered values may lie in another order in memory than in float, where no view exists."""
+    views = [node for node in graph_module.graph.nodes if node.target in _COPYING]
+    ops = normalise(graph_module) if views else {}
+    aliasing = Aliasing(graph_module.graph, ops)
+    for node in views:
+        if node in ops and not aliasing.is_volatile(node):
+            node.target = _COPYING[node.target]
+            node.kwargs = {"shape" if k == "size" else k: v for k, v in node.kwargs.items()}
