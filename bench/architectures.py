@@ -22,7 +22,7 @@ class Architecture:
     name: str
     build: Callable[[], nn.Module]
     inputs: Inputs
-    sizes: tuple[int, int]  # for calibration, and for the test if the float model accepts it
+    sizes: tuple[int, int]  # for calibration. The test is halfway between.
 
 
 def _pictures(count: int, size: int, rank: int = 2) -> Tensor:
@@ -117,22 +117,22 @@ _TRANSFORMERS: list[tuple[str, Inputs, tuple[int, int]]] = [
         "MistralForCausalLM MixtralForCausalLM Qwen3ForCausalLM Gemma2ForCausalLM Phi3ForCausalLM "
         "MambaForCausalLM",
         _text,
-        (16, 21),
+        (16, 26),
     ),
     (
         "T5ForConditionalGeneration BartForConditionalGeneration PegasusForConditionalGeneration "
         "M2M100ForConditionalGeneration",
         _translation,
-        (16, 21),
+        (16, 26),
     ),
     (
         "ViTForImageClassification Dinov2Model BeitModel CLIPVisionModel SiglipVisionModel "
         "ConvNextModel SwinModel",
         _pixels,
-        (64, 96),
+        (64, 128),
     ),
-    ("Wav2Vec2ForCTC WavLMModel", _sound, (4000, 5200)),
-    ("WhisperForConditionalGeneration", _speech, (8, 11)),
+    ("Wav2Vec2ForCTC WavLMModel", _sound, (4000, 6400)),
+    ("WhisperForConditionalGeneration", _speech, (8, 14)),
 ]
 
 
@@ -150,7 +150,7 @@ def _from_transformers(name: str) -> nn.Module:
 
 
 def architectures() -> Iterator[Architecture]:
-    sizes = (64, 96)
+    sizes = (64, 128)
     fixed = {name: {"img_size": 64, **options} for name, options in _TIMM_OF_ONE_SIZE.items()}
     for name, options in {**{name: {} for name in _TIMM.split()}, **fixed}.items():
         build = partial(timm.create_model, name, **options)

@@ -69,7 +69,7 @@ def _to_8_bits(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 def _plainly_rounded(model: nn.Module) -> nn.Module:
-    """Conv and linear with their weights, inputs and outputs rounded to 8 bits, and none clipped."""
+    """Conv and linear with their weights, inputs and outputs rounded to 8 bits, unclipped."""
 
     def rounded(x: Tensor) -> Tensor:
         return _to_8_bits(x, *torch.aminmax(x))
@@ -86,18 +86,18 @@ def _plainly_rounded(model: nn.Module) -> nn.Module:
 
 def _trial(architecture: Architecture) -> tuple[bool, str]:
     torch.manual_seed(0)
-    model, (size, other_size) = _lifelike(architecture), architecture.sizes
+    model, (size, large) = _lifelike(architecture), architecture.sizes
     try:
-        want = _run(model, test := architecture.inputs(3, other_size))
+        want = _run(model, test := architecture.inputs(3, (size + large) // 2))
     except (AssertionError, RuntimeError, ValueError):  # it takes one size only
-        want = _run(model, test := architecture.inputs(3, size))
+        want, large = _run(model, test := architecture.inputs(3, size)), size
     example = architecture.inputs(4, size)
     call = ((), example) if isinstance(example, dict) else (example, None)
     prepared = fxq.prepare_fx(
         model, fxq.get_default_qconfig_mapping(), call[0], example_kwargs=call[1]
     )
     traced = _worst_sqnr(_run(copy.deepcopy(prepared), test), want)
-    fxq.calibrate(prepared, (architecture.inputs(4, size) for _ in range(8)))
+    fxq.calibrate(prepared, (architecture.inputs(4, n) for n in (size, large) * 4))
     quantized: Any = fxq.convert_fx(prepared)
     db, share = _worst_sqnr(_run(quantized, test), want), fxq.summary(quantized).int8_mac_fraction
     if isinstance(model, transformers.GenerationMixin):

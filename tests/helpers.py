@@ -5,6 +5,7 @@ import math
 import torch
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxq
 
@@ -104,6 +105,22 @@ def called(graph_module):
         elif node.op.startswith("call_"):
             names.append(getattr(node.target, "__name__", node.target))
     return [name for name in names if not name.startswith("expect_") and name != "size"]
+
+
+class _Ran(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.add(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def ops_run_by(model, x):
+    with torch.no_grad(), _Ran() as ran:
+        model(x)
+    return ran.names
 
 
 def rows_of(summary):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxq
 from helpers import (
@@ -23,26 +22,11 @@ from helpers import (
     in_python,
     linear,
     module,
+    ops_run_by,
     own_class,
     rows_of,
     sqnr,
 )
-
-
-class Ran(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.add(func.overloadpacket.__name__)
-        return func(*args, **(kwargs or {}))
-
-
-def ops_run_by(model, x):
-    with torch.no_grad(), Ran() as ran:
-        model(x)
-    return ran.names
 
 
 def project(x, weight, bias):
@@ -206,3 +190,44 @@ def test_a_layer_that_both_a_graph_and_python_use(keep):
     assert fxq.summary(quantized).int8_mac_fraction == 1
     matrices = {t.data_ptr(): t.dtype for t in quantized.state_dict().values() if t.dim() == 2}
     assert list(matrices.values()) == [torch.int8]
+
+
+def by_index(self, x):
+    return torch.cat(
+        [
+            F.linear(part, self.stack[i])
+            for i, part in zip(torch.tensor([2, 0]), x.chunk(2), strict=True)
+        ]
+    )
+
+
+def inputs_first(self, x):
+    return sum(x @ self.stack[i] for i in range(3))
+
+
+def grouped(self, x):
+    ends = torch.tensor([3, 3, len(x)], dtype=torch.int32)
+    return F.grouped_mm(x, self.stack.transpose(-2, -1), offs=ends)
+
+
+@pytest.mark.parametrize("forward", [by_index, inputs_first, grouped])
+@pytest.mark.parametrize("options", [{}, {"mode": "weight_only", "weight_bits": 4}])
+def test_a_stack_of_experts(forward, options):
+    model, x = in_python(module(forward, stack=nn.Parameter(torch.randn(3, 40, 40)))), batch((40,))
+    quantized = copy.deepcopy(fxq.quantize(model, [x], **options))
+    assert_quantized_like(quantized(x), model(x), 18 if options else 35)
+    assert_quantized_like(quantized.stack[:2], model.stack[:2], 18)
+    assert not ops_run_by(quantized, x) & {"mm", "_grouped_mm", "stack"}
+    assert fxq.summary(quantized).int8_mac_fraction == 1 and not list(quantized.parameters())
+
+
+def test_a_subclass_of_attention_keeps_its_forward():
+    class SelfAttention(nn.MultiheadAttention):
+        def forward(self, x):
+            return super().forward(x, x, x)[0].tanh()
+
+    model, x = chain(SelfAttention(16, 2)), batch((5, 16))
+    quantized = fxq.quantize(model, [x])
+    assert_quantized_like(quantized(x), model(x), 30)
+    assert not ops_run_by(quantized, x) & {"mm", "addmm"}
+    assert fxq.summary(quantized).int8_mac_fraction == 1

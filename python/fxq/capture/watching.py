@@ -102,7 +102,7 @@ _MACS: dict[str, Callable[[tuple[Any, ...], Any], int]] = {
     "addmm": _matmul_macs,
     "mv": _matmul_macs,
     "addmv": _matmul_macs,
-    "_grouped_mm": _matmul_macs,
+    "_grouped_mm": lambda args, out: out.numel() * args[0].size(-1),
     "mkldnn_rnn_layer": _rnn_macs,
 }
 

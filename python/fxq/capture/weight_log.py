@@ -1,15 +1,24 @@
 """Watches how a real run uses the model's matrices and kernels, in graphs or not."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fxq.nn.weight_use import Role, WeightUse, is_transposing, weight_use
+from fxq.nn.weight_use import (
+    Role,
+    WeightUse,
+    index_into_stack,
+    is_transposing,
+    looks_inside,
+    weight_use,
+)
 
 
 @dataclass
@@ -34,11 +43,17 @@ class WeightLog(TorchFunctionMode):
     def _note(self, use: WeightUse, result: Tensor) -> None:
         _, uses, is_flipped = self._views[id(use.weight)]
         uses.roles.add((use.role, use.inputs_first != is_flipped))
+        # A stack's matrices only serve as linear layers, and a kernel only as it is stored.
+        uses.is_read |= use.role is not Role.LINEAR and not isinstance(use.weight, nn.Parameter)
         if use.role is not Role.TABLE:
-            outputs = use.weight.size(int(use.inputs_first))
-            uses.macs[self.place()] += result.numel() * (use.weight.numel() // max(outputs, 1))
+            is_conv = use.role is Role.CONV
+            each = math.prod(use.weight.shape[1:]) if is_conv else use.input.size(-1)
+            uses.macs[self.place()] += result.numel() * each
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if looks_inside(func):
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
         known = [v for v in tree_leaves((args, kwargs)) if id(v) in self._views]
         name = getattr(func, "__name__", "")
@@ -49,9 +64,11 @@ class WeightLog(TorchFunctionMode):
         if use and id(use.weight) in self._views:
             self._note(use, result)
             known = [value for value in (use.input, use.bias) if id(value) in self._views]
-        elif is_transposing(func, args):
+        elif args and args[0] is known[0]:
             _, uses, is_flipped = self._views[id(args[0])]
-            self._views[id(result)], known = (result, uses, not is_flipped), []
+            flips = is_transposing(func, args)
+            if flips or index_into_stack(func, args) is not None:
+                self._views[id(result)], known = (result, uses, is_flipped != flips), []
         if changes or any(isinstance(value, Tensor) for value in tree_leaves(result)):
             for value in known:
                 self._views[id(value)][1].is_read = True

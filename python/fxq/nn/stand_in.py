@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fxq.errors import InputError
-from fxq.nn.weight_use import WeightUse, is_transposing, weight_use
+from fxq.nn.weight_use import WeightUse, index_into_stack, is_transposing, looks_inside, weight_use
 
 
 class DequantizedWeight(Tensor):
@@ -24,7 +24,8 @@ class DequantizedWeight(Tensor):
 
     @staticmethod
     def __new__(cls, layer: Any, unfolds: bool = False, is_flipped: bool = False) -> Any:
-        shape = layer.stored_shape()[:: -1 if is_flipped else 1]
+        shape = layer.stored_shape()
+        shape = (*shape[:-2], shape[-1], shape[-2]) if is_flipped else shape
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype)
         weight.layer, weight.unfolds, weight.is_flipped = layer, unfolds, is_flipped
         return weight
@@ -37,7 +38,7 @@ class DequantizedWeight(Tensor):
                 "of its channels. Set the norm's qconfig to None to keep the two apart."
             )
         weight = self.layer.dequantized(gain).to(self.dtype)
-        return weight.t() if self.is_flipped else weight
+        return weight.mT if self.is_flipped else weight
 
     def _serve(self, use: WeightUse) -> Tensor | None:
         tensors = (t for t in (use.input, use.bias) if t is not None)
@@ -49,18 +50,32 @@ class DequantizedWeight(Tensor):
         dtype = use.input.dtype if use.input.is_floating_point() else self.dtype
         return None if result is None else result.to(dtype)
 
+    def _view(self, func: Any, args: Any) -> Tensor | None:
+        if is_transposing(func, args):
+            return DequantizedWeight(self.layer, self.unfolds, not self.is_flipped)
+        index = index_into_stack(func, args) if "layers" in self.layer._modules else None
+        if index is None:
+            return None
+        return DequantizedWeight(self.layer.layers[index], False, self.is_flipped)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Having this method also turns off torch's fused fast paths, which would bypass the layer.
+        kwargs = kwargs or {}
+        if looks_inside(func):
+            return torch.overrides.redispatch_function(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            kwargs = kwargs or {}
             use = weight_use(func, args, kwargs)
             if use and isinstance(use.weight, cls):
                 result = use.weight._serve(use)
                 if result is not None:
                     return result
-            if is_transposing(func, args):
-                return cls(args[0].layer, args[0].unfolds, not args[0].is_flipped)
+            if (
+                args
+                and isinstance(args[0], cls)
+                and (view := args[0]._view(func, args)) is not None
+            ):
+                return view
             if func in (Tensor.tolist, Tensor.numpy, Tensor.__repr__):
                 args = (args[0].dequantize(), *args[1:])
             return func(*args, **kwargs)

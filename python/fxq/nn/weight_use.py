@@ -35,10 +35,28 @@ class WeightUse:
 
 
 def is_transposing(function: Any, args: Any) -> bool:
-    """Whether this call swaps the two dimensions of its first argument."""
-    if function in (torch.transpose, Tensor.transpose):
-        return len(args) == 3 and {args[1] % 2, args[2] % 2} == {0, 1} and args[0].dim() == 2
-    return function in _TRANSPOSES and len(args) == 1 and args[0].dim() == 2
+    """Whether this call swaps the last two dimensions of a matrix, or of a stack of them."""
+    if function in (torch.transpose, Tensor.transpose) and len(args) == 3:
+        rank = args[0].dim()
+        return rank in (2, 3) and {args[1] % rank, args[2] % rank} == {rank - 2, rank - 1}
+    ranks = (2, 3) if function == _TRANSPOSES[-1] else (2,)
+    return function in _TRANSPOSES and len(args) == 1 and args[0].dim() in ranks
+
+
+def index_into_stack(function: Any, args: Any) -> int | None:
+    """Which matrix this call takes from a stack of them, if that is what it does."""
+    if function is not Tensor.__getitem__ or args[0].dim() != 3:
+        return None
+    index = args[1]
+    is_number = isinstance(index, Tensor) and not index.dim() and index.dtype == torch.int64
+    return int(index) if is_number or type(index) is int else None
+
+
+def looks_inside(function: Any) -> bool:
+    """Whether it is worth going through this function's own calls, which use its weights."""
+    return function is F.multi_head_attention_forward and hasattr(
+        torch.overrides, "redispatch_function"
+    )
 
 
 def _read(function: Any, args: Any, kwargs: Any) -> WeightUse | None:
@@ -50,6 +68,10 @@ def _read(function: Any, args: Any, kwargs: Any) -> WeightUse | None:
         return WeightUse(Role.LINEAR, function, args[0], args[1], None, True)
     if function in (torch.addmm, Tensor.addmm) and len(args) == 3 and not kwargs:
         return WeightUse(Role.LINEAR, function, args[1], args[2], args[0], True)
+    if function is torch._grouped_mm and len(args) == 2:
+        options = {name: value for name, value in kwargs.items() if value is not None}
+        use = WeightUse(Role.LINEAR, function, args[0], args[1], None, True, options)
+        return use if options.keys() == {"offs"} else None
     if function is F.linear:
         x, weight, bias, options = named(*_LAYER)
         return None if options else WeightUse(Role.LINEAR, function, x, weight, bias)
@@ -76,6 +98,8 @@ def weight_use(function: Any, args: Any, kwargs: Any) -> WeightUse | None:
         return use if len(shape) == 2 and use.options.get("max_norm") is None else None
     if use.role is Role.CONV:
         fits = x.dim() == len(shape) and not isinstance(use.options["padding"], str)
+    elif function is torch._grouped_mm:
+        fits = (x.dim(), len(shape)) == (2, 3)
     else:
         fits = x.dim() > 0 and len(shape) == 2
     has_plain_bias = use.bias is None or (fits and use.bias.shape == (shape[use.inputs_first],))

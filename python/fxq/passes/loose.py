@@ -14,6 +14,7 @@ from fxq.capture.normalise import op_of
 from fxq.capture.weight_log import Uses
 from fxq.config.request import Request
 from fxq.config.resolve import qconfig_of_module
+from fxq.nn.experts import Experts
 from fxq.nn.facts import Effect, facts_of
 from fxq.nn.graph_module import GraphModule, fetch, graphs_in, join
 from fxq.nn.holder import WeightHolder
@@ -85,7 +86,8 @@ def _plan(
         return None
     role, inputs_first = found
     entry = settings.backend._entry_for([_op_type(role, weight)])
-    is_static, inputs = mode_of(qconfig.activation) is Mode.STATIC, weight.size(1 - inputs_first)
+    is_static = mode_of(qconfig.activation) is Mode.STATIC
+    inputs = weight.size(1 if role is Role.CONV else -1 - inputs_first)
     if not (entry and entry.dtype_configs) or (role is Role.CONV and not is_static):
         return None
     if role is Role.TABLE:
@@ -97,7 +99,7 @@ def _plan(
 def _report(path: str, loose: LooseWeight, weight: Tensor, macs: int) -> LayerReport:
     op = _op_type(loose.role, weight).name
     report = weight_report(layer_name(path), op, macs, [weight], loose.plan)
-    is_large = loose.role is Role.LINEAR and weight.numel() >= LARGE_LAYER
+    is_large = loose.role is Role.LINEAR and weight.shape[-2:].numel() >= LARGE_LAYER
     report.is_native |= is_large or (loose.role is Role.CONV and weight.size(1) == 1)
     return report
 
@@ -131,6 +133,8 @@ def plan_loose_weights(
 
 
 def _holder(loose: LooseWeight, weight: Tensor, lowering: Lowering) -> WeightHolder:
+    if loose.role is Role.LINEAR and weight.dim() == 3:
+        return Experts([_holder(loose, matrix, lowering) for matrix in weight])
     upright = weight.t() if loose.inputs_first else weight
     rounded = rounded_weights(upright, None, loose.plan, repr(layer_name(loose.paths[0])))
     rounded, result = lowering.shared.of(weight, rounded), FloatFormat(weight.dtype)
