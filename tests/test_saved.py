@@ -35,6 +35,16 @@ def prepared_with(prepare, x):
     return prepared
 
 
+def language_models(ids):
+    """Embeddings, tied weights and a recurrent layer, without calibration."""
+    model = nn.Sequential(
+        nn.Embedding(20, 32), nn.Linear(32, 32), nn.Linear(32, 20), nn.GRU(20, 32)
+    )
+    model[2].weight, model.generate = model[0].weight, None
+    models = {mode: fxq.quantize(model, [ids], mode) for mode in ("dynamic", "weight_only")}
+    return {**models, "4 bits": fxq.quantize(model, [ids], "weight_only", weight_bits=4)}
+
+
 def make_sample():
     x = torch.randn(4, 3, 8, 8)
     partly_traced = float_model()
@@ -46,7 +56,15 @@ def make_sample():
     }
     outputs = {name: model(x) for name, model in converted.items()}
     outputs |= {name: fxq.convert_fx(model)(x) for name, model in prepared.items()}
-    return {"x": x, "prepared": prepared, "converted": converted, "outputs": outputs}
+    ids = torch.randint(20, (5, 3))
+    language = [(model, ids, model(ids)[0]) for model in language_models(ids).values()]
+    return {
+        "x": x,
+        "language": language,
+        "prepared": prepared,
+        "converted": converted,
+        "outputs": outputs,
+    }
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pt")), ids=lambda path: path.stem)
@@ -55,6 +73,8 @@ def test_a_released_sample_still_opens_and_gives_its_outputs(path):
     x, outputs = sample["x"], sample["outputs"]
     for name, model in sample["converted"].items():
         assert torch.equal(model(x), outputs[name]) and fxq.summary(model).int8_mac_fraction == 1
+    for model, ids, output in sample["language"]:
+        assert torch.equal(model(ids)[0], output) and fxq.summary(model).int8_mac_fraction == 1
     for name, model in sample["prepared"].items():
         torch.testing.assert_close(fxq.convert_fx(model)(x), outputs[name], rtol=0, atol=0.02)
     trained, resumed = sample["prepared"]["prepare_qat_fx"], prepared_with(fxq.prepare_qat_fx, x)

@@ -282,6 +282,9 @@ struct Kernels {
   void (*weight_only_4)(const WideProduct& product, const Nibbles& weights);
   void (*depthwise)(const Depthwise& depthwise);
   void (*epilogue)(const Epilogue& epilogue);
+  // `driven` and `own` are the input's and the state's share of each gate in turn, n values each.
+  void (*lstm_gates)(const float* driven, const float* own, int64_t n, float* cell, float* y);
+  void (*gru_gates)(const float* driven, const float* own, int64_t n, float* state);
   void (*transpose_bytes)(const Transpose& transpose);
   void (*transpose_floats)(const Transpose& transpose);
 };

@@ -3,6 +3,7 @@
 #include "kernels/loops/elementwise.h"
 #include "kernels/loops/epilogue.h"
 #include "kernels/loops/fake_quantize.h"
+#include "kernels/loops/gates.h"
 #include "kernels/loops/gather.h"
 #include "kernels/loops/multiply.h"
 #include "kernels/loops/observe.h"
@@ -47,6 +48,8 @@ extern const Kernels kTable = {
     .weight_only_4 = weight_only_4,
     .depthwise = depthwise,
     .epilogue = epilogue,
+    .lstm_gates = lstm_gates,
+    .gru_gates = gru_gates,
     .transpose_bytes = transpose<uint8_t>,
     .transpose_floats = transpose<uint32_t>,
 };

@@ -1,4 +1,6 @@
 // int8 linear, with a calibrated grid or with one for each row.
+#include "ops/linear.h"
+
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
@@ -53,6 +55,8 @@ kernels::RowGrid grid_for(kernels::Range range, int32_t quant_max) {
   return range.skipped > 0 ? kernels::RowGrid{std::nanf(""), 0} : grid_around(range, quant_max);
 }
 
+}  // namespace
+
 Tensor dynamic_linear(const Tensor& input, const Tensor& weight, const Tensor& weight_scale,
                       const OptionalTensor& bias, std::string_view activation,
                       std::string_view engine, int64_t quant_max) {
@@ -82,8 +86,6 @@ Tensor dynamic_linear(const Tensor& input, const Tensor& weight, const Tensor& w
                            std::move(rows), packed->sums);
   return multiply(codes, 0, *packed, output, sizes);
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def("linear(" FXQ_LAYER_ARGUMENTS ") -> Tensor");

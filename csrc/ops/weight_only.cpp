@@ -10,7 +10,7 @@
 #include "engines/stored.h"
 #include "engines/support.h"
 #include "kernels/dispatch.h"
-#include "ops/checks.h"
+#include "ops/linear.h"
 
 namespace fxq::ops {
 namespace {
@@ -77,6 +77,8 @@ class WideRows {
   std::vector<int32_t> group_sums_;
 };
 
+}  // namespace
+
 Tensor weight_only_8(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                      const OptionalTensor& bias, std::string_view activation) {
   constexpr Check check("weight_only_8");
@@ -114,8 +116,6 @@ Tensor weight_only_4(const Tensor& x, const Tensor& weight, const Tensor& weight
       outputs, check.optional_floats("bias", bias, outputs), check.activation(activation),
       [&](const kernels::WideProduct& product) { engines::weight_only_4(product, nibbles); });
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def(

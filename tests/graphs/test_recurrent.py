@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils._pytree import tree_leaves
 
 import fxq
+from fxq.ops import recurrent
 from helpers import (
     assert_quantized_like,
     assert_same,
@@ -23,26 +24,33 @@ from helpers import (
 )
 
 SEQUENCE = (5, 16)
+QCONFIGS = [
+    (fxq.default_qconfig, 28),
+    (fxq.default_dynamic_qconfig, 28),
+    (fxq.get_weight_only_qconfig(), 35),
+    (fxq.get_weight_only_qconfig(4, 8), 15),
+]
 
 
 @settings(max_examples=40)
 @given(seeds(), st.sampled_from([nn.LSTM, nn.GRU]), st.data())
-def test_every_option_and_form_of_input(seed, cls, data):
+def test_every_option_and_form_of_input(instruction_set, seed, cls, data):
     options = {name: data.draw(st.booleans()) for name in ("bias", "batch_first", "bidirectional")}
     options |= {"proj_size": data.draw(st.sampled_from([0, 9]))} if cls is nn.LSTM else {}
     model = cls(16, 24, data.draw(st.integers(1, 2)), **options).eval()
-    quantized = fxq.quantize(
-        model, [batch(SEQUENCE)], data.draw(st.sampled_from(["static", "dynamic"]))
-    )
+    qconfig, floor = data.draw(st.sampled_from(QCONFIGS))
+    prepared = prepare(model, SEQUENCE, {"": qconfig})
+    quantized = fxq.convert_fx(prepared, engine=data.draw(st.sampled_from(fxq.engines())))
     packed = pack_sequence([torch.randn(n, 16) for n in (3, 7, 1, 7)], enforce_sorted=False)
     x = data.draw(st.sampled_from([batch((7, 16), 3), torch.randn(7, 16), packed]))
     with torch.no_grad():
         state = model(x)[1] if data.draw(st.booleans()) else None
         got, wanted = quantized(x, state), model(x, state)
+    assert_same(tree_leaves(got), tree_leaves(fxq.convert_fx(prepared, debug=True)(x, state)))
     assert isinstance(quantized, cls) and not list(quantized.parameters())
     assert isinstance(got[0], PackedSequence) == (x is packed)
     for a, b in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
-        assert_quantized_like(a, b, 28) if b.is_floating_point() else assert_same(a, b)
+        assert_quantized_like(a, b, floor) if b.is_floating_point() else assert_same(a, b)
 
 
 def tagger(cls=nn.LSTM):
@@ -101,3 +109,18 @@ def test_a_wrong_state_is_an_error():
     quantized = fxq.quantize(nn.GRU(16, 8), [batch(SEQUENCE)])
     with pytest.raises(fxq.InputError, match=r"must have shape .*\[1, 5, 8\]"):
         quantized(batch(SEQUENCE), torch.zeros(1, 1, 8))
+
+
+def test_the_gates_are_torchs():
+    x = torch.cat([torch.linspace(-20, 20, 9999), torch.tensor([torch.nan, torch.inf, -1e30])])
+    for own, stock in ((recurrent.sigmoid, torch.sigmoid), (recurrent.tanh, torch.tanh)):
+        torch.testing.assert_close(own(x), stock(x), rtol=0, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("qconfig, floor", QCONFIGS)
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_bfloat16_layer_with_a_projection_scripts(qconfig, floor, debug):
+    model, x = nn.Sequential(nn.LSTM(16, 24, proj_size=8)).bfloat16(), batch(SEQUENCE).bfloat16()
+    quantized = fxq.convert_fx(fxq.prepare_fx(model, {"": qconfig}, (x,)), debug=debug)
+    assert_quantized_like(quantized(x)[0], model(x)[0], floor)
+    assert_same(torch.jit.script(quantized)(x), quantized(x))

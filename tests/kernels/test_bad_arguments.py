@@ -26,6 +26,7 @@ def valid_calls():
     x, on, grids = image.float(), torch.ones(1), g.repeat(4, 1)
     rule = (0, 255, False, 1e-30, "relu")
     ranges = (-torch.ones(4), torch.ones(4), torch.ones(4), skipped)
+    layer = [matrix[:, :1], per_channel[0], None, None]
     return {
         "observe_fake_quantize": (x, *ranges, on, on, torch.ones(4), 1, 0.5, *rule),
         "fake_quantize": (x, grids, None, 1, "relu6", True),
@@ -54,6 +55,7 @@ def valid_calls():
         "dynamic_linear": (image.float(), matrix, *per_channel, "relu", "", 255),
         "weight_only_8": (x, matrix, *per_channel, "relu"),
         "weight_only_4": (x, *quantize_groups(torch.randn(4, 6), 8), [4, 6], 8, None, "none"),
+        "recurrent": (torch.randn(3, 4), [2, 1], *torch.ones(2, 2, 1), True, layer, 255, 0, ""),
         "fitted_grid": (x, g, torch.tensor([-1.0, 2.0])),
         "max_pool": (image, *window, [1, 1], True),
         "adaptive_max_pool": (image, [2, 2]),

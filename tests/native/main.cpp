@@ -30,6 +30,7 @@ int main(int argc, char** argv) {
   test_elementwise(suite);
   test_epilogue(suite);
   test_fake_quantize(suite);
+  test_gates(suite);
   test_layout(suite);
   test_multiply(suite);
   test_observe(suite);

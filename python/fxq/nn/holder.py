@@ -50,6 +50,11 @@ class WeightHolder(FloatWriter):
     def codes(self) -> Tensor:
         return self.weight_int8
 
+    def operands(self) -> list[Tensor | None]:
+        """As `ops.recurrent` takes them."""
+        tensors: list[Tensor | None] = [self.weight_int8, self.weight_scale, None, self.bias]
+        return tensors
+
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(self.as_stored_in_float(self.weight_int8.to("meta")).shape)
 

@@ -1,4 +1,4 @@
-"""LSTM and GRU on dynamic int8 linear layers. The gates and the state stay in float."""
+"""LSTM and GRU on dynamic or weight-only linear layers. The gates and the state stay in float."""
 
 import re
 from typing import Any, Final
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fxq.errors import InputError
+from fxq.ops.recurrent import recurrent
 
 _STORED = re.compile(r"(weight|bias)_(ih|hh|hr)_l(\d+)(_reverse)?")
 
@@ -15,41 +16,32 @@ _STORED = re.compile(r"(weight|bias)_(ih|hh|hr)_l(\d+)(_reverse)?")
 class Direction(nn.Module):
     """One layer, in one direction. Its children have the names of torch's weights."""
 
+    debug: Final[bool]
     is_lstm: Final[bool]
 
-    def __init__(self, is_lstm: bool, reverse: bool, layers: dict[str, nn.Module]) -> None:
+    def __init__(self, is_lstm: bool, reverse: bool, layers: dict[str, Any]) -> None:
         super().__init__()
         self.is_lstm, self.reverse = is_lstm, reverse
         self.ih, self.hh, self.hr = layers["ih"], layers["hh"], layers.get("hr")
-
-    def _step(self, driven: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        if self.is_lstm:
-            gates = driven + self.hh(h)
-            admit, keep, _, emit = gates.sigmoid().chunk(4, 1)
-            c = torch.addcmul(keep * c, admit, gates.chunk(4, 1)[2].tanh())
-            h = emit * c.tanh()
-            return h if self.hr is None else self.hr(h), c
-        own, size = self.hh(h), 2 * h.size(1)
-        reset, keep = (driven[:, :size] + own[:, :size]).sigmoid().chunk(2, 1)
-        return torch.lerp(torch.addcmul(driven[:, size:], reset, own[:, size:]).tanh(), h, keep), c
+        self.debug, self.engine = self.hh.debug, getattr(self.hh, "engine", "")
+        self.quant_max = getattr(self.hh, "row_quant_max", 0)
+        self.group_size = getattr(self.hh, "group_size", 0)
 
     def forward(
         self, rows: Tensor, counts: list[int], h: Tensor, c: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`rows` has each step's sequences in turn, and `counts` how many are still running."""
-        driven = self.ih(rows).split(counts)
-        outputs = list(driven)
-        for step in range(len(counts)):
-            at = len(counts) - 1 - step if self.reverse else step
-            count = counts[at]
-            if count == h.size(0):
-                h, c = self._step(driven[at], h, c)
-                outputs[at] = h
-            else:
-                running_h, running_c = self._step(driven[at], h[:count], c[:count])
-                h, c = torch.cat([running_h, h[count:]]), torch.cat([running_c, c[count:]])
-                outputs[at] = running_h
-        return torch.cat(outputs), h, c
+        weights = self.hh.operands()
+        if self.hr is not None:
+            weights = weights + self.hr.operands()
+        cell: Tensor | None = c.float() if self.is_lstm else None
+        steps = (self.ih(rows).float(), counts, h.float(), cell, self.reverse)
+        how = (weights, self.quant_max, self.group_size, self.engine)
+        if self.debug:
+            y, h, c = recurrent(*steps, *how)
+        else:
+            y, h, c = torch.ops.fxq.recurrent(*steps, *how)
+        return y.to(rows.dtype), h.to(rows.dtype), c.to(rows.dtype)
 
 
 class _Int8Recurrent(nn.Module):

@@ -30,6 +30,15 @@ class _WeightOnly(WeightHolder):
     def codes(self) -> Tensor:
         return self.weight_int4 if self.is_packed else self.weight_int8
 
+    def operands(self) -> list[Tensor | None]:
+        tensors: list[Tensor | None] = [
+            self.codes(),
+            self.weight_scale,
+            self.weight_zero_point,
+            self.bias,
+        ]
+        return tensors
+
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[:: -1 if self.transposed else 1])
 
