@@ -123,6 +123,11 @@ def ops_run_by(model, x):
     return ran.names
 
 
+def float_weights(model):
+    """Leaves out the empty parameter by which an int8 layer tells its dtype."""
+    return [parameter for parameter in model.parameters() if parameter.numel()]
+
+
 def rows_of(summary):
     return [" ".join(line.split()) for line in str(summary).splitlines()]
 

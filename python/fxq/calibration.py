@@ -1,7 +1,9 @@
 """Feeds batches to a model."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fxq.capture.calls import Call, batch_call, signature_of
-from fxq.errors import CalibrationError
+from fxq.errors import CalibrationError, warn
 
 Forward = Callable[[Any, Any], Any]
 BATCH_FORMS = (
@@ -71,11 +73,35 @@ def first_call(model: nn.Module, batch: Any, forward: Forward | None) -> Call:
     raise CalibrationError("forward(model, batch) must call the model, as in model(batch['x']).")
 
 
+@contextlib.contextmanager
+def _watching_unplanned(model: nn.Module) -> Iterator[None]:
+    """Warns of the layers that calibration runs, and that the example did not."""
+    whole = getattr(model, "_fxq_model_plan", None)
+    paths = {module: path for path, module in model.named_modules()}
+    missed = set(whole.uncalled()) if whole else set()
+    ran: dict[str, None] = {}
+    with contextlib.ExitStack() as hooks:
+        for module in (module for module, path in paths.items() if path in missed):
+            hooks.enter_context(
+                module.register_forward_pre_hook(partial(_note, ran, paths[module]))
+            )
+        yield
+    if ran:
+        warn(
+            f"Calibration ran {', '.join(map(repr, ran))}, which the example did not. They stay in "
+            "float. To quantize them, use an example that runs them too."
+        )
+
+
+def _note(ran: dict[str, None], path: str, *_: Any) -> None:
+    ran[path] = None
+
+
 def run_batches(model: nn.Module, batches: Batches, forward: Forward | None) -> None:
     signature = signature_of(model)
     # disable=None shows the bar only on a terminal or in a notebook.
     progress = tqdm(batches, "Calibrating", batches.count, leave=False, unit="batch", disable=None)
-    with torch.no_grad(), progress:
+    with torch.no_grad(), progress, _watching_unplanned(model):
         for number, batch in enumerate(progress):
             try:
                 forward(model, batch) if forward else batch_call(signature, batch).on(model)

@@ -64,8 +64,10 @@ def _left_out(whole: ModelPlan, path: str) -> LayerReport:
         return replace(layer, reason="the example did not call it")
     if path in whole.untraced:
         return replace(layer, reason=f"it {whole.untraced[path]}")
+    if layer.is_excluded:
+        return replace(layer, reason="its qconfig is None")
     return replace(
-        layer, reason="its qconfig is None" if layer.is_excluded else "it is in no graph"
+        layer, reason="Python code computes with its weight in a way that has no int8 form"
     )
 
 

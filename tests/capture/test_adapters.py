@@ -17,6 +17,8 @@ from helpers import (
     called,
     chain,
     checked,
+    float_weights,
+    in_python,
     linear,
     module,
     prepare,
@@ -76,7 +78,7 @@ def attending(**options):
 def test_self_attention_joins_the_graph_and_quantizes_its_input_once():
     quantized, x = checked(attending(), SEQUENCE), batch((9, 16), 3)
     assert [called(quantized).count(name) for name in ("Int8Linear", "Quantize")] == [4, 2]
-    assert fxq.summary(quantized).int8_mac_fraction == 1 and not list(quantized.parameters())
+    assert fxq.summary(quantized).int8_mac_fraction == 1 and not float_weights(quantized)
     assert_same(torch.jit.script(quantized)(x), quantized(x))
 
 
@@ -165,7 +167,8 @@ def test_a_users_adapter_keeps_sharing_hooks_and_subclasses(register):
     shared, hooked = Dense(), Dense()
     hooked.register_forward_hook(lambda layer, args, y: -y)
     model = chain(shared, nn.Tanh(), shared, hooked, Doubled(), linear())
-    assert called(checked(model, VECTOR)).count("Int8Linear") == 1
+    with pytest.warns(fxq.FxqWarning, match="Only 20%"):
+        assert called(checked(model, VECTOR)).count("Int8Linear") == 1
     register(as_linear)
     quantized = checked(model, VECTOR)
     assert [name for name, p in quantized.named_parameters() if p.dim() > 1] == ["4.kernel"]
@@ -191,3 +194,22 @@ def test_registering_checks_its_arguments():
         fxq.register_adapter(Dense(), as_linear)
     with pytest.raises(fxq.ConfigError, match="function from a layer"):
         fxq.register_adapter(Dense, "linear")
+
+
+def test_subclasses_of_attention_keep_their_children_and_their_call():
+    class WithChild(nn.MultiheadAttention):
+        def __init__(self):
+            super().__init__(16, 2, kdim=8, vdim=8)
+            self.after = nn.Tanh()
+
+    class Negated(nn.MultiheadAttention):
+        def __call__(self, *args):
+            return -super().__call__(*args)[0]
+
+    def forward(self, x):
+        return self.a.after(self.a(self.b(x, x, x), x[..., :8], x[..., 8:])[0])
+
+    model, x = in_python(module(forward, a=WithChild(), b=Negated(16, 2))), batch((5, 16))
+    quantized = fxq.quantize(model, [x])
+    assert_quantized_like(quantized(x), model(x))
+    assert_quantized_like(quantized.a.k_proj_weight, model.a.k_proj_weight)

@@ -19,6 +19,7 @@ from helpers import (
     chain,
     checked,
     conv,
+    float_weights,
     in_python,
     linear,
     module,
@@ -85,6 +86,59 @@ def test_a_conv_that_python_calls(groups, layout):
     assert quantized(x).stride() == model(x).stride()
     assert "convolution" not in ops_run_by(quantized, x)
     assert fxq.summary(quantized).int8_mac_fraction == 1
+
+
+@pytest.mark.parametrize("padding", ["same", "valid", (2,), (0, 1)])
+def test_every_padding_of_such_a_conv(padding):
+    def forward(self, x):
+        return F.conv2d(x, self.kernel, None, 1, padding, (1, 3))
+
+    model = in_python(module(forward, kernel=nn.Parameter(torch.randn(5, 4, 3, 2))))
+    assert "convolution" not in ops_run_by(checked(model), batch())
+
+
+@pytest.mark.parametrize("keep", [lambda model: model, in_python])
+def test_products_without_an_int8_form_count_as_float(keep):
+    def forward(self, x):
+        return torch.einsum("bi,ihd->bhd", self.fc(x), self.heads)
+
+    model = keep(module(forward, fc=linear(), heads=nn.Parameter(torch.randn(16, 3, 16))))
+    with pytest.warns(fxq.FxqWarning, match="Only 25%"):
+        assert fxq.summary(checked(model, VECTOR)).int8_mac_fraction == 0.25
+
+
+def test_layers_that_the_model_differentiates_stay_in_float():
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            force = torch.autograd.grad(self.energy(x).sum() + x.square().sum() / 100, x)[0]
+        return self.head(force)
+
+    model = module(forward, energy=chain(linear(), nn.Tanh(), linear()), head=linear())
+    with pytest.warns(fxq.FxqWarning, match="Only"):
+        assert "is differentiated by" in str(fxq.summary(checked(model, VECTOR)))
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic", "weight_only"])
+def test_a_gradient_that_would_be_lost_gives_a_warning(mode):
+    x = batch(VECTOR)
+    quantized = fxq.quantize(chain(linear()), [x], mode)
+    with pytest.warns(fxq.FxqWarning, match="No gradient passes"):
+        quantized(x.requires_grad_())
+    with torch.no_grad():
+        quantized(x)
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic", "weight_only"])
+def test_autocast_around_the_model_gives_floats_dtypes(mode):
+    def forward(self, x):
+        return self.a(x), self.b(x) + x, self.loose(x)
+
+    loose = in_python(module(USES["linear"], fc=linear()))
+    model, x = module(forward, a=linear(), b=linear(), loose=loose), batch(VECTOR)
+    quantized = fxq.quantize(model, [x], mode)
+    with torch.autocast("cpu"):
+        assert_quantized_like(quantized(x), model(x))
 
 
 def test_a_weight_that_is_also_read_stays_as_it_is():
@@ -172,8 +226,52 @@ def test_outliers_and_silence_do_not_raise():
     model = in_python(module(lambda self, x: self.mlp(x), mlp=chain(linear(), nn.ReLU(), linear())))
     quantized, x = fxq.convert_fx(calibrated(model, VECTOR)), batch(VECTOR, 64)
     x[0, :4] = torch.tensor([50, -50, torch.inf, torch.nan])
-    for unusual in (x, x[1:] * 1.5, x[1:] * 1e-4, x[:0]):
-        assert quantized(unusual).isfinite().all()
+    for usual in (x[1:] * 1.5, x[1:] * 0.2, x[1:] * 0, x[:0]):
+        assert quantized(usual).isfinite().all()
+    for unusual, complaint in ((x, "has outliers"), (x[1:] / 255, "is so small")):
+        with pytest.warns(fxq.FxqWarning, match=f"The input of 'mlp.0' {complaint}"):
+            assert quantized(unusual).isfinite().all()
+
+
+def test_a_few_features_are_enough_to_raise():
+    model = in_python(module(lambda self, x: self.mlp(x), mlp=chain(linear(4), linear())))
+    with pytest.raises(fxq.InputError, match="lies far outside"):
+        fxq.convert_fx(calibrated(model, (4,)))(torch.full((1, 4), 90.0))
+
+
+def scaled(x):
+    return x * (1 if len(x) > 4 else 100)
+
+
+def as_residual():
+    def forward(self, x):
+        residual = self.fork(x)
+        return self.last(self.first(x) + residual)
+
+    return module(forward, first=conv(), last=conv(), fork=module(lambda self, x: scaled(x)))
+
+
+def by_changing_its_argument():
+    def forward(self, x):
+        y = x.sin()
+        self.fork(y[:, :3])
+        return self.rest(y)
+
+    fork = module(lambda self, x: x.copy_(scaled(x)).sum())
+    return module(forward, fork=fork, rest=chain(conv(), conv()))
+
+
+def in_a_hook_of_the_root():
+    model = chain(conv(), conv())
+    model.register_forward_pre_hook(lambda _, args: scaled(*args))
+    return model
+
+
+@pytest.mark.parametrize("build", [as_residual, by_changing_its_argument, in_a_hook_of_the_root])
+def test_every_way_out_of_python_code_is_guarded(build):
+    quantized = checked(build())
+    with pytest.raises(fxq.InputError, match="lies far outside"):
+        quantized(batch(size=2))
 
 
 def test_a_fully_traced_model_has_no_such_checks():
@@ -218,7 +316,7 @@ def test_a_stack_of_experts(forward, options):
     assert_quantized_like(quantized(x), model(x), 18 if options else 35)
     assert_quantized_like(quantized.stack[:2], model.stack[:2], 18)
     assert not ops_run_by(quantized, x) & {"mm", "_grouped_mm", "stack"}
-    assert fxq.summary(quantized).int8_mac_fraction == 1 and not list(quantized.parameters())
+    assert fxq.summary(quantized).int8_mac_fraction == 1 and not float_weights(quantized)
 
 
 def test_a_subclass_of_attention_keeps_its_forward():

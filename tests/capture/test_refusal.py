@@ -332,8 +332,9 @@ def test_a_branch_that_calibration_never_took_stays_in_float():
     model = module(lambda self, x: self.inner(self.first(x)), inner=model, first=conv())
     with pytest.warns(fxq.FxqWarning) as caught:
         quantized = fxq.convert_fx(calibrated(model, IMAGE))
-    assert "'inner.a' never ran in calibration" in str(caught[0].message)
-    assert "Only 50%" in str(caught[1].message) and caught[1].filename == __file__
+    assert "Calibration ran 'inner.b', which the example did not" in str(caught[0].message)
+    assert "'inner.a' never ran in calibration" in str(caught[1].message)
+    assert "Only 50%" in str(caught[2].message) and caught[2].filename == __file__
     table = str(fxq.summary(quantized))
     assert "it never ran in calibration" in table and "the example did not call it" in table
     x = batch()

@@ -70,7 +70,8 @@ def test_a_unit_is_one_call_and_a_graph_module_with_float_ends(options):
         isinstance(quantized.unit, fx.GraphModule) and fxq.summary(quantized).int8_mac_fraction == 1
     )
     assert called(quantized.unit) == ["Quantize", "Int8Conv", "Int8Conv"]
-    assert_quantized_like(quantized.unit(model.first(x)), model.unit(model.first(x)))
+    h = model.first(x).detach()
+    assert_quantized_like(quantized.unit(h), model.unit(h))
     with pytest.raises(fxq.ConfigError, match="input 0 is not int8"):
         quantized.unit.input_qparams(0)
 
@@ -82,7 +83,7 @@ def test_int8_ends_connect_and_their_scales_are_readable(inputs, outputs):
     assert called(quantized).count("Quantize") == 2 - len(outputs) and "Dequantize" not in called(
         quantized
     )
-    given = h = model.first(x)
+    given = h = model.first(x).detach()
     if inputs:
         with pytest.raises(fxq.InputError, match="Argument 'x' is marked as int8"):
             quantized.unit(h)

@@ -7,7 +7,16 @@ from torch import nn
 from torch.ao import quantization as ao
 
 import fxq
-from helpers import assert_quantized_like, assert_same, chain, in_python, module, own_class, sqnr
+from helpers import (
+    assert_quantized_like,
+    assert_same,
+    chain,
+    float_weights,
+    in_python,
+    module,
+    own_class,
+    sqnr,
+)
 
 MODES = pytest.mark.parametrize(
     "options",
@@ -117,7 +126,7 @@ def test_a_subclass_keeps_its_forward(keep):
     model, x = keep(chain(Positions(50, 64))), ids()
     quantized = fxq.quantize(model, [x])
     assert_quantized_like(quantized(ids(2, 4)), model(ids(2, 4)), 35)
-    assert not list(quantized.parameters())
+    assert not float_weights(quantized)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
@@ -129,7 +138,7 @@ def test_bags(mode, padding):
     arguments = (ids(40) % 9, torch.tensor([0, 5, 5, 30]), *[torch.rand(40)][: mode == "sum"])
     quantized = fxq.quantize(model, [arguments], forward=lambda model, batch: model(*batch))
     assert_quantized_like(quantized(*arguments), model(*arguments), 35)
-    assert not list(quantized.parameters())
+    assert not float_weights(quantized)
 
 
 @pytest.mark.parametrize(

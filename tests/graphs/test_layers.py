@@ -16,6 +16,7 @@ from helpers import (
     chain,
     checked,
     conv,
+    float_weights,
     linear,
     module,
     norm,
@@ -116,7 +117,7 @@ def test_a_weight_computed_from_parameters_alone_is_quantized_once(noise, expect
     model, x = module(forward, w=nn.Parameter(torch.randn(16, 5))), batch(VECTOR, 64)
     quantized = fxq.quantize(model, [x])
     assert_quantized_like(quantized(x), model(x))
-    assert called(quantized)[-1] == expected and len(list(quantized.parameters())) == bool(noise)
+    assert called(quantized)[-1] == expected and len(float_weights(quantized)) == bool(noise)
 
 
 def test_dynamic_rows_do_not_depend_on_their_batch():

@@ -8,7 +8,17 @@ from torch import nn
 from torch._lazy import ts_backend
 
 import fxq
-from helpers import assert_quantized_like, assert_same, batch, conv, linear, module, small_cnn, sqnr
+from helpers import (
+    assert_quantized_like,
+    assert_same,
+    batch,
+    conv,
+    float_weights,
+    linear,
+    module,
+    small_cnn,
+    sqnr,
+)
 from trainable import QCONFIGS, prepared_net, state_of, train
 
 # torch's lazy device computes on the CPU, but its tensors cannot be mixed with the CPU's.
@@ -56,7 +66,7 @@ def test_a_model_trained_on_a_device_converts_for_the_cpu(device, kind, moved):
         prepared.to(device)
     assert {value.device.type for value in prepared.state_dict().values()} == {device}
     quantized = fxq.convert_fx(train(prepared, range(2)))
-    assert isinstance(quantized, torch.fx.GraphModule) and not list(quantized.parameters())
+    assert isinstance(quantized, torch.fx.GraphModule) and not float_weights(quantized)
     assert sqnr(quantized(x), prepared.eval()(x.to(device)).cpu()) > 45
 
 

@@ -17,6 +17,7 @@ from helpers import (
     chain,
     checked,
     conv,
+    float_weights,
     linear,
     module,
     norm,
@@ -62,7 +63,7 @@ def test_every_spelling_fuses(add, relu):
         return relu(add(y, x))
 
     quantized = checked(module(forward, weight=nn.Parameter(torch.randn(4, 4, 3, 3)), bn=norm()))
-    assert called(quantized) == ["Quantize", "Int8Conv"] and not list(quantized.parameters())
+    assert called(quantized) == ["Quantize", "Int8Conv"] and not float_weights(quantized)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from helpers import (
     called,
     chain,
     checked,
+    float_weights,
     linear,
     module,
     norm,
@@ -41,7 +42,7 @@ def test_each_spelling_runs_in_int8(forward, qconfig):
     model = chain(product(forward), nn.ReLU(), product(forward, 5))
     quantized, x = checked(model, VECTOR, {"": qconfig}), batch(VECTOR)
     assert called(quantized).count("Int8Linear") == 2 and "ReLU" not in called(quantized)
-    assert fxq.summary(quantized).int8_mac_fraction == 1 and not list(quantized.parameters())
+    assert fxq.summary(quantized).int8_mac_fraction == 1 and not float_weights(quantized)
     assert_quantized_like(quantized[2].weight, model[2].weight)
     assert_same(torch.jit.script(quantized)(x), quantized(x))
 
@@ -86,4 +87,4 @@ def test_other_products_stay_in_float(layer):
 def test_a_product_with_a_transposed_weight(flip):
     layer = product(lambda self, x: x @ flip(self.weight), weight=nn.Parameter(torch.randn(5, 16)))
     quantized = checked(layer, VECTOR)
-    assert called(quantized) == ["Quantize", "Int8Linear"] and not list(quantized.parameters())
+    assert called(quantized) == ["Quantize", "Int8Linear"] and not float_weights(quantized)

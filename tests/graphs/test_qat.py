@@ -20,6 +20,7 @@ from helpers import (
     called,
     chain,
     conv,
+    float_weights,
     linear,
     module,
     norm,
@@ -327,7 +328,7 @@ def test_a_subclass_of_batch_norm_trains_as_in_float_and_is_folded(cls, is_folde
 def test_a_converted_model_has_nothing_left_of_training():
     prepared, x = train(prepared_net("learned"), [0]).apply(fxq.freeze_bn_stats), batch()
     quantized = fxq.convert_fx(prepared)
-    assert not quantized._forward_hooks and not list(quantized.parameters())
+    assert not quantized._forward_hooks and not float_weights(quantized)
     assert_same(torch.jit.script(quantized)(x), quantized(x))
 
 

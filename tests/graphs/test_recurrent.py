@@ -17,6 +17,7 @@ from helpers import (
     batch,
     calibrated,
     checked,
+    float_weights,
     linear,
     module,
     prepare,
@@ -47,7 +48,7 @@ def test_every_option_and_form_of_input(instruction_set, seed, cls, data):
         state = model(x)[1] if data.draw(st.booleans()) else None
         got, wanted = quantized(x, state), model(x, state)
     assert_same(tree_leaves(got), tree_leaves(fxq.convert_fx(prepared, debug=True)(x, state)))
-    assert isinstance(quantized, cls) and not list(quantized.parameters())
+    assert isinstance(quantized, cls) and not float_weights(quantized)
     assert isinstance(got[0], PackedSequence) == (x is packed)
     for a, b in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
         assert_quantized_like(a, b, floor) if b.is_floating_point() else assert_same(a, b)

@@ -16,6 +16,7 @@ from helpers import (
     called,
     chain,
     conv,
+    float_weights,
     linear,
     module,
     norm,
@@ -43,7 +44,7 @@ def test_it_needs_no_data_and_equals_debug(bits, dtype):
     model, x = mlp().to(dtype), batch(WIDE).to(dtype)
     prepared = fxq.prepare_fx(model, {"": fxq.get_weight_only_qconfig(bits)}, (x * 0,))
     result, packed = fxq.convert_fx(prepared), _C.packed_count()
-    assert called(result) == ["WeightOnlyLinear"] * 2 and not list(result.parameters())
+    assert called(result) == ["WeightOnlyLinear"] * 2 and not float_weights(result)
     assert_quantized_like(result(x), model(x), FLOORS[bits] - 3 * (dtype == torch.bfloat16))
     assert_same(result(x), fxq.convert_fx(prepared, debug=True)(x))
     assert _C.packed_count() <= packed
@@ -114,7 +115,7 @@ def test_products_attention_and_recurrent_layers(bits):
     result = quantized(model, x, bits)
     assert_quantized_like(result(x), model(x), FLOORS[bits] - 4)
     assert str(fxq.summary(result)).count(f"int{bits} weight-only") == 6
-    assert not list(result.parameters())
+    assert not float_weights(result)
 
 
 def test_convs_and_computed_weights_stay_in_float_and_say_so():

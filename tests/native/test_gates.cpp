@@ -49,7 +49,8 @@ void test_gates(Suite& suite) {
         for (int64_t i = 0; i < n; ++i) {
           const double fresh =
               std::tanh(s.driven[2 * n + i] + sigmoid(s.gate(0, i)) * s.own[2 * n + i]);
-          expect_near(trial, h[i], std::lerp(fresh, s.state[i], sigmoid(s.gate(1, i))));
+          const double keep = sigmoid(s.gate(1, i));
+          expect_near(trial, h[i], (1 - keep) * fresh + keep * s.state[i]);
         }
       });
     }

@@ -19,6 +19,7 @@ from fxq.nn.graph_module import replace_module
 
 Layer = TypeVar("Layer", bound=nn.Module)
 _adapters: dict[type, Callable[[Any], nn.Module]] = {nn.MultiheadAttention: split_attention}
+_BEHAVIOUR = ("__call__", "__getattr__", "__getattribute__", "__setattr__")
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
 
 
@@ -45,7 +46,7 @@ def _adapter_for(module: nn.Module) -> Callable[[Any], nn.Module] | None:
     for cls in type(module).__mro__:
         if cls in _adapters:
             return _adapters[cls]
-        if any(not name.startswith("__") for name in vars(cls)):
+        if any(not name.startswith("__") or name in _BEHAVIOUR for name in vars(cls)):
             return None
     return None
 

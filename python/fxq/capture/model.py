@@ -54,14 +54,22 @@ def _capturing() -> Iterator[None]:
 def _survey(context: Context, model: nn.Module, example: Call, uses: dict[int, Uses]) -> None:
     """Runs the example, to count its work and to find the modules that change while it runs."""
     touched: list[nn.Module] = []
+    with_grad: list[nn.Module] = []
 
     def note_assignment(original: Any, module: nn.Module, name: str, value: Any) -> None:
         touched.extend([module, *stack[-1:]] if module in context.index else [])
         original(module, name, value)
 
-    with undone(model.modules()) as snapshot, call_stack() as stack:
+    def note_grad_mode(module: nn.Module, _: Call) -> None:
+        with_grad.extend([module] if torch.is_grad_enabled() and module in context.index else [])
+
+    with undone(model.modules()) as snapshot, call_stack(note_grad_mode) as stack:
         assignments = intercepted(nn.Module, "__setattr__", note_assignment)
-        with assignments, context.log(model, stack) as log, WeightLog(model, uses, log.place):
+        with (
+            assignments,
+            context.log(model, stack) as log,
+            WeightLog(model, uses, log.place) as weights,
+        ):
             try:
                 example.fresh().on(model)
             except Exception as error:
@@ -72,6 +80,8 @@ def _survey(context: Context, model: nn.Module, example: Call, uses: dict[int, U
         touched += snapshot.changed()
     for module in touched:
         context.mark_stateful(module)
+    for module in with_grad if weights.differentiates else ():
+        context.sealed.setdefault(module, "is differentiated by the model's own code")
     for op in log.calls:
         context.macs[op.place] += op.macs
 

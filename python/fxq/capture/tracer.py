@@ -57,6 +57,7 @@ class Tracer(fx.Tracer):
         self.context, self.call = context, call
         self.current_scope = context.index.scope_of(module)
         self.opaque: set[nn.Module] = set()  # called by the graph, with their Python forward
+        self.inlined: set[nn.Module] = set()  # all that the forward calls, but for those
         self.constants: dict[str, Tensor] = {}
         self._state = _state_paths(module)
         self._attributes: dict[int, ValueProxy] = {}
@@ -79,6 +80,7 @@ class Tracer(fx.Tracer):
         for node in graph.nodes:
             set_facts(node, facts_of(node))
         graph.output_node().type = None
+        self.inlined -= self.opaque
         return graph
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
@@ -137,6 +139,7 @@ class Tracer(fx.Tracer):
 
     def _forward_of(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         graph = graph_forward(module)
+        self.inlined.update(p.module for p in getattr(graph, "_fxq_premises", ()) if p.is_bypassed)
         return forward if graph is None else Retracer(self, graph)
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -144,6 +147,7 @@ class Tracer(fx.Tracer):
             return forward(*args, **kwargs)
         if m not in (self.submodule_paths or {}):
             self.refuse(f"calls a {type(m).__name__} that is not one of its submodules")
+        self.inlined.add(m)
         if not self.is_leaf_module(m, "") and self._refusal is None:
             roll_back = self._checkpoint()
             try:
@@ -176,7 +180,7 @@ class Tracer(fx.Tracer):
     def _checkpoint(self) -> Callable[[], None]:
         last, opaque = next(iter(reversed(self.graph.nodes)), None), set(self.opaque)
         guard_count, moved_count = len(self._guards), len(self._moved)
-        stack = OrderedDict(self.module_stack)
+        stack, inlined = OrderedDict(self.module_stack), set(self.inlined)
 
         def roll_back() -> None:
             for proxy, node in reversed(self._moved[moved_count:]):
@@ -187,6 +191,7 @@ class Tracer(fx.Tracer):
                     break
                 self.graph.erase_node(node)
             self.opaque, self.module_stack, self._refusal = opaque, stack, None
+            self.inlined = inlined
 
         return roll_back
 

@@ -1,6 +1,6 @@
 """A unit is a module whose forward has become a checked graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, fx, nn
 
@@ -12,6 +12,7 @@ from fxq.capture.state import undone
 from fxq.capture.tracer import Tracer
 from fxq.capture.verify import Mismatch, Replay, find_mismatch
 from fxq.nn.graph_module import GraphModule, used_paths
+from fxq.nn.premises import Premise, premises_of
 
 _RESERVED = ("graph", "code", "meta")
 
@@ -22,10 +23,11 @@ class Unit:
     graph: fx.Graph
     opaque: set[nn.Module]
     constants: dict[str, Tensor]
+    premises: list[Premise] = field(default_factory=list)
 
     def as_view(self, context: Context) -> GraphModule:
         view = GraphModule.view_of(self.module, self.graph, context.index.scope_of(self.module))
-        vars(view).update(self.constants)
+        vars(view).update(self.constants, _fxq_premises=self.premises)
         return view
 
 
@@ -36,7 +38,8 @@ def _trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
             graph = tracer.capture(module)
             changed = snapshot.changed(restored=context.stateful)
         if not changed:
-            return Unit(module, graph, tracer.opaque, tracer.constants)
+            premises = premises_of(module, tracer.inlined)
+            return Unit(module, graph, tracer.opaque, tracer.constants, premises)
         if module in changed or context.stateful.issuperset(changed):
             raise Refusal("changes the model's state")
         for other in changed:

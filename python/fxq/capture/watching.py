@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxq.capture.calls import Call
 
@@ -95,7 +96,7 @@ def _rnn_macs(args: tuple[Any, ...], out: Any) -> int:
     return math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
 
 
-# Batched products are left out: they multiply activations by activations, not by weights.
+_COPIES = ("clone", "_to_copy", "_unsafe_view")
 _MACS: dict[str, Callable[[tuple[Any, ...], Any], int]] = {
     "convolution": _conv_macs,
     "mm": _matmul_macs,
@@ -107,10 +108,11 @@ _MACS: dict[str, Callable[[tuple[Any, ...], Any], int]] = {
 }
 
 
-def _macs(name: str, args: tuple[Any, ...], out: Any) -> int:
-    shared_weight = name == "bmm" and 0 in (args[0].stride(0), args[1].stride(0))
-    count = _matmul_macs if shared_weight else _MACS.get(name)
-    return count(args, out) if count else 0
+def _macs(name: str, args: tuple[Any, ...], out: Any, is_weight: Callable[[Any], bool]) -> int:
+    if name in ("bmm", "baddbmm"):  # which mostly multiply activations by activations
+        has_weight = any(is_weight(a) or a.stride(0) == 0 for a in args[name != "bmm" :][:2])
+        return _matmul_macs(args, out) if has_weight else 0
+    return _MACS[name](args, out) if name in _MACS else 0
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,10 @@ class AtenLog(TorchDispatchMode):
         super().__init__()
         self.calls: list[AtenCall] = []
         self.place = place
+        self._from_weights = WeakIdKeyDictionary()  # views and copies, as einsum makes them
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or tensor in self._from_weights
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -149,7 +155,11 @@ class AtenLog(TorchDispatchMode):
         out = func(*args, **(kwargs or {}))
         leaves = tree_leaves((args, kwargs or {}))
         shapes = [a.shape if isinstance(a, Tensor) and not a.is_nested else a for a in leaves]
-        macs = _macs(func.overloadpacket.__name__, args, out)
+        macs = _macs(func.overloadpacket.__name__, args, out, self._is_weight)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        is_copy = func.is_view or func.overloadpacket.__name__ in _COPIES
+        if is_copy and isinstance(out, Tensor) and self._is_weight(tensors[0]):
+            self._from_weights[out] = True
         writes = _written(func, args, kwargs or {})
         self.calls.append(AtenCall(f"{func}{shapes}", macs, self.place(), writes))
         return out

@@ -18,7 +18,10 @@ from fxq.nn.weight_use import (
     is_transposing,
     looks_inside,
     weight_use,
+    writes_to_first,
 )
+
+_GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
 @dataclass
@@ -36,6 +39,7 @@ class WeightLog(TorchFunctionMode):
     def __init__(self, model: nn.Module, uses: dict[int, Uses], place: Callable[[], str]) -> None:
         super().__init__()
         self.place = place
+        self.differentiates = False  # the model's own code takes gradients
         weights = (p for p in model.parameters() if p.dim() > 1 and p.is_floating_point())
         # The tensors are kept, so that no other can get their ids. The flag marks a transpose.
         self._views = {id(p): (p, uses.setdefault(id(p), Uses()), False) for p in weights}
@@ -54,10 +58,10 @@ class WeightLog(TorchFunctionMode):
         if looks_inside(func):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs or {})
+        self.differentiates |= func in _GRADIENTS
         result = func(*args, **(kwargs or {}))
         known = [v for v in tree_leaves((args, kwargs)) if id(v) in self._views]
-        name = getattr(func, "__name__", "")
-        changes = name in ("__set__", "__setitem__") or (name.endswith("_") and name[0] != "_")
+        changes = writes_to_first(func)
         if not known or (result is known[0] and not changes):  # as `.to` the dtype that it has
             return result
         use = weight_use(func, args, kwargs or {})

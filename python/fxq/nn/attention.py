@@ -39,10 +39,8 @@ class Attention(nn.MultiheadAttention):
     def __init__(self, original: nn.MultiheadAttention) -> None:
         vars(self).update(vars(original))
         state: dict[str, Any] = dict(original._parameters)
-        self._modules, self._parameters = (
-            {},
-            {name: state.get(name) for name in ("bias_k", "bias_v")},
-        )
+        self._modules = {k: child for k, child in original._modules.items() if k != "out_proj"}
+        self._parameters = {name: state.get(name) for name in ("bias_k", "bias_v")}
         vars(self).pop("bias_k", None), vars(self).pop("bias_v", None)
         with torch.enable_grad():  # so that the parts tell whether the whole is trained
             packed, bias = state["in_proj_weight"], state["in_proj_bias"]
@@ -62,6 +60,12 @@ class Attention(nn.MultiheadAttention):
     def in_proj_bias(self) -> Tensor | None:  # type: ignore[override]
         biases: list[Any] = [self.q_proj.bias, self.k_proj.bias, self.v_proj.bias]
         return None if biases[0] is None else torch.cat(biases)
+
+    def __getattr__(self, name: str) -> Any:
+        layer, _, kind = name.rpartition("_")
+        if layer in _PROJECTIONS and kind == "weight":
+            return None if self._qkv_same_embed_dim else getattr(self, layer).weight
+        return super().__getattr__(name)
 
     def _heads(self, x: Tensor, is_batched: bool, learned: Tensor | None) -> Tensor:
         """`[batch, head, position, feature]`, with any learned position at the end."""

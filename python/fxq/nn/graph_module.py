@@ -18,8 +18,9 @@ from typing import Any, Self, TypeGuard
 import torch
 from torch import fx, nn
 
-from fxq.errors import ConfigError
+from fxq.errors import ConfigError, InputError, warn
 from fxq.nn.facts import Scope
+from fxq.nn.premises import Premise
 from fxq.nn.serialize import from_records, to_records
 
 PRIVATE = "_fxq"
@@ -36,10 +37,29 @@ def fetch(root: nn.Module, path: str) -> Any:
     return reduce(getattr, path.split("."), root) if path else root
 
 
-class _Indexable(nn.Module):
-    """Keeps `model.layer1[0]` working where a container has been traced."""
+_TO_KEEP_IT = "To keep the model's class and modules, use fxq.quantize(..., inplace=True)."
+
+
+class _Traced(nn.Module):
+    """Stands where a module of the user's was."""
+
+    def __getattr__(self, name: str) -> Any:
+        state = self.__dict__
+        if name in state.get("_modules", ()):
+            return state["_modules"][name]
+        scope, is_public = state.get("_fxq_scope"), not name.startswith("_")
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            if not (is_public and scope and hasattr(scope.module_type, name)):
+                raise
+            raise AttributeError(
+                f"This {scope.module_type.__name__} has become a graph of its forward, and has no "
+                f"{name!r}. {_TO_KEEP_IT}"
+            ) from error
 
     def __getitem__(self, key: int | str) -> nn.Module:
+        """Keeps `model.layer1[0]` working where a container has been traced."""
         items = {name: child for name, child in self.named_children() if name != PRIVATE}
         if isinstance(key, int) and key < 0:
             return list(items.values())[key]
@@ -48,7 +68,7 @@ class _Indexable(nn.Module):
         return items[str(key)]
 
 
-class Namespace(_Indexable):
+class Namespace(_Traced):
     """Holds the children of a module whose `forward` has become part of a graph."""
 
     def __init__(self, scope: Scope | None = None) -> None:
@@ -56,8 +76,12 @@ class Namespace(_Indexable):
         self._fxq_scope = scope
         self.training = False
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        where = repr(self._fxq_scope.module_path) if self._fxq_scope else "This module"
+        raise InputError(f"{where} is part of its model's graph, and has no forward. {_TO_KEEP_IT}")
 
-class GraphModule(fx.GraphModule, _Indexable):
+
+class GraphModule(fx.GraphModule, _Traced):
     def __init__(self, scope: Scope) -> None:
         super().__init__(nn.Module(), fx.Graph(), scope.module_type.__name__)
         self.training = False
@@ -66,6 +90,25 @@ class GraphModule(fx.GraphModule, _Indexable):
         self._fxq_installed = False
         self._fxq_plan: Any = None
         self._fxq_preserved: list[str] = []
+        self._fxq_premises: list[Premise] = []  # if it is installed; the first is about its host
+
+    def breach(self) -> str | None:
+        """What has changed in the user's modules since the trace, if anything."""
+        for premise in self._fxq_premises:
+            if change := premise.breach():
+                path = join(self._fxq_scope.module_path, premise.path)
+                return f"{repr(path) if path else 'The model'} {change}"
+        return None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._fxq_premises and (breach := self.breach()):
+            host = self._fxq_premises[0].module
+            warn(
+                f"{breach}, so the graph around it is passed over for Python, which is slower and "
+                "may compute in float. Make that change before quantizing."
+            )
+            return type(host).forward(host, *args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
     @classmethod
     def replacing(cls, module: nn.Module, graph: fx.Graph, scope_at: ScopeAt) -> Self:
@@ -285,8 +328,18 @@ def graphs_in(model: nn.Module) -> Iterator[tuple[str, GraphModule]]:
             yield path, graph
 
 
+def check_unchanged(model: nn.Module, verb: str) -> None:
+    """For what takes a model's graphs at their word."""
+    for _, graph in graphs_in(model):
+        if breach := graph.breach():
+            raise ConfigError(f"{breach} since it was quantized, so the model cannot be {verb}.")
+
+
 def recompiled(model: nn.Module) -> nn.Module:
     """The last step of any series of passes."""
     for _, graph in graphs_in(model):
         graph.recompile()
+        called = {node.target for node in graph.graph.find_nodes(op="call_module")}
+        for premise in graph._fxq_premises:
+            premise.settle(premise.path in called)
     return model

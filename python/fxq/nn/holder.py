@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, Self
+from typing import Any, Final, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxq.nn.int8 import FloatFormat, FloatWriter
 from fxq.nn.stand_in import DequantizedWeight
@@ -38,6 +38,8 @@ class WeightHolder(FloatWriter):
     ) -> None:
         super().__init__(result, debug, **buffers)
         self.weight_dtype, self.groups = weight_dtype, 1
+        # Models ask `next(self.parameters())` for their device and dtype.
+        self.like_float = nn.Parameter(torch.empty(0, dtype=weight_dtype), requires_grad=False)
 
     @property
     def weight(self) -> Tensor:
@@ -88,4 +90,14 @@ class WeightHolder(FloatWriter):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
+        self.like_float.data = self.like_float.to(self.weight_dtype)
         return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}like_float"]
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(
+            {**state, f"{prefix}like_float": self.like_float}, prefix, *args
+        )

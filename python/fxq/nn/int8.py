@@ -8,8 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq.errors import warn
 from fxq.ops import definitions
 from fxq.ops.buffers import FixedDtypeModule
+
+
+def under_autocast(dtype: torch.dtype) -> torch.dtype:
+    """What a float conv or linear would now write, if it writes `dtype` otherwise."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript only skips a plain condition)
+        if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
+            return torch.get_autocast_dtype("cpu")
+    return dtype
+
+
+def warn_of_lost_gradient(x: Tensor) -> None:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if x.requires_grad and torch.is_grad_enabled():
+            warn(
+                "No gradient passes back through an int8 layer. Call the model under "
+                "torch.no_grad(), or train the result of prepare_qat_fx."
+            )
 
 
 class Int8Module(FixedDtypeModule):
@@ -52,9 +70,10 @@ class FloatWriter(Int8Module):
         self.float_dtype, self.reorders = result.dtype, bool(result.dim_order)
         self.dim_order = list(result.dim_order) or [0]  # TorchScript cannot type an empty list
 
-    def as_float_was(self, y: Tensor) -> Tensor:
-        if y.dtype != torch.uint8 and y.dtype != self.float_dtype:
-            y = y.to(self.float_dtype)
+    def as_float_was(self, y: Tensor, follows_autocast: bool = False) -> Tensor:
+        if y.dtype != torch.uint8:
+            dtype = under_autocast(self.float_dtype) if follows_autocast else self.float_dtype
+            y = y if y.dtype == dtype else y.to(dtype)
         if self.reorders:
             y = _in_order(y, self.dim_order)
         return y
@@ -82,6 +101,7 @@ class Quantize(Int8Module):
         super().__init__(debug, output_grid=grid)
 
     def forward(self, x: Tensor) -> Tensor:
+        warn_of_lost_gradient(x)
         if self.debug:
             return definitions.quantize(x, self.output_grid)
         return torch.ops.fxq.quantize(x, self.output_grid)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fxq.errors import InputError
 from fxq.nn.holder import Rounded, WeightHolder
-from fxq.nn.int8 import FloatFormat
+from fxq.nn.int8 import FloatFormat, warn_of_lost_gradient
 from fxq.nn.weight_use import Role, WeightUse
 from fxq.ops import definitions
 from fxq.ops.native import forget_packed
@@ -71,6 +71,10 @@ class Int8Layer(WeightHolder):
         weights = (self.weight_int8, self.weight_scale, self.bias)
         return self.run(x, *weights, residual, output_padding, x_grid)
 
+    def written(self, y: Tensor, residual: Tensor | None) -> Tensor:
+        # Autocast leaves a sum as wide as its wider term.
+        return self.as_float_was(y, residual is None or residual.dtype != torch.float32)
+
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
         forget_packed(self.weight_int8)
@@ -110,6 +114,7 @@ class Int8Linear(Int8Layer):
         x_grid: Tensor | None,
     ) -> Tensor:
         if self.is_dynamic:
+            warn_of_lost_gradient(x)
             y = self._by_row(x, weight, scale, bias, self.activation)
         else:
             operands = (x, self.input_grid if x_grid is None else x_grid, weight, scale, bias)
@@ -118,7 +123,7 @@ class Int8Linear(Int8Layer):
                 y = definitions.linear(*operands, *output)
             else:
                 y = torch.ops.fxq.linear(*operands, *output)
-        return self.as_float_was(y)
+        return self.written(y, residual)
 
     def _by_row(
         self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str
@@ -149,6 +154,20 @@ def output_padding_for(
 
 def _less_output_padding(padding: list[int], output_padding: list[int]) -> list[int]:
     return [amount - i % 2 * output_padding[i // 2] for i, amount in enumerate(padding)]
+
+
+def _for_each_axis(value: Any, rank: int) -> list[int]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return [int(v) for v in values] * (rank // len(values))
+
+
+def _zero_padding(padding: Any, kernel_size: list[int], dilation: list[int]) -> list[int]:
+    """Before and after each axis in turn, from the argument of a float conv."""
+    if padding == "same":
+        totals = [(size - 1) * step for size, step in zip(kernel_size, dilation, strict=True)]
+        return [side for total in totals for side in (total // 2, total - total // 2)]
+    amounts = _for_each_axis(0 if padding == "valid" else padding, len(kernel_size))
+    return [amount for amount in amounts for _ in range(2)]
 
 
 class Int8Conv(Int8Layer):
@@ -192,7 +211,7 @@ class Int8Conv(Int8Layer):
             y = torch.ops.fxq.conv_transpose(*operands, *output, *geometry)
         else:
             y = torch.ops.fxq.conv(*operands, *output, *geometry)
-        return self.as_float_was(y)
+        return self.written(y, residual)
 
     def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
         """No observer has seen this call, so its input gets a grid of its own."""
@@ -201,12 +220,10 @@ class Int8Conv(Int8Layer):
         x, rank = use.input, len(self.kernel_size)
         ops: Any = definitions if self.debug else torch.ops.fxq
         grid = ops.fitted_grid(x, _ANY_GRID, _NOTHING_SEEN)
-        stride, padding, dilation = (
-            torch.as_tensor(use.options[name]).expand(rank).tolist()
-            for name in ("stride", "padding", "dilation")
-        )
+        stride, dilation = (_for_each_axis(use.options[k], rank) for k in ("stride", "dilation"))
+        padding = _zero_padding(use.options["padding"], self.kernel_size, dilation)
         operands = (ops.quantize(x, grid), grid, self.weight_int8, self.weight_scale, bias)
-        geometry = (stride, [p for p in padding for _ in range(2)], dilation, use.options["groups"])
+        geometry = (stride, padding, dilation, use.options["groups"])
         channels_last = not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
         return ops.conv(*operands, None, None, None, "none", self.engine, *geometry, channels_last)
 

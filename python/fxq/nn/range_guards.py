@@ -6,8 +6,8 @@
 import torch
 from torch import Tensor
 
-from fxq.errors import InputError
-from fxq.nn.int8 import Int8Module
+from fxq.errors import InputError, warn
+from fxq.nn.int8 import Int8Module, warn_of_lost_gradient
 from fxq.ops import definitions
 
 
@@ -21,6 +21,7 @@ class _Guarded(Int8Module):
         return torch.ops.fxq.fitted_grid(x, self.output_grid, self.seen)
 
     def quantize(self, x: Tensor, grid: Tensor) -> Tensor:
+        warn_of_lost_gradient(x)
         if self.debug:
             return definitions.quantize(x, grid)
         return torch.ops.fxq.quantize(x, grid)
@@ -34,12 +35,23 @@ class FittedQuantize(_Guarded):
         return self.quantize(x, grid), grid
 
 
-def _is_far_outside(x: Tensor, seen: Tensor) -> bool:
-    """A few outliers are not enough: those get clipped wherever they turn up."""
+def check_fit(x: Tensor, grid: Tensor, seen: Tensor, subject: str) -> None:
+    """Raises if `x` has moved out of its range. Outliers and silence happen, so they only warn."""
     x = x.detach().float().nan_to_num(0.0, 0.0, 0.0)
     excess = x - x.clamp(seen[0], seen[1])
-    is_common = int(excess.count_nonzero()) >= max(8, x.numel() // 50)
-    return is_common and bool(excess.square().sum() * 100 > x.square().sum())
+    share = float(excess.square().sum() / x.square().sum())
+    is_common = int(excess.count_nonzero()) >= max(min(8, x.numel() // 2), x.numel() // 50)
+    remedy = "Calibrate on inputs like this one, and on every branch of the model."
+    if is_common and share > 0.01:
+        raise InputError(
+            f"{subject} lies far outside all that calibration saw there, so the result would be "
+            f"wrong. {remedy} To clip such values instead, convert with check_ranges=False."
+        )
+    if not torch.jit.is_scripting():
+        if share > 0.25:
+            warn(f"{subject} has outliers that hold much of its energy, and are clipped. {remedy}")
+        elif bool(x.abs().max() < 4 * grid[0]):
+            warn(f"{subject} is so small that rounding leaves little of it. {remedy}")
 
 
 class CheckedQuantize(_Guarded):
@@ -50,10 +62,6 @@ class CheckedQuantize(_Guarded):
         self.subject = description[0].upper() + description[1:]
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.equal(self.fitted_grid(x), self.output_grid) and _is_far_outside(x, self.seen):
-            raise InputError(
-                f"{self.subject} lies far outside all that calibration saw there, so the result "
-                "would be wrong. Calibrate on inputs like this one, and on every branch of the "
-                "model. To clip such values instead, convert with check_ranges=False."
-            )
+        if not torch.equal(self.fitted_grid(x), self.output_grid):
+            check_fit(x, self.output_grid, self.seen, self.subject)
         return self.quantize(x, self.output_grid)

@@ -6,14 +6,14 @@ from functools import partial
 from torch import nn
 
 from fxq.errors import ConfigError
-from fxq.nn.graph_module import GraphModule, installed_graph, replace_module
-from fxq.nn.stand_in import DequantizedWeight
+from fxq.nn.graph_module import GraphModule, check_unchanged, installed_graph, replace_module
+from fxq.nn.stand_in import StandIn
 
 _HOOK = "__prepare_scriptable__"
 
 
 def _stand_ins(module: nn.Module) -> list[str]:
-    return [name for name, value in vars(module).items() if isinstance(value, DequantizedWeight)]
+    return [name for name, value in vars(module).items() if isinstance(value, StandIn)]
 
 
 def _as_graph_module(path: str, host: nn.Module, view: GraphModule) -> GraphModule:
@@ -28,6 +28,7 @@ def _as_graph_module(path: str, host: nn.Module, view: GraphModule) -> GraphModu
 
 def _scriptable_copy(model: nn.Module) -> nn.Module:
     """TorchScript compiles a class's forward, so each graph becomes a module of its own."""
+    check_unchanged(model, "scripted")
     model = copy.deepcopy(model)
     del vars(model)[_HOOK]
     hosts = [

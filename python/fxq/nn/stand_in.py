@@ -1,4 +1,4 @@
-"""Keeps `.weight` usable after the float weight has gone."""
+"""Keeps `.weight` and `.bias` readable after the float parameters have gone."""
 
 from typing import Any
 
@@ -7,18 +7,121 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fxq.errors import InputError
-from fxq.nn.weight_use import WeightUse, index_into_stack, is_transposing, looks_inside, weight_use
+from fxq.nn.int8 import under_autocast
+from fxq.nn.weight_use import (
+    Role,
+    WeightUse,
+    index_into_stack,
+    is_transposing,
+    looks_inside,
+    weight_use,
+    writes_to_first,
+)
+
+# A write to what these return is meant for the original.
+_VIEWS = (
+    Tensor.data.__get__,  # type: ignore[attr-defined]
+    *(getattr(Tensor, name) for name in ("__getitem__", "detach", "view", "narrow", "select")),
+    *(getattr(Tensor, name) for name in ("reshape", "flatten", "chunk", "split", "unbind")),
+)
 
 
-class DequantizedWeight(Tensor):
+def _refuse_writing() -> None:
+    raise InputError(
+        "The weight and bias of a converted layer are read-only. Change the float model, and "
+        "quantize it again."
+    )
+
+
+class _ReadOnlyView(Tensor):
+    """Values that were computed for one reader, so that a write to them would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented  # a stand-in is among the arguments, and has more to say
+        with torch._C.DisableTorchFunctionSubclass():
+            return _reading(func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+
+def _reading(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    first = args[0] if args else kwargs.get("tensor")  # as `nn.init` passes it
+    is_ours = isinstance(first, StandIn | _ReadOnlyView)
+    if (is_ours and writes_to_first(func)) or isinstance(kwargs.get("out"), StandIn):
+        _refuse_writing()
+    if isinstance(first, StandIn) and func in (
+        Tensor.tolist,
+        Tensor.numpy,
+        Tensor.__repr__,
+        *_VIEWS,
+    ):
+        args = (first.dequantize(), *args[1:])
+    result = func(*args, **kwargs)
+    if is_ours and func in _VIEWS:
+        return tree_map_only(Tensor, lambda view: view.as_subclass(_ReadOnlyView), result)
+    return result
+
+
+class StandIn(Tensor):
     """A read-only tensor that has a shape and a dtype, and is computed whenever an op uses it.
 
-    Code such as `x.to(self.fc.weight.dtype)` therefore costs nothing. A call that uses it as a
-    weight, such as `F.linear`, goes to the layer's kernels. With `unfolds`, the layer's
-    `fold_gain`, which is what batch norm multiplied each channel by, is divided out again.
+    Code such as `x.to(self.fc.weight.dtype)` therefore costs nothing.
     """
 
     layer: Any
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Having this method also turns off torch's fused fast paths, which would bypass the layer.
+        kwargs = kwargs or {}
+        if looks_inside(func):
+            return torch.overrides.redispatch_function(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            use, first = weight_use(func, args, kwargs), args[0] if args else None
+            result = None
+            if use and isinstance(use.weight, DequantizedWeight):
+                result = use.weight._serve(use)
+            elif isinstance(first, DequantizedWeight):
+                result = first._view(func, args)
+            return _reading(func, args, kwargs) if result is None else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], StandIn):
+            _refuse_writing()
+        args, kwargs = tree_map_only(StandIn, lambda t: t.dequantize(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    __deepcopy__ = None  # type: ignore[assignment]  # so that deepcopy uses __reduce_ex__
+
+
+class StoredBias(StandIn):
+    @staticmethod
+    def __new__(cls, layer: Any) -> Any:
+        bias = Tensor._make_wrapper_subclass(cls, layer.bias.shape, dtype=layer.weight_dtype)
+        bias.layer = layer
+        return bias
+
+    def dequantize(self) -> Tensor:
+        return self.layer.bias.to(self.dtype, copy=True)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return StoredBias, (self.layer,)
+
+
+class DequantizedWeight(StandIn):
+    """A call that uses it as a weight, such as `F.linear`, goes to the layer's kernels.
+
+    With `unfolds`, the layer's `fold_gain`, which is what batch norm multiplied each channel by, is
+    divided out again.
+    """
+
     unfolds: bool
     is_flipped: bool
 
@@ -47,7 +150,7 @@ class DequantizedWeight(Tensor):
         if trains or self.unfolds or not is_upright or type(use.input) is not Tensor:
             return None
         result = self.layer.serve(use)
-        dtype = use.input.dtype if use.input.is_floating_point() else self.dtype
+        dtype = self.dtype if use.role is Role.TABLE else under_autocast(use.input.dtype)
         return None if result is None else result.to(dtype)
 
     def _view(self, func: Any, args: Any) -> Tensor | None:
@@ -58,39 +161,5 @@ class DequantizedWeight(Tensor):
             return None
         return DequantizedWeight(self.layer.layers[index], False, self.is_flipped)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Having this method also turns off torch's fused fast paths, which would bypass the layer.
-        kwargs = kwargs or {}
-        if looks_inside(func):
-            return torch.overrides.redispatch_function(func, types, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            use = weight_use(func, args, kwargs)
-            if use and isinstance(use.weight, cls):
-                result = use.weight._serve(use)
-                if result is not None:
-                    return result
-            if (
-                args
-                and isinstance(args[0], cls)
-                and (view := args[0]._view(func, args)) is not None
-            ):
-                return view
-            if func in (Tensor.tolist, Tensor.numpy, Tensor.__repr__):
-                args = (args[0].dequantize(), *args[1:])
-            return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            raise InputError(
-                "The weight of a converted layer is read-only. Change the float model, and "
-                "quantize it again."
-            )
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return DequantizedWeight, (self.layer, self.unfolds, self.is_flipped)
-
-    __deepcopy__ = None  # type: ignore[assignment]  # so that deepcopy uses __reduce_ex__

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fxq.nn.holder import Rounded, WeightHolder
-from fxq.nn.int8 import FloatFormat
+from fxq.nn.int8 import FloatFormat, warn_of_lost_gradient
 from fxq.nn.weight_use import Role, WeightUse
 from fxq.ops import definitions, nibbles
 
@@ -87,7 +87,8 @@ class WeightOnlyLinear(_WeightOnly):
         self.out_features, self.in_features = rounded.shape
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.as_float_was(self.multiply(x, self.bias, self.activation))
+        warn_of_lost_gradient(x)
+        return self.as_float_was(self.multiply(x, self.bias, self.activation), True)
 
 
 class WeightOnlyEmbedding(_WeightOnly):

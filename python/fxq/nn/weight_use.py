@@ -12,6 +12,7 @@ from torch import Tensor
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 _TRANSPOSES = (torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
+_ASSIGNMENTS = {f"__{n}__" for n in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv")}
 _LAYER = ("input", "weight", "bias")
 _CONV = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TABLES = {f: tuple(inspect.signature(f).parameters) for f in (F.embedding, F.embedding_bag)}
@@ -50,6 +51,15 @@ def index_into_stack(function: Any, args: Any) -> int | None:
     index = args[1]
     is_number = isinstance(index, Tensor) and not index.dim() and index.dtype == torch.int64
     return int(index) if is_number or type(index) is int else None
+
+
+def writes_to_first(function: Any) -> bool:
+    """Whether a function of torch's changes the values of its first argument."""
+    name = getattr(function, "__name__", "")
+    if name == "__set__":
+        return function.__self__ is Tensor.data
+    is_in_place = name.endswith("_") and name[0] != "_" and name != "requires_grad_"
+    return is_in_place or name in _ASSIGNMENTS
 
 
 def looks_inside(function: Any) -> bool:
@@ -97,7 +107,7 @@ def weight_use(function: Any, args: Any, kwargs: Any) -> WeightUse | None:
     if use.role is Role.TABLE:
         return use if len(shape) == 2 and use.options.get("max_norm") is None else None
     if use.role is Role.CONV:
-        fits = x.dim() == len(shape) and not isinstance(use.options["padding"], str)
+        fits = x.dim() == len(shape)
     elif function is torch._grouped_mm:
         fits = (x.dim(), len(shape)) == (2, 3)
     else:

@@ -70,6 +70,9 @@ class Aliasing:
         large.is_volatile |= small.is_volatile
         self._memory.update(dict.fromkeys(small.members, large))
 
+    def aliases_of(self, values: set[fx.Node]) -> set[fx.Node]:
+        return {m for memory in {self._memory[value] for value in values} for m in memory.members}
+
     def is_volatile(self, value: fx.Node) -> bool:
         return self._memory[value].is_volatile
 

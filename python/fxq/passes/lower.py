@@ -146,7 +146,8 @@ class _Int8Rewriter(Rewriter):
         if home := home_of(head, op.state.get("weight")):
             self.homes[node] = home
         if isinstance(built[0], WeightHolder):
-            self.lowering.retirement.taken_over(self.owner, site.weight_plan, built[0])
+            bias = op.state.get("bias")
+            self.lowering.retirement.taken_over(self.owner, site.weight_plan, bias, built[0])
 
 
 def lower(graph_module: GraphModule, grids: list[Tensor], lowering: Lowering) -> None:

@@ -133,3 +133,9 @@ class ModelPlan:
     layers: list[LayerReport] = field(default_factory=list)
     loose: list[LooseWeight] = field(default_factory=list)
     engine: str = ""  # set by convert, unless it is the machine's default
+
+    def uncalled(self) -> list[str]:
+        """The layers that would be quantized if the example had used them."""
+        busy = {*self.macs, *(layer.path for layer in self.layers)}
+        idle = (r for r in self.weighted.values() if not (r.was_called or r.is_excluded))
+        return [r.path for r in idle if r.weights and r.path not in busy]

@@ -12,7 +12,7 @@ from fxq.nn.graph_module import GraphModule, fetch, join
 from fxq.observers.reading import Mode, ObserverFactory, mode_of
 from fxq.ops.native import LARGE_LAYER
 from fxq.ops.vocabulary import GRID_KEEPING_KINDS, WEIGHTED_KINDS, Kind
-from fxq.passes.aliasing import data_readers
+from fxq.passes.aliasing import Aliasing, data_readers
 from fxq.passes.match import Match, Matcher
 from fxq.passes.plan import Arrival, Departure, Edge, LayerReport, Plan, Step, WeightPlan
 from fxq.passes.ports import Port, Ports, slots_of
@@ -28,15 +28,23 @@ def describe(node: fx.Node) -> str:
     return f"{node.name!r} in {path!r}" if path else repr(node.name)
 
 
-def _exposed(graph_module: GraphModule) -> set[fx.Node]:
+def _is_opaque(graph_module: GraphModule, node: fx.Node) -> bool:
+    if facts_of(node).effect is not Effect.UNKNOWN:
+        return False
+    called = fetch(graph_module, str(node.target)) if node.op == "call_module" else None
+    return not isinstance(called, GraphModule)
+
+
+def _exposed(graph_module: GraphModule, aliasing: Aliasing) -> set[fx.Node]:
     """The values that depend on Python code, whose branches calibration may not all have taken."""
-    is_called_by_python = graph_module._fxq_installed and graph_module._fxq_scope.module_path
-    found = set(graph_module.graph.find_nodes(op="placeholder") if is_called_by_python else ())
-    for node in graph_module.graph.nodes:
-        is_opaque = facts_of(node).effect is Effect.UNKNOWN
-        if is_opaque and node.op == "call_module":
-            is_opaque = not isinstance(fetch(graph_module, str(node.target)), GraphModule)
-        if is_opaque or not found.isdisjoint(node.all_input_nodes):
+    graph, hosts = graph_module.graph, graph_module._fxq_premises[:1]
+    found = {node for node in graph.nodes if _is_opaque(graph_module, node)}
+    # It may also change what it is given.
+    found |= aliasing.aliases_of(found)
+    if any(graph_module._fxq_scope.module_path or h.module._forward_pre_hooks for h in hosts):
+        found.update(graph.find_nodes(op="placeholder"))
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
 
@@ -45,7 +53,7 @@ class Planner:
     def __init__(self, graph_module: GraphModule, found: Matcher, ports: Ports) -> None:
         self.owner, self.found, self.ports, self.ops = graph_module, found, ports, found.ops
         self.regions = Regions(graph_module.graph, found.ops, found.matches, ports)
-        self.plan, self._exposed = Plan(), _exposed(graph_module)
+        self.plan, self._exposed = Plan(), _exposed(graph_module, self.regions.aliasing)
         self._written: dict[fx.Node, int] = {}
         self._quantized: dict[fx.Node, list[int]] = {}
 
@@ -60,9 +68,11 @@ class Planner:
             return None
         if self.regions.is_8_bit(value):
             return self._written[value]
-        if reader is not match.nodes[0]:
+        # A residual is read as float, unless it needs a guard because the sum is rounded.
+        needs_guard = value in self._exposed and match.nodes[-1] in self.regions.int8
+        if reader is not match.nodes[0] and not needs_guard:
             return None
-        edges, factory = self.plan.edges, facts_of(reader).qconfig.activation
+        edges, factory = self.plan.edges, facts_of(match.nodes[0]).qconfig.activation
         # Readers of a value that changes each see another tensor.
         known = (
             []

@@ -20,7 +20,7 @@ from fxq.nn.graph_module import (
     private_home,
 )
 from fxq.nn.holder import WeightHolder
-from fxq.nn.stand_in import DequantizedWeight
+from fxq.nn.stand_in import DequantizedWeight, StoredBias
 from fxq.passes.plan import WeightPlan
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
@@ -58,6 +58,7 @@ class Retirement:
         self._loose: list[tuple[list[str], WeightHolder]] = []
         self._readers: dict[Slot, list[fx.Node]] = defaultdict(list)
         self._waiting: list[tuple[Slot, WeightPlan, WeightHolder]] = []
+        self._biases: list[tuple[Slot, WeightHolder]] = []
         self._stand_ins: dict[tuple[int, bool], DequantizedWeight] = {}
         for graph, host in self._hosts.items():
             for node in graph.graph.find_nodes(op="get_attr"):
@@ -94,9 +95,13 @@ class Retirement:
             layer.register_buffer("fold_gain", _recoverable(plan.gain, layer, weight))
         self._replace(slot, layer, plan.gain is not None)
 
-    def taken_over(self, graph: GraphModule, plan: WeightPlan, layer: WeightHolder) -> None:
+    def taken_over(
+        self, graph: GraphModule, plan: WeightPlan, bias: str | None, layer: WeightHolder
+    ) -> None:
         if graph._fxq_installed and plan.path and PRIVATE not in plan.path.split("."):
             self._retire(_slot(self._hosts[graph], plan.path), plan, layer)
+            if bias and plan.gain is None:
+                self._biases.append((_slot(self._hosts[graph], bias), layer))
 
     def loosened(self, paths: list[str], layer: WeightHolder, is_also_traced: bool) -> None:
         """For a weight that Python code uses."""
@@ -119,5 +124,14 @@ class Retirement:
         """For the weights that had to wait for all the graphs."""
         for waiting in list(self._waiting):
             self._retire(*waiting)
+        for (owner, name), layer in self._biases:
+            bias = owner._parameters.get(name)
+            if (
+                bias is not None
+                and bias.shape == layer.bias.shape
+                and not self._is_read((owner, name))
+            ):
+                del owner._parameters[name]
+                vars(owner)[name] = StoredBias(layer)
         for paths, layer in self._loose:
             self._replace_everywhere(paths, layer)
