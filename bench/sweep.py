@@ -5,6 +5,7 @@ python -m bench.sweep [NAME ...]
 
 import argparse
 import copy
+import tempfile
 import traceback
 import warnings
 from collections import Counter
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 import fxq
 from bench.architectures import Architecture, architectures
@@ -84,14 +85,26 @@ def _plainly_rounded(model: nn.Module) -> nn.Module:
     return model
 
 
+def _check_file(architecture: Architecture, quantized: nn.Module, batch: Any) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        fxq.save(quantized, path := f"{folder}/model.safetensors")
+        loaded = fxq.load(path, architecture.build())
+    got, want = (
+        [leaf for leaf in tree_leaves(_run(model, batch)) if isinstance(leaf, Tensor)]
+        for model in (loaded, quantized)
+    )
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
 def _trial(architecture: Architecture) -> tuple[bool, str]:
     torch.manual_seed(0)
     model, (size, large) = _lifelike(architecture), architecture.sizes
+    # Some change a setting for good once they have seen a small input, as Swin does its windows.
+    _run(model, example := architecture.inputs(4, size))
     try:
         want = _run(model, test := architecture.inputs(3, (size + large) // 2))
     except (AssertionError, RuntimeError, ValueError):  # it takes one size only
         want, large = _run(model, test := architecture.inputs(3, size)), size
-    example = architecture.inputs(4, size)
     call = ((), example) if isinstance(example, dict) else (example, None)
     prepared = fxq.prepare_fx(
         model, fxq.get_default_qconfig_mapping(), call[0], example_kwargs=call[1]
@@ -103,6 +116,7 @@ def _trial(architecture: Architecture) -> tuple[bool, str]:
     if isinstance(model, transformers.GenerationMixin):
         prompt = {k: v for k, v in test.items() if not k.startswith("decoder")}
         quantized.generate(**prompt, min_new_tokens=3, max_new_tokens=3)
+    _check_file(architecture, quantized, test)
     passes, figures = share >= LEAST_INT8, f"{share:.0%} of MACs in int8"
     if db is None or traced is None:
         return passes, figures

@@ -1,6 +1,7 @@
 """Small models, and the comparisons that many tests make."""
 
 import math
+import tempfile
 
 import torch
 from hypothesis import strategies as st
@@ -84,7 +85,7 @@ def calibrated(model, shape=IMAGE, mapping=None, **options):
 
 
 def checked(model, shape=IMAGE, mapping=None, floor=22, **options):
-    """Quantizes, and checks every engine against debug, and debug against float."""
+    """Quantizes, and checks every engine and a saved copy against debug, and that against float."""
     prepared, x = calibrated(model, shape, mapping, **options), batch(shape, 5)
     with torch.no_grad():
         prepared(x.clone())  # so that chance outliers are not clipped
@@ -93,7 +94,15 @@ def checked(model, shape=IMAGE, mapping=None, floor=22, **options):
         assert_quantized_like(defined, model(x.clone()), floor)
         for engine in fxq.engines():
             assert_same(fxq.convert_fx(prepared, engine=engine)(x.clone()), defined)
-    return fxq.convert_fx(prepared)
+        quantized = fxq.convert_fx(prepared)
+        assert_same(reloaded(quantized, model)(x.clone()), defined)
+    return quantized
+
+
+def reloaded(quantized, model, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        fxq.save(quantized, f"{folder}/model.safetensors")
+        return fxq.load(f"{folder}/model.safetensors", model, **options)
 
 
 def called(graph_module):

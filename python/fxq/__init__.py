@@ -33,7 +33,15 @@ from fxq.config.qconfig import (
     get_weight_only_qconfig,
 )
 from fxq.distributed.training import sync_ranges
-from fxq.errors import CalibrationError, CaptureError, ConfigError, FxqError, FxqWarning, InputError
+from fxq.errors import (
+    CalibrationError,
+    CaptureError,
+    ConfigError,
+    FileError,
+    FxqError,
+    FxqWarning,
+    InputError,
+)
 from fxq.inspection import qconfig_map, scope_map
 from fxq.nn.facts import Scope
 from fxq.observers import (
@@ -48,6 +56,7 @@ from fxq.observers import (
 )
 from fxq.ops.native import engines
 from fxq.report import summary
+from fxq.shipping import export_onnx, load, save
 from fxq.training import (
     disable_fake_quant,
     disable_observer,
@@ -68,6 +77,7 @@ __all__ = [
     "ConvertCustomConfig",
     "DTypeConfig",
     "FakeQuantize",
+    "FileError",
     "FxqError",
     "FxqWarning",
     "HistogramObserver",
@@ -94,6 +104,7 @@ __all__ = [
     "enable_fake_quant",
     "enable_observer",
     "engines",
+    "export_onnx",
     "freeze_bn_stats",
     "fuse_fx",
     "get_default_qat_qconfig",
@@ -103,11 +114,13 @@ __all__ = [
     "get_native_backend_config",
     "get_native_backend_config_dict",
     "get_weight_only_qconfig",
+    "load",
     "prepare_fx",
     "prepare_qat_fx",
     "qconfig_map",
     "quantize",
     "register_adapter",
+    "save",
     "scope_map",
     "summary",
     "sync_ranges",

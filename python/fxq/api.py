@@ -11,6 +11,7 @@ from torch import nn
 from fxq.backends.config import BackendConfig
 from fxq.calibration import BATCH_FORMS, Batches, Forward, first_call, run_batches
 from fxq.capture.adapters import adapt, sharing_parameters
+from fxq.capture.architecture import architecture_of, record
 from fxq.capture.calls import Call, example_call
 from fxq.capture.context import Context
 from fxq.capture.copying import (
@@ -35,6 +36,7 @@ from fxq.distributed.calibration import has_other_ranks, merging_ranks
 from fxq.distributed.training import share_ranges_under_ddp
 from fxq.errors import CaptureError, ConfigError, check_choice
 from fxq.nn.deferred import Deferred, check_built
+from fxq.nn.finishing import finished
 from fxq.nn.graph_module import GraphModule, graphs_in, recompiled
 from fxq.nn.module_index import ModuleIndex
 from fxq.nn.qat import warn_of_bypass
@@ -52,20 +54,21 @@ Config = Mapping[str, Any]  # any config's dict form
 
 
 @contextlib.contextmanager
-def _ordinary_tensors() -> Iterator[None]:
+def ordinary_tensors() -> Iterator[None]:
     """Results hold tensors that can be loaded into later, whatever mode the caller is in."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 def _check_prepared(verb: str, model: nn.Module) -> None:
-    if not hasattr(model, "_fxq_model_plan"):
+    whole = getattr(model, "_fxq_model_plan", None)
+    if whole is None:
         is_wrapper = hasattr(getattr(model, "module", None), "_fxq_model_plan")
         raise ConfigError(
             f"{verb} takes the result of prepare_fx, not a {type(model).__name__}."
             + (" Pass its .module." if is_wrapper else "")
         )
-    if any(graph._fxq_plan.is_lowered for _, graph in graphs_in(model)):
+    if whole.is_converted:
         raise ConfigError(
             f"{verb} takes the result of prepare_fx, but this one is already converted."
         )
@@ -85,11 +88,14 @@ def _prepared(
         *read_request(model, {}, *configs).sealed,
         *(sharing_parameters(model) if training else ()),
     }
-    request = read_request(adapt(model, example, left_alone), mapping, *configs)
+    architecture = architecture_of(model)
+    model, adapted = adapt(model, example, left_alone)
+    record(model, architecture, training, adapted)
+    request = read_request(model, mapping, *configs)
     return pipeline.prepare(request, example, training, keeps_root=inplace)
 
 
-@_ordinary_tensors()
+@ordinary_tensors()
 def prepare_fx(
     model: nn.Module,
     qconfig_mapping: QConfigMapping | Config,
@@ -108,7 +114,7 @@ def prepare_fx(
     return _prepared(model, example, qconfig_mapping, (prepare_custom_config, backend_config))
 
 
-@_ordinary_tensors()
+@ordinary_tensors()
 def prepare_qat_fx(
     model: nn.Module,
     qconfig_mapping: QConfigMapping | Config,
@@ -134,6 +140,13 @@ def prepare_qat_fx(
     return prepared
 
 
+def chosen_engine(engine: str | None) -> str:
+    """Empty for the default of whichever machine the model runs on."""
+    if engine not in (None, "x86", "onednn"):  # torch.ao's names for its best x86 engines
+        check_choice("engine on this machine", engine, engines())
+    return engine if engine and engine in engines() else ""
+
+
 def _has_none(mapping: QConfigMapping) -> bool:
     rules = (rule for key, rules in mapping.to_dict().items() if key for rule in rules)
     return any(rule[-1] is None for rule in rules)
@@ -157,10 +170,10 @@ def _converted(prepared: nn.Module, custom: Any, lowering: Lowering, reference: 
 
 def _finished(model: nn.Module) -> nn.Module:
     warn_of_low_coverage(model)
-    return allow_scripting(model.requires_grad_(False))
+    return finished(model)
 
 
-@_ordinary_tensors()
+@ordinary_tensors()
 def convert_fx(
     prepared: nn.Module,
     convert_custom_config: ConvertCustomConfig | Config | None = None,
@@ -185,13 +198,11 @@ def convert_fx(
         raise ConfigError(
             "convert_fx cannot set qconfigs to None. Give the mapping to prepare_fx only."
         )
-    if engine not in (None, "x86", "onednn"):  # torch.ao's names for its best x86 engines
-        check_choice("engine on this machine", engine, engines())
-    chosen = engine if engine and engine in engines() else ""
-    return _converted(prepared, convert_custom_config, Lowering(chosen, debug, check_ranges), False)
+    lowering = Lowering(chosen_engine(engine), debug, check_ranges)
+    return _converted(prepared, convert_custom_config, lowering, False)
 
 
-@_ordinary_tensors()
+@ordinary_tensors()
 def convert_to_reference_fx(
     prepared: nn.Module, convert_custom_config: ConvertCustomConfig | Config | None = None
 ) -> nn.Module:
@@ -199,10 +210,11 @@ def convert_to_reference_fx(
     return _converted(prepared, convert_custom_config, Lowering("", False), reference=True)
 
 
-@_ordinary_tensors()
+@ordinary_tensors()
 def fuse_fx(model: nn.Module) -> nn.Module:
     """Returns a float copy of `model` in eval mode, with batch norms folded into their layers."""
     model = working_copy(model)
+    record(model, architecture_of(model), False, [])
     model, _ = capture(model, Context(ModuleIndex(model)), None, {})
     for _, graph in graphs_in(model):
         fold_all_norms(graph)
@@ -246,7 +258,7 @@ def _qconfig_for(mode: str, weight_bits: int, group_size: int) -> QConfig:
     return modes[mode]
 
 
-@_ordinary_tensors()
+@ordinary_tensors()
 def quantize(
     model: nn.Module,
     batches: Iterable[Any],

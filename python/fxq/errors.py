@@ -29,6 +29,10 @@ class InputError(FxqError, ValueError):
     """A traced model was called in a way that its graph does not cover."""
 
 
+class FileError(FxqError, ValueError):
+    """A model cannot be written as a file, or a file cannot be read into this model."""
+
+
 class FxqWarning(UserWarning):
     """The result is usable, but probably not what was wanted."""
 

@@ -19,6 +19,10 @@ def _all_facts(model: nn.Module) -> Iterator[tuple[str, Facts]]:
             f"This {type(model).__name__} has no fxq graph. Pass the result of prepare_fx, "
             "convert_fx or fuse_fx."
         )
+    if getattr(getattr(model, "_fxq_model_plan", None), "notes", None) is not None:
+        raise ConfigError(
+            "A file keeps no scopes or qconfigs. fxq.summary describes a loaded model."
+        )
     is_one_graph = isinstance(model, GraphModule) or installed_graph(model)
     for path, graph_module in graphs[:1] if is_one_graph else graphs:
         for node in graph_module.graph.nodes:

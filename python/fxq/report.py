@@ -105,17 +105,23 @@ def _skipped(graph: GraphModule) -> Iterator[tuple[str, int]]:
     return ((edge.description, skipped_by(observer)) for edge, observer in observers_of(graph))
 
 
+def summary_of(whole: ModelPlan, graphs: list[GraphModule]) -> Summary:
+    engine = whole.engine or engines()[0]
+    if whole.notes is not None:
+        return Summary(whole.layers, whole.notes, engine)
+    notes = list(_untraced(whole))
+    counts = (count for graph in graphs for count in _skipped(graph))
+    notes += [f"Calibration skipped {n} NaN or infinite values in {at}." for at, n in counts if n]
+    return Summary(list(_layers(whole, graphs)), notes, engine)
+
+
 def summary(model: nn.Module) -> Summary:
     """A table of a prepared or converted model's layers, with the reason for each one in float."""
     check_built(model)
     whole: ModelPlan | None = getattr(model, "_fxq_model_plan", None)
     if whole is None:
         raise ConfigError("summary takes the result of prepare_fx, convert_fx or quantize.")
-    graphs = [graph for _, graph in graphs_in(model)]
-    notes = list(_untraced(whole))
-    counts = (count for graph in graphs for count in _skipped(graph))
-    notes += [f"Calibration skipped {n} NaN or infinite values in {at}." for at, n in counts if n]
-    return Summary(list(_layers(whole, graphs)), notes, whole.engine or engines()[0])
+    return summary_of(whole, [graph for _, graph in graphs_in(model)])
 
 
 def warn_of_low_coverage(model: nn.Module) -> None:

@@ -97,8 +97,18 @@ def sharing_parameters(model: nn.Module) -> set[nn.Module]:
     return {module for module in adaptable if any(holders[p] > 1 for p in module.parameters())}
 
 
-def adapt(model: nn.Module, example: Call, left_alone: Collection[nn.Module]) -> nn.Module:
-    """Adapts a working copy in place, and returns it or what has become its root."""
+def _put_in(model: nn.Module, path: str, module: nn.Module, adapted: nn.Module) -> nn.Module:
+    vars(adapted).update({name: vars(module)[name] for name in _HOOKS if vars(module)[name]})
+    # Rules and reports go on knowing it by the user's class.
+    vars(adapted)["_fxq_scope"] = Scope(path, type(module))
+    replace_module(model, module, adapted.eval())
+    return adapted if module is model else model
+
+
+def adapt(
+    model: nn.Module, example: Call, left_alone: Collection[nn.Module]
+) -> tuple[nn.Module, list[str]]:
+    """Adapts a working copy in place. Returns it or what has become its root, and the paths."""
     found, covered = {}, {inner for module in left_alone for inner in module.modules()}
     for path, module in model.named_modules():
         if module not in covered and (adapter := _adapter_for(module)):
@@ -112,9 +122,19 @@ def adapt(model: nn.Module, example: Call, left_alone: Collection[nn.Module]) ->
         check_type(f"What the adapter of {path!r} returns", adapted, nn.Module, "an nn.Module")
         if untouched is not None:
             _check(path, untouched, adapted.eval(), calls[module])
-        vars(adapted).update({name: vars(module)[name] for name in _HOOKS if vars(module)[name]})
-        # Rules and reports go on knowing it by the user's class.
-        vars(adapted)["_fxq_scope"] = Scope(path, type(module))
-        replace_module(model, module, adapted.eval())
-        model = adapted if module is model else model
+        model = _put_in(model, path, module, adapted)
+    return model, [path for path, _ in found.values()]
+
+
+def adapt_again(model: nn.Module, paths: list[str]) -> nn.Module:
+    """Does to a new float model what `adapt` did to the one that was saved."""
+    for path in paths:
+        module = model.get_submodule(path)
+        adapter = _adapter_for(module)
+        if adapter is None:
+            raise ConfigError(
+                f"{path or 'The model'!r} was quantized through an adapter. Register the same one "
+                f"for {type(module).__name__} with fxq.register_adapter before loading."
+            )
+        model = _put_in(model, path, module, adapter(module))
     return model

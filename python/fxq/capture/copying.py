@@ -22,7 +22,7 @@ from fxq.nn.graph_module import graphs_in, installed_graph
 def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise CaptureError(f"The model must be an eager nn.Module, not {type(model).__name__}.")
-    if any(graph._fxq_plan is not None for _, graph in graphs_in(model)):
+    if hasattr(model, "_fxq_model_plan") or any(g._fxq_plan for _, g in graphs_in(model)):
         raise CaptureError("This model is already prepared or converted. Pass the float model.")
     for path, module in model.named_modules():
         where = repr(path) if path else "The model"
@@ -67,10 +67,23 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     )
 
 
-def deep_copy(model: nn.Module, to_cpu: bool = False) -> nn.Module:
-    """With `to_cpu`, tensors are copied straight there, and take no more room on their device."""
-    memo = {}
-    for tensor in {id(tensor): tensor for tensor in _tensors_of(model)}.values():
+def hollow_copy(model: nn.Module) -> nn.Module:
+    """A copy whose parameters and buffers are on the meta device."""
+    memo: dict[int, Any] = {id(b): b.detach().to("meta") for b in model.buffers()}
+    for parameter in model.parameters():
+        memo[id(parameter)] = nn.Parameter(parameter.detach().to("meta"), False)
+    return deep_copy(model, known=memo)
+
+
+def deep_copy(
+    model: nn.Module, to_cpu: bool = False, known: dict[int, Any] | None = None
+) -> nn.Module:
+    """With `to_cpu`, tensors are copied straight there, and take no more room on their device.
+
+    `known` has, by their ids, what to put in place of some tensors.
+    """
+    memo = dict(known or {})
+    for tensor in {id(t): t for t in _tensors_of(model) if id(t) not in memo}.values():
         if to_cpu and (not tensor.is_cpu or hasattr(tensor, "device_mesh")):
             memo[id(tensor)] = _on_cpu(tensor)
         elif not tensor.is_leaf:

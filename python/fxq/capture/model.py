@@ -37,6 +37,7 @@ class Survey:
     untraced: dict[str, str] = field(default_factory=dict)  # module path to reason
     weighted: dict[str, nn.Module] = field(default_factory=dict)  # the modules to list
     uses: dict[int, Uses] = field(default_factory=dict)  # by the id of each weight
+    stateful: list[str] = field(default_factory=list)  # the modules that change as it runs
 
 
 @contextlib.contextmanager
@@ -207,6 +208,8 @@ def _report(context: Context, model: nn.Module, survey: Survey) -> None:
         path = context.index.scope_of(module).module_path
         if (obstacle := context.obstacle(module)) and module not in context.standalone:
             survey.untraced[path] = obstacle
+        if module in context.stateful:
+            survey.stateful.append(path)
         if path in survey.macs or isinstance(module, _LISTED):
             survey.weighted[path] = module
 

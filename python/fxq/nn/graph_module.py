@@ -101,7 +101,7 @@ class GraphModule(fx.GraphModule, _Traced):
         return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._fxq_premises and (breach := self.breach()):
+        if self._fxq_premises and (breach := _breach_of(self)):
             host = self._fxq_premises[0].module
             warn(
                 f"{breach}, so the graph around it is passed over for Python, which is slower and "
@@ -111,10 +111,15 @@ class GraphModule(fx.GraphModule, _Traced):
         return super().__call__(*args, **kwargs)
 
     @classmethod
+    def with_attributes_of(cls, module: nn.Module, scope: Scope) -> Self:
+        self = cls(scope)
+        vars(self).update({k: v for k, v in vars(module).items() if not hasattr(self, k)})
+        return self
+
+    @classmethod
     def replacing(cls, module: nn.Module, graph: fx.Graph, scope_at: ScopeAt) -> Self:
         """A model of its own, with what `graph` uses of `module`, and its plain attributes."""
-        self = cls(scope_at("") or Scope("", type(module)))
-        vars(self).update({k: v for k, v in vars(module).items() if not hasattr(self, k)})
+        self = cls.with_attributes_of(module, scope_at("") or Scope("", type(module)))
         for path in sorted(used_paths(graph), key=lambda path: path.count(".")):
             self._adopt(module, path, scope_at)
         self.graph = graph
@@ -236,6 +241,14 @@ class GraphModule(fx.GraphModule, _Traced):
         result = memo[id(self)] = GraphModule(self._fxq_scope)
         result.__setstate__(copy.deepcopy(self.__reduce__()[2], memo))
         return result
+
+
+def _breach_of(graph: GraphModule) -> str | None:
+    return graph.breach()
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that importing dynamo takes.
+_breach_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _with_literal_reversals(lines: list[str]) -> list[str]:

@@ -23,7 +23,7 @@ def under_autocast(dtype: torch.dtype) -> torch.dtype:
 
 def warn_of_lost_gradient(x: Tensor) -> None:
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if x.requires_grad and torch.is_grad_enabled():
+        if x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             warn(
                 "No gradient passes back through an int8 layer. Call the model under "
                 "torch.no_grad(), or train the result of prepare_qat_fx."
@@ -153,7 +153,7 @@ class Int8Cat(Int8Module):
 
     def __init__(self, sources: list[Tensor], output: Tensor, dim: int, debug: bool) -> None:
         tables = torch.stack([table_of(torch.clone, source, output) for source in sources])
-        super().__init__(debug, tables=tables)
+        super().__init__(debug, tables=tables, input_grids=torch.stack(sources), output_grid=output)
         self.dim = dim
 
     def forward(self, tensors: list[Tensor]) -> Tensor:
@@ -171,6 +171,10 @@ class Int8Pad(Int8Module):
         super().__init__(False, output_grid=grid)
 
     def forward(self, x: Tensor, padding: list[int]) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if torch.compiler.is_compiling():  # which cannot read a number out of a tensor
+                zero = self.output_grid[1].to(torch.uint8)
+                return F.pad(x ^ zero, padding) ^ zero
         return F.pad(x, padding, "constant", float(self.output_grid[1]))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fxq.errors import InputError, warn
 from fxq.nn.int8 import Int8Module, warn_of_lost_gradient
 from fxq.ops import definitions
+from fxq.ops.devices import library
 
 
 class _Guarded(Int8Module):
@@ -62,6 +63,23 @@ class CheckedQuantize(_Guarded):
         self.subject = description[0].upper() + description[1:]
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript only skips a plain condition)
+            if torch.compiler.is_compiling():
+                return torch.ops.fxq.checked_quantize(x, self.output_grid, self.seen, self.subject)
         if not torch.equal(self.fitted_grid(x), self.output_grid):
             check_fit(x, self.output_grid, self.seen, self.subject)
         return self.quantize(x, self.output_grid)
+
+
+def _checked_quantize(x: Tensor, grid: Tensor, seen: Tensor, subject: str) -> Tensor:
+    """As one op, since a compiler cannot follow its branches."""
+    if not torch.equal(torch.ops.fxq.fitted_grid(x, grid, seen), grid):
+        check_fit(x, grid, seen, subject)
+    return torch.ops.fxq.quantize(x, grid)
+
+
+library.define("checked_quantize(Tensor x, Tensor grid, Tensor seen, str subject) -> Tensor")
+library.impl("checked_quantize", _checked_quantize, "CPU")
+torch.library.register_fake(
+    "fxq::checked_quantize", lambda x, *_: torch.empty_like(x, dtype=torch.uint8), lib=library
+)

@@ -123,3 +123,12 @@ class Int8GRU(_Int8Recurrent, nn.GRU):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         y, h, _ = self._run(input, None if hx is None else (hx, hx))
         return y, h
+
+
+INT8_CLASSES: dict[type, type] = {nn.LSTM: Int8LSTM, nn.GRU: Int8GRU}
+
+
+def become_int8(module: Any) -> None:
+    """Its `directions` have yet to be set."""
+    module.__class__ = INT8_CLASSES[type(module)]
+    del module._flat_weights, module._flat_weight_refs

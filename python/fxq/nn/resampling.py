@@ -40,7 +40,7 @@ class Int8AvgPool(Int8Module):
         return torch.ops.fxq.avg_pool(x, self.input_grid, self.output_grid, *window, *divisor)
 
 
-def _resolved(x: Tensor, output_size: list[int]) -> list[int]:
+def resolved(x: Tensor, output_size: list[int]) -> list[int]:
     """A negative size, which float spells None, keeps the input's."""
     rank = len(output_size)
     return [x.size(axis - rank) if size < 0 else size for axis, size in enumerate(output_size)]
@@ -53,8 +53,8 @@ class Int8AdaptiveMaxPool(Int8Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.debug:
-            return definitions.adaptive_max_pool(x, _resolved(x, self.output_size))
-        return torch.ops.fxq.adaptive_max_pool(x, _resolved(x, self.output_size))
+            return definitions.adaptive_max_pool(x, resolved(x, self.output_size))
+        return torch.ops.fxq.adaptive_max_pool(x, resolved(x, self.output_size))
 
 
 class Int8AdaptiveAvgPool(Int8Module):
@@ -63,7 +63,7 @@ class Int8AdaptiveAvgPool(Int8Module):
         self.output_size = output_size
 
     def forward(self, x: Tensor) -> Tensor:
-        arguments = (x, self.input_grid, self.output_grid, _resolved(x, self.output_size))
+        arguments = (x, self.input_grid, self.output_grid, resolved(x, self.output_size))
         if self.debug:
             return definitions.adaptive_avg_pool(*arguments)
         return torch.ops.fxq.adaptive_avg_pool(*arguments)

@@ -147,7 +147,7 @@ class DequantizedWeight(StandIn):
         tensors = (t for t in (use.input, use.bias) if t is not None)
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         is_upright = use.inputs_first == (self.is_flipped != self.layer.transposed)
-        if trains or self.unfolds or not is_upright or type(use.input) is not Tensor:
+        if trains or self.unfolds or not is_upright or isinstance(use.input, StandIn):
             return None
         result = self.layer.serve(use)
         dtype = self.dtype if use.role is Role.TABLE else under_autocast(use.input.dtype)

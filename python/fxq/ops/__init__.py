@@ -3,3 +3,4 @@
 from fxq.ops import native as native  # isort: skip  (it defines the ops that the rest add to)
 from fxq.ops import devices as devices
 from fxq.ops import lazy_devices as lazy_devices
+from fxq.ops import shapes as shapes

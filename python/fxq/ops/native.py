@@ -21,18 +21,19 @@ def check_torch_version(built_for: str, running: str) -> None:
         raise ImportError(f"fxq was built for torch {built_for}, but this is {running}. {_REBUILD}")
 
 
-def _torch_version_at_build() -> str:
+def torch_version_at_build() -> str:
     spec = importlib.util.find_spec("fxq._C")
     if spec is None or spec.origin is None:
         raise ImportError(f"fxq's extension has not been built. {_REBUILD}")
     return Path(spec.origin).with_name("_C.torch").read_text().strip()
 
 
-check_torch_version(_torch_version_at_build(), torch.__version__)
+check_torch_version(torch_version_at_build(), torch.__version__)
 
 import fxq._C as _C  # noqa: E402
 
 LARGE_LAYER = _C.LARGE_LAYER  # from this many weights on, every engine leaves a linear to `native`
+active_instruction_set = _C.instruction_set
 release_freed_memory = _C.release_freed_memory
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxq.capture.architecture import forget_settings
 from fxq.capture.calls import Call
 from fxq.capture.context import Context
 from fxq.capture.model import Survey, capture
@@ -104,6 +105,7 @@ def prepare(request: Request, example: Call, training: bool, keeps_root: bool = 
     preserved = {path: s.custom.preserved_attributes for path, s in request.settings.items()}
     model, survey = capture(request.model, context, example, preserved)
     whole = _model_plan(survey, request)
+    forget_settings(model, survey.stateful)
     resolve_qconfigs(model, request.index, lambda path: request.settings_for(path).mapping)
     marked, graphs = _marked_modules(model, request), list(graphs_in(model))[::-1]
     for path, graph in graphs:
@@ -165,4 +167,5 @@ def convert(
             layer.reason = REFERENCE_REASON
     else:
         lower_recurrent_layers(model, lowering)
+    whole.is_converted = True
     whole.engine = "reference" if reference else "debug" if lowering.debug else lowering.engine

@@ -133,6 +133,8 @@ class ModelPlan:
     layers: list[LayerReport] = field(default_factory=list)
     loose: list[LooseWeight] = field(default_factory=list)
     engine: str = ""  # set by convert, unless it is the machine's default
+    is_converted: bool = False
+    notes: list[str] | None = None  # set if it was loaded, and then `layers` is the whole summary
 
     def uncalled(self) -> list[str]:
         """The layers that would be quantized if the example had used them."""

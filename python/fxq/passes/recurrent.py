@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fxq.config.request import Request
 from fxq.config.resolve import qconfig_of_module
 from fxq.nn.int8 import FloatFormat
-from fxq.nn.recurrent import Direction, Int8GRU, Int8LSTM
+from fxq.nn.recurrent import INT8_CLASSES, Direction, become_int8
 from fxq.observers.reading import weight_observer
 from fxq.ops.vocabulary import BY_NAME
 from fxq.passes.builders import Lowering, linear_layer
@@ -15,13 +15,12 @@ from fxq.passes.plan import ModelPlan, WeightPlan
 from fxq.passes.weight_plans import run_time_plan, weight_report
 from fxq.passes.weights import rounded_weights
 
-_INT8_CLASSES: dict[type, type] = {nn.LSTM: Int8LSTM, nn.GRU: Int8GRU}
 _PLAN = "_fxq_recurrent"
 
 
 def plan_recurrent_layers(model: nn.Module, request: Request, whole: ModelPlan) -> None:
     sealed = {inner for module in request.sealed for inner in module.modules()}
-    layers: list[Any] = [module for module in model.modules() if type(module) in _INT8_CLASSES]
+    layers: list[Any] = [module for module in model.modules() if type(module) in INT8_CLASSES]
     for module in layers:
         if module in sealed or "forward" in vars(module):
             continue
@@ -56,8 +55,7 @@ def _lower(module: Any, plan: WeightPlan, lowering: Lowering) -> None:
                 if (weight := stored.pop(f"weight_{part}_{suffix}", None)) is not None
             }
             directions.append(Direction(module.mode == "LSTM", "reverse" in suffix, layers))
-    module.__class__ = _INT8_CLASSES[type(module)]
-    del module._flat_weights, module._flat_weight_refs
+    become_int8(module)
     module.directions = nn.ModuleList(directions).eval()
 
 

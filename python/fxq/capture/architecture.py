@@ -1,0 +1,84 @@
+"""A record of the float model, by which a file can tell whether it fits another one.
+
+It is kept on the model as JSON, since a traced root forgets most of its modules.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from fxq.nn.graph_module import PRIVATE, installed_graph
+from fxq.nn.premises import settings_of
+
+_ATTRIBUTE = "_fxq_architecture"
+# These do not change what a model computes in eval mode.
+_IRRELEVANT = ("inplace", "name_or_path", "sparse", "scale_grad_by_freq")
+
+Record = dict[str, Any]
+
+
+def count_hooks(module: nn.Module) -> int:
+    is_replaced = "forward" in vars(module) and not installed_graph(module)
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) + is_replaced
+
+
+def _matters(module: nn.Module, name: str) -> bool:
+    is_dropout = isinstance(module, nn.modules.dropout._DropoutNd) or "drop" in name
+    return not (is_dropout or name.startswith("_") or name in _IRRELEVANT)
+
+
+def _describe(module: nn.Module) -> Record:
+    settings = {k: repr(v) for k, v in settings_of(module).items() if _matters(module, k)}
+    shapes = {name: list(p.shape) for name, p in module._parameters.items() if p is not None}
+    hooks = count_hooks(module)
+    return {"class": type(module).__name__, "shapes": shapes, "settings": settings, "hooks": hooks}
+
+
+def architecture_of(model: nn.Module) -> Record:
+    """What was recorded, or else what `model` is now."""
+    if _ATTRIBUTE in vars(model):
+        return json.loads(vars(model)[_ATTRIBUTE])
+    modules = model.named_modules(remove_duplicate=False)
+    return {"modules": {p: _describe(m) for p, m in modules if PRIVATE not in p.split(".")}}
+
+
+def record(model: nn.Module, architecture: Record, trainable: bool, adapted: list[str]) -> None:
+    """The first of several verbs has seen the user's own model, so its record holds."""
+    whole = {"trainable": trainable, **architecture, "adapted": adapted}
+    vars(model)[_ATTRIBUTE] = json.dumps(whole)
+
+
+def forget_settings(model: nn.Module, paths: list[str]) -> None:
+    """For modules whose attributes are state, which a new model is not expected to share."""
+    architecture = architecture_of(model)
+    for path in paths & architecture["modules"].keys():
+        architecture["modules"][path]["settings"] = {}
+    vars(model)[_ATTRIBUTE] = json.dumps(architecture)
+
+
+def where(path: str) -> str:
+    return repr(path) if path else "the model"
+
+
+def conflicts(saved: Record, given: Record, model: nn.Module) -> Iterator[tuple[bool, str]]:
+    """Each difference, and whether it makes `model`, which `given` describes, another model."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path in {**saved["modules"], **given["modules"]}:
+        was, now = saved["modules"].get(path), given["modules"].get(path)
+        if was is None or now is None or was["class"] != now["class"]:
+            a, b = (f"a {entry['class']}" if entry else "absent" for entry in (was, now))
+            yield True, f"{where(path)} is {b} here, and {a} in the file"
+            continue
+        for name in {**was["shapes"], **now["shapes"]}:
+            a, b = (entry["shapes"].get(name, "absent") for entry in (was, now))
+            if a != b:
+                yield True, f"the {name} of {where(path)} is {b} here, and {a} in the file"
+        # A class of the user's may keep anything in an attribute, such as the time it was made.
+        defining = getattr(modules.get(path), "__constants__", ())
+        for name, b in now["settings"].items():
+            if (a := was["settings"].get(name, b)) != b:
+                yield name in defining, f"{where(path)} has {name}={b} here, and {a} in the file"
+        if was["hooks"] != now["hooks"]:
+            yield False, f"{where(path)} has {now['hooks']} hooks here, and had {was['hooks']}"

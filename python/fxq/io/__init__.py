@@ -1,0 +1,1 @@
+"""Converted models as files: fxq's own format, and ONNX."""

@@ -1,0 +1,116 @@
+"""A graph as JSON. fx turns a graph into Python source, so reading checks every name first."""
+
+import keyword
+import unicodedata
+from typing import Any, NoReturn
+
+from torch import Tensor, fx, nn
+
+from fxq.errors import FileError
+from fxq.io import allowed
+from fxq.io.values import decode, encode, require
+from fxq.nn.graph_module import fetch
+
+_PLAIN_TYPES = {cls.__name__: cls for cls in (bool, int, float, str, Tensor)}
+_TYPES: dict[str, Any] = {
+    **_PLAIN_TYPES,
+    **{f"{k}?": cls | None for k, cls in _PLAIN_TYPES.items()},
+}
+
+
+def is_member_name(name: Any) -> bool:
+    """Of a child or a tensor. fx puts one that is no identifier between double quotes."""
+    is_text = isinstance(name, str) and name.isprintable() and bool(name)
+    return is_text and not set(name) & set('."\\') and not name.startswith("__")
+
+
+def _is_identifier(name: Any) -> bool:
+    # Python reads some other alphabets as ASCII, which would let one name pass for another.
+    is_plain = isinstance(name, str) and unicodedata.is_normalized("NFKC", name)
+    return is_plain and name.isidentifier() and not keyword.iskeyword(name)
+
+
+def _check_call(op: str, target: Any, args: Any, kwargs: Any) -> None:
+    require(all(map(_is_identifier, kwargs)), f"the keywords {list(kwargs)!r:.60} are not names")
+    if op == "call_method":
+        require(allowed.is_method(target), f"the method {target!r:.60} is not allowed")
+        require(args and isinstance(args[0], fx.Node), f"{target!r} is called on a constant")
+    elif target is getattr:
+        is_field = len(args) == 2 and not kwargs and isinstance(args[0], fx.Node)
+        require(
+            is_field and allowed.is_attribute(args[1]),
+            f"reading the attribute {args[1:]!r:.60} is not allowed",
+        )
+    elif op == "placeholder":
+        name = target.removeprefix("*").removeprefix("*")
+        require(
+            _is_identifier(name) and name != "self", f"{target!r:.60} is not an argument's name"
+        )
+
+
+def _check_member(op: str, target: Any, owner: nn.Module, constants: dict[str, Any]) -> None:
+    *parents, name = parts = target.split(".")
+    require(all(map(is_member_name, parts)), f"{target!r:.60} is not the path of a member")
+    for part in parts if op == "call_module" else parents:
+        # A child could bear the name of something else, such as `forward`.
+        child = owner._modules.get(part)
+        require(child is not None and getattr(owner, part) is child, f"{target!r:.60} is no module")
+        owner = fetch(owner, part)
+    if op == "get_attr":
+        value = constants[target] if target in constants else getattr(owner, name, None)
+        require(isinstance(value, Tensor), f"{target!r:.60} is no tensor")
+
+
+def describe_graph(graph: fx.Graph) -> list[dict[str, Any]]:
+    def as_node(value: Any) -> Any:
+        return {"node": value.name} if isinstance(value, fx.Node) else None
+
+    def describe(node: fx.Node) -> dict[str, Any]:
+        _check_call(node.op, node.target, node.args, node.kwargs)
+        target = allowed.name_of(node.target) if node.op == "call_function" else node.target
+        record = {"name": node.name, "op": node.op, "target": target}
+        kwargs = {name: encode(value, as_node) for name, value in node.kwargs.items()}
+        annotation = next((name for name, cls in _TYPES.items() if cls == node.type), None)
+        rest = {"args": encode(list(node.args), as_node), "kwargs": kwargs, "type": annotation}
+        return record | {key: value for key, value in rest.items() if value}
+
+    return [describe(node) for node in graph.nodes]
+
+
+def build_graph(
+    records: list[dict[str, Any]],
+    owner: nn.Module,
+    constants: dict[str, Any],
+    functions: allowed.Functions,
+) -> fx.Graph:
+    graph, nodes = fx.Graph(), dict[str, fx.Node]()
+
+    def as_node(kind: str, name: Any) -> Any:
+        return nodes[name] if kind == "node" else None
+
+    for record in records:
+        name, op, target = record["name"], record["op"], record["target"]
+        require(_is_identifier(name) and name not in nodes, f"{name!r:.60} cannot name a node")
+        require(isinstance(target, str), f"the target of {name!r} is not text")
+        args = tuple(decode(list(record.get("args", [])), as_node))
+        kwargs = {key: decode(value, as_node) for key, value in record.get("kwargs", {}).items()}
+        if op == "call_function":
+            target = functions.find(target) or _not_allowed(target)
+        elif op in ("call_module", "get_attr"):
+            _check_member(op, target, owner, constants)
+        else:
+            require(op in ("placeholder", "call_method", "output"), f"{op!r:.60} is not an op")
+        _check_call(op, target, args, kwargs)
+        annotation = _TYPES[record["type"]] if "type" in record else None
+        nodes[name] = graph.create_node(op, target, args, kwargs, name, annotation)
+    require(
+        [r["op"] for r in records].index("output") == len(records) - 1, "an output is misplaced"
+    )
+    return graph
+
+
+def _not_allowed(name: str) -> NoReturn:
+    raise FileError(
+        f"The file calls {name.removeprefix('model:')!r:.80}, which is not on fxq's allow-list. If "
+        "that is a function or class of your model, pass it in fxq.load(..., trusted=[...])."
+    )

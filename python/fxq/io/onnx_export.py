@@ -1,0 +1,116 @@
+"""Exports a converted model with torch's exporter, after respelling its int8 modules."""
+
+import importlib.util
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from fxq.capture.architecture import where
+from fxq.capture.calls import Call, signature_of
+from fxq.capture.copying import deep_copy
+from fxq.errors import CaptureError, ConfigError, FileError, warn
+from fxq.io.container import replacing
+from fxq.io.onnx_modules import SPELLINGS
+from fxq.nn.graph_module import PRIVATE, graphs_in
+from fxq.nn.layers import Int8Layer, LiveWeights
+from fxq.nn.weight_only import WeightOnlyEmbedding, WeightOnlyLinear
+
+OPSET = 20
+_MAX_BYTES = 2**31 - 2**20  # of a protobuf message
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    if isinstance(module, Int8Layer) and module.input_grid is None:
+        return "is dynamic"
+    if isinstance(module, WeightOnlyLinear):
+        return "is weight-only"
+    if isinstance(module, WeightOnlyEmbedding) and module.is_packed:
+        return "has 4-bit weights"
+    return "computes its weight on each call" if isinstance(module, LiveWeights) else None
+
+
+def _check_exportable(model: nn.Module) -> None:
+    for package in ("onnx", "onnxscript"):
+        if importlib.util.find_spec(package) is None:
+            raise ConfigError(f'export_onnx needs {package}. Install fxq with its extra, "[onnx]".')
+    for path, module in model.named_modules():
+        if obstacle := _obstacle(module):
+            owner = path.partition(PRIVATE)[0].rstrip(".")
+            raise ConfigError(
+                f"export_onnx takes only static layers, but one in {where(owner)} {obstacle}. "
+                "fxq.summary(model) lists the modes. Give such layers a static qconfig or None "
+                "(None, if they are recurrent), or ship the model with fxq.save."
+            )
+
+
+def _respelled(model: nn.Module) -> nn.Module:
+    """A copy that shares the model's tensors."""
+    model = deep_copy(model, known={id(t): t for t in (*model.parameters(), *model.buffers())})
+    spelled = {m: SPELLINGS[type(m)](m).eval() for m in model.modules() if type(m) in SPELLINGS}
+    for parent in list(model.modules()):
+        children = parent._modules
+        children.update({k: spelled[child] for k, child in children.items() if child in spelled})
+    for _, graph in graphs_in(model):
+        graph._fxq_premises = []
+    return model.eval()
+
+
+def _dynamic_batch(model: nn.Module, example: Call) -> tuple[Any, ...]:
+    def shape(value: Any) -> Any:
+        return {0: "batch"} if isinstance(value, Tensor) and value.dim() else None
+
+    bound = example.on(signature_of(model).bind)
+    return tuple(tree_map(shape, value) for value in bound.arguments.values())
+
+
+def _warn_of_fixed_batch(program: Any) -> None:
+    inputs = (value for value in program.model.graph.inputs if value.shape)
+    if fixed := [value.name for value in inputs if isinstance(value.shape[0], int)]:
+        warn(f"The model's code fixes dimension 0 of {', '.join(fixed)}, so it is not dynamic.")
+
+
+def _strip(program: Any) -> None:
+    """The exporter notes stack traces, which hold this machine's paths and much of the size."""
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+        for value in (*node.inputs, *node.outputs):
+            if value is not None:
+                value.metadata_props.clear()
+    program.model.graph.metadata_props.clear()
+
+
+def export(
+    model: nn.Module,
+    example: Call,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any,
+    names: dict[str, Any],
+) -> None:
+    _check_exportable(model)
+    if sum(t.nbytes for t in (*model.parameters(), *model.buffers())) > _MAX_BYTES:
+        raise FileError("An ONNX file holds at most 2 GB. Ship this model with fxq.save.")
+    with replacing(path) as draft:
+        try:
+            program = torch.onnx.export(
+                _respelled(model),
+                example.fresh().args,
+                kwargs=example.fresh().kwargs,
+                dynamic_shapes=dynamic_shapes or _dynamic_batch(model, example),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+                **names,
+            )
+        except (torch.onnx.OnnxExporterError, TypeError) as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise CaptureError(
+                f"torch's exporter cannot take this model with this example: {cause:.300}"
+            ) from error
+        assert program is not None
+        _strip(program)
+        draft.write_bytes(program.model_proto.SerializeToString())
+    if dynamic_shapes is None:
+        _warn_of_fixed_batch(program)

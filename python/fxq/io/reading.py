@@ -1,0 +1,236 @@
+"""Builds a converted model from a description. Nothing is traced, and the model does not run."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.capture.adapters import adapt_again
+from fxq.capture.architecture import architecture_of, conflicts, count_hooks, record, where
+from fxq.capture.copying import hollow_copy, make_ready
+from fxq.errors import FileError, warn
+from fxq.io import kinds
+from fxq.io.allowed import Functions
+from fxq.io.container import Description
+from fxq.io.graphs import build_graph, is_member_name
+from fxq.io.values import decode, require
+from fxq.nn.facts import Scope
+from fxq.nn.graph_module import GraphModule, Namespace, installed_graph, recompiled
+from fxq.nn.holder import WeightHolder
+from fxq.nn.premises import premises_of
+from fxq.nn.recurrent import become_int8
+from fxq.nn.stand_in import DequantizedWeight, StoredBias
+from fxq.observers.reading import Mode
+from fxq.passes.plan import LayerReport, ModelPlan, Plan
+
+Entry = dict[str, Any]
+_RESERVED = frozenset(dir(nn.Module()))
+_SHOWN = 3  # differences
+
+
+def _listed(differences: list[str]) -> str:
+    rest = len(differences) - _SHOWN
+    return "; ".join(differences[:_SHOWN]) + (f"; and {rest} more" if rest > 0 else "")
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return any(map(_has_text, value)) if isinstance(value, list | tuple) else isinstance(value, str)
+
+
+def _members(entry: Entry, key: str) -> dict[str, Any]:
+    members = entry.get(key, {})
+    for name in members:
+        require(is_member_name(name), f"{name!r:.60} cannot name a member of a module")
+    return members
+
+
+class _Reader:
+    def __init__(
+        self, skeleton: nn.Module, tensors: dict[str, Tensor], trusted: Iterable[Any]
+    ) -> None:
+        self.floats = dict(skeleton.named_modules(remove_duplicate=False))
+        self.functions, self.tensors = Functions(skeleton, trusted), tensors
+        self.modules: list[nn.Module] = []
+        self.differences: list[str] = []
+        self._taken: set[nn.Module] = set()
+        self._made: dict[str, Tensor] = {}
+
+    def _module(self, index: Any) -> nn.Module:
+        require(type(index) is int and 0 <= index < len(self.modules), "a module is out of order")
+        return self.modules[index]
+
+    def _make(self, kind: str, content: Any) -> Tensor | None:
+        if kind in ("tensor", "parameter"):
+            tensor, order = self.tensors[content[0]], content[1]
+            tensor = (
+                tensor.permute([order.index(d) for d in range(len(order))]) if order else tensor
+            )
+            return nn.Parameter(tensor, False) if kind == "parameter" else tensor
+        if kind not in ("weight", "bias"):
+            return None
+        layer = self._module(content[0])
+        require(isinstance(layer, WeightHolder), "a weight stands for no layer")
+        return StoredBias(layer) if kind == "bias" else DequantizedWeight(layer, *content[1:])
+
+    def _tensor(self, kind: str, content: Any) -> Any:
+        """What is tied is made once."""
+        key = f"{kind}{content}"
+        if key not in self._made and (made := self._make(kind, content)) is not None:
+            self._made[key] = made
+        return self._made.get(key)
+
+    def _tensors(self, entry: Entry, key: str, cls: type = Tensor) -> dict[str, Any]:
+        values = {k: decode(v, self._tensor) for k, v in _members(entry, key).items()}
+        require(all(v is None or isinstance(v, cls) for v in values.values()), f"bad {key}")
+        return values
+
+    def _scope(self, path: str) -> Scope:
+        source = self.floats[path]
+        known = vars(source).get("_fxq_scope")
+        return Scope(path, known.module_type if known else type(source))
+
+    def _float(self, path: str, name: str) -> nn.Module:
+        module = self.floats.get(path)
+        if name in ("Int8LSTM", "Int8GRU") and type(module) in (nn.LSTM, nn.GRU):
+            become_int8(module)
+        if module is not None and type(module).__name__ == name and module not in self._taken:
+            self._taken.add(module)
+            if installed_graph(module):  # it is the result of fuse_fx
+                del vars(module)["forward"]
+            return module
+        if name in kinds.STOCK:
+            return kinds.empty(kinds.STOCK[name])
+        found = f"a {type(module).__name__}" if module is not None else "nothing"
+        raise FileError(
+            f"The file has a {name} of your own at {where(path)}, where this model has {found}. "
+            "A custom quantized module has to be in the model that fxq.load is given."
+        )
+
+    def _script(self, entry: Entry) -> nn.Module:
+        module = self.floats[entry["path"]]
+        state = {
+            name: decode(value, self._tensor) for name, value in entry.get("tensors", {}).items()
+        }
+        require(isinstance(module, torch.jit.ScriptModule), "a TorchScript module is missing")
+        module.load_state_dict(state)
+        return module
+
+    def _shell(self, entry: Entry, engine: str, debug: bool) -> nn.Module:
+        kind, path = entry["kind"], entry["path"]
+        if kind == "float":
+            return self._float(path, entry["class"])
+        if kind == "namespace":
+            return Namespace(self._scope(path) if path in self.floats else None)
+        if kind == "graph":
+            return GraphModule.with_attributes_of(self.floats[path], self._scope(path))
+        return kinds.build(kind, entry["options"], engine, debug)
+
+    def _restore_attributes(self, module: nn.Module, entry: Entry) -> None:
+        values = {k: decode(v) for k, v in _members(entry, "settings").items()}
+        is_stock = type(module).__module__.startswith("torch.nn.")
+        values |= {k: decode(v, self._tensor) for k, v in _members(entry, "tensors").items()}
+        for name, value in values.items():
+            is_code = callable(getattr(type(module), name, None))
+            is_ours = name in _RESERVED or name.startswith("_fxq") or kinds.is_own(module)
+            require(not (is_code or is_ours), f"the attribute {name!r:.60} cannot be set")
+            if is_stock or not _has_text(value):
+                vars(module)[name] = value
+
+    def _fill(self, module: nn.Module, entry: Entry) -> None:
+        children = _members(entry, "children").items()
+        module._modules = {k: None if at is None else self._module(at) for k, at in children}
+        module._buffers = self._tensors(entry, "buffers")
+        module._non_persistent_buffers_set = set(entry.get("transient", ()))
+        if not kinds.is_own(module):
+            module._parameters = self._tensors(entry, "parameters", nn.Parameter)
+        for name in (*module._modules, *module._buffers, *module._parameters):
+            require(name not in _RESERVED, f"{name!r} cannot name a member of a module")
+            if not kinds.is_own(module) or name == "hr":
+                vars(module).pop(name, None)
+        self._restore_attributes(module, entry)
+        module.training = False
+        if (now := count_hooks(module)) != (was := entry.get("hooks", 0)):
+            self.differences.append(f"{where(entry['path'])} has {now} hooks here, and had {was}")
+
+    def _add_graph(self, module: nn.Module, entry: Entry) -> None:
+        constants = self._tensors(entry["graph"], "constants")
+        require(all(name.startswith("_fxq_constant") for name in constants), "bad constants")
+        graph = build_graph(entry["graph"]["nodes"], module, constants, self.functions)
+        if isinstance(module, GraphModule):
+            result, module.graph = module, graph
+            for name in entry.get("preserved", ()):
+                require(all(map(is_member_name, name.split("."))), f"{name!r:.60} is no name")
+                if "." not in name and not hasattr(module, name):
+                    module.preserve(self.floats[entry["path"]], name)
+                else:
+                    module._fxq_preserved.append(name)
+        else:
+            result = GraphModule.view_of(module, graph, self._scope(entry["path"]))
+            inlined = {module.get_submodule(path) for path in entry["graph"]["inlined"]}
+            result._fxq_premises, vars(module)["forward"] = premises_of(module, inlined), result
+        vars(result).update(constants, _fxq_plan=Plan(is_lowered=True))
+
+    def add(self, entry: Entry, engine: str, debug: bool) -> None:
+        if entry["kind"] == "script":
+            self.modules.append(self._script(entry))
+            return
+        module = self._shell(entry, engine, debug)
+        self._fill(module, entry)
+        if "graph" in entry or entry["kind"] == "graph":
+            self._add_graph(module, entry)
+        self.modules.append(module)
+
+
+def read_summary(description: Description, engine: str = "") -> ModelPlan:
+    def report(values: Entry) -> LayerReport:
+        layer = LayerReport(**{**values, "mode": Mode(values["mode"])})
+        blank = LayerReport("", "", 0, reason="" if layer.reason else None)
+        kinds_agree = (
+            type(getattr(layer, f.name)) is type(getattr(blank, f.name)) for f in fields(layer)
+        )
+        require(all(kinds_agree), "the summary has a value of the wrong type")
+        return layer
+
+    summary = description["summary"]
+    layers, notes = list(map(report, summary["layers"])), list(map(str, summary["notes"]))
+    return ModelPlan({}, {}, {}, layers, engine=engine, is_converted=True, notes=notes)
+
+
+def _skeleton(float_model: nn.Module, saved: Entry) -> tuple[nn.Module, list[str]]:
+    """The float model without its weights, as capture would have found it."""
+    model = make_ready(hollow_copy(float_model), saved["trainable"])
+    found = list(conflicts(saved, architecture_of(model), model))
+    if fatal := [text for is_fatal, text in found if is_fatal]:
+        raise FileError(
+            f"The file is for another architecture: {_listed(fatal)}. Build the float model as "
+            "the one that was quantized was built."
+        )
+    return adapt_again(model, saved["adapted"]), [text for _, text in found]
+
+
+def build_model(
+    description: Description,
+    tensors: dict[str, Tensor],
+    float_model: nn.Module,
+    engine: str,
+    debug: bool,
+    trusted: Iterable[Any],
+) -> nn.Module:
+    saved = description["architecture"]
+    skeleton, differences = _skeleton(float_model, saved)
+    reader = _Reader(skeleton, tensors, trusted)
+    for entry in description["modules"]:
+        reader.add(entry, engine, debug)
+    model = recompiled(reader.modules[-1])
+    record(model, saved, saved["trainable"], saved["adapted"])
+    vars(model)["_fxq_model_plan"] = read_summary(description, "debug" if debug else engine)
+    if differences := list(dict.fromkeys([*differences, *reader.differences])):
+        warn(
+            f"This model differs from the one that was saved: {_listed(differences)}. Numbers are "
+            "restored from the file, but text and hooks are not."
+        )
+    return model
