@@ -10,7 +10,7 @@ import torchvision
 import transformers
 
 import fxq
-from helpers import assert_quantized_like, assert_same, ops_run_by
+from helpers import assert_quantized_like, assert_same, ops_run_by, reloaded
 
 pytestmark = pytest.mark.xdist_group("transformers")  # it takes long to import
 
@@ -119,3 +119,15 @@ def test_a_detector():
         assert got.keys() == want.keys() and got["boxes"].shape == (5, 4)
         assert_quantized_like(got["scores"], want["scores"])
     assert fxq.summary(quantized).int8_mac_fraction == 1
+
+
+@pytest.mark.parametrize("name, mode", list(zip(MODELS, MODES, strict=True)))
+def test_a_saved_language_model_loads_onto_the_meta_device(name, mode, tmp_path):
+    quantized, prompt = quantized_form(built(name, **MODELS[name]), **MODES[mode][0]), text(2, 5)
+    with torch.device("meta"):
+        hollow = built(name, **MODELS[name])
+    loaded = reloaded(quantized, hollow)
+    assert_same(loaded(**prompt).logits, quantized(**prompt).logits)
+    assert_same(*(model.generate(**prompt, max_new_tokens=3) for model in (loaded, quantized)))
+    with pytest.raises(fxq.FileError, match="fxq.save"):
+        loaded.save_pretrained(tmp_path)

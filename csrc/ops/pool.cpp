@@ -196,12 +196,12 @@ TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def(
       "max_pool(Tensor x, int[] kernel_size, int[] stride, int[] padding, int[] dilation, "
       "bool ceil_mode) -> Tensor");
-  library.def("adaptive_max_pool(Tensor x, int[] output_size) -> Tensor");
+  library.def("adaptive_max_pool(Tensor x, SymInt[] output_size) -> Tensor");
   library.def(
       "avg_pool(Tensor x, Tensor x_grid, Tensor grid, int[] kernel_size, int[] stride, "
       "int[] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor");
   library.def(
-      "adaptive_avg_pool(Tensor x, Tensor x_grid, Tensor grid, int[] output_size) -> Tensor");
+      "adaptive_avg_pool(Tensor x, Tensor x_grid, Tensor grid, SymInt[] output_size) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(fxq, CPU, library) {

@@ -115,7 +115,7 @@ std::tuple<Tensor, Tensor, Tensor> recurrent(const Tensor& inputs, at::IntArrayR
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def(
-      "recurrent(Tensor driven, int[] counts, Tensor h, Tensor? c, bool reverse, Tensor?[] "
+      "recurrent(Tensor driven, SymInt[] counts, Tensor h, Tensor? c, bool reverse, Tensor?[] "
       "weights, "
       "int quant_max, int group_size, str engine) -> (Tensor, Tensor, Tensor)");
 }

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,35 +16,35 @@ from fxq.errors import CaptureError, ConfigError, FileError, warn
 from fxq.io.container import replacing
 from fxq.io.onnx_modules import SPELLINGS
 from fxq.nn.graph_module import PRIVATE, graphs_in
-from fxq.nn.layers import Int8Layer, LiveWeights
-from fxq.nn.weight_only import WeightOnlyEmbedding, WeightOnlyLinear
+from fxq.nn.layers import LiveWeights
+from fxq.observers.reading import Mode
+from fxq.report import summary
 
 OPSET = 20
 _MAX_BYTES = 2**31 - 2**20  # of a protobuf message
 
 
-def _obstacle(module: nn.Module) -> str | None:
-    if isinstance(module, Int8Layer) and module.input_grid is None:
-        return "is dynamic"
-    if isinstance(module, WeightOnlyLinear):
-        return "is weight-only"
-    if isinstance(module, WeightOnlyEmbedding) and module.is_packed:
-        return "has 4-bit weights"
-    return "computes its weight on each call" if isinstance(module, LiveWeights) else None
+def _obstacles(model: nn.Module) -> Iterator[str]:
+    for layer in summary(model)._layers:
+        is_table = layer.pattern == "embedding" and layer.bits == 8  # a lookup and a product
+        if layer.reason is None and layer.mode is not Mode.STATIC and not is_table:
+            yield f"{where(layer.name or layer.path)} is {layer.mode.value}"
+    for path, module in model.named_modules():
+        if isinstance(module, LiveWeights):
+            owner = path.partition(PRIVATE)[0].rstrip(".")
+            yield f"one in {where(owner)} computes its weight on each call"
 
 
 def _check_exportable(model: nn.Module) -> None:
     for package in ("onnx", "onnxscript"):
         if importlib.util.find_spec(package) is None:
             raise ConfigError(f'export_onnx needs {package}. Install fxq with its extra, "[onnx]".')
-    for path, module in model.named_modules():
-        if obstacle := _obstacle(module):
-            owner = path.partition(PRIVATE)[0].rstrip(".")
-            raise ConfigError(
-                f"export_onnx takes only static layers, but one in {where(owner)} {obstacle}. "
-                "fxq.summary(model) lists the modes. Give such layers a static qconfig or None "
-                "(None, if they are recurrent), or ship the model with fxq.save."
-            )
+    for obstacle in _obstacles(model):
+        raise ConfigError(
+            f"export_onnx takes only static layers, but {obstacle}. fxq.summary(model) lists the "
+            "modes. Give such layers a static qconfig or None (None, if they are recurrent or "
+            "Python code computes with their weight), or ship the model with fxq.save."
+        )
 
 
 def _respelled(model: nn.Module) -> nn.Module:

@@ -92,6 +92,12 @@ class GraphModule(fx.GraphModule, _Traced):
         self._fxq_preserved: list[str] = []
         self._fxq_premises: list[Premise] = []  # if it is installed; the first is about its host
 
+    def __getattr__(self, name: str) -> Any:
+        # As a module's `forward`, it is asked for its parameters by torch.export and others.
+        if name in ("__signature__", "__code__") and vars(self).get("_fxq_installed"):
+            return self.forward.__code__ if name == "__code__" else inspect.signature(self.forward)
+        return super().__getattr__(name)
+
     def breach(self) -> str | None:
         """What has changed in the user's modules since the trace, if anything."""
         for premise in self._fxq_premises:
