@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(filter csrc/%,$(CPP)) CMakeLists.txt csrc/kernels/CMakeLists.txt cmake/Torch.cmake pyproject.toml
 
-.PHONY: build test test-arm gpu demo bench lint format clean
+.PHONY: build test test-arm test-sanitizers wheel test-wheel gpu demo bench lint format clean
 
 build: .venv/.built
 
@@ -40,6 +40,22 @@ test-arm:
 	qemu-aarch64-static -cpu max build/arm/test_kernels neon_dot neon
 	qemu-aarch64-static -cpu cortex-a53 build/arm/test_kernels neon
 
+test-sanitizers:
+	cmake -S tests/native -B build/sanitizers -G 'Unix Makefiles' --log-level=WARNING \
+		-DCMAKE_CXX_FLAGS='-O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all'
+	cmake --build build/sanitizers --parallel $(JOBS) -- --no-print-directory
+	build/sanitizers/test_kernels
+
+# The wheel is built from the sdist, so a file that the sdist lacks fails here.
+wheel: .venv/.installed
+	rm -rf dist build/wheel
+	$(BIN)/python -m build --no-isolation --outdir build/wheel
+	$(BIN)/python scripts/repair_wheel.py build/wheel/*.whl dist
+	mv build/wheel/*.tar.gz dist
+
+test-wheel: wheel
+	PYTHON=$(PYTHON) scripts/try-install.sh wheel
+
 gpu:
 	PYTHON=$(PYTHON) scripts/try-gpu.sh $(ARGS)
 
@@ -61,4 +77,4 @@ format: .venv/.installed
 	$(BIN)/clang-format -i $(CPP)
 
 clean:
-	rm -rf build .venv/.built
+	rm -rf build dist .venv/.built

@@ -22,6 +22,7 @@ TIMED = (
     "large-model",
     "scaling",
 )
+ON_PHOTOS = ("accuracy", "onnx-export")
 
 
 def benchmark_named(name: str) -> ModuleType:
@@ -37,15 +38,15 @@ def print_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*TIMED, "accuracy"])
+    parser.add_argument("--only", nargs="+", choices=[*TIMED, *ON_PHOTOS])
     parser.add_argument(
         "--imagenet", type=Path, help="a folder with calibration/ and eval/, each with a labels.tsv"
     )
     parser.add_argument("--device", default="cpu", help=f"for {', '.join(ON_ANY_DEVICE)}")
     options = parser.parse_args()
     chosen = options.only or (TIMED if options.device == "cpu" else ON_ANY_DEVICE)
-    if options.only and "accuracy" in options.only and not options.imagenet:
-        parser.error("accuracy needs --imagenet DIR")
+    if set(ON_PHOTOS) & set(options.only or ()) and not options.imagenet:
+        parser.error(f"{' and '.join(ON_PHOTOS)} need --imagenet DIR")
     warnings.filterwarnings("ignore", module=r"torch\.|bench\.peers")
     print(f"fxq {fxq.__version__}, torch {torch.__version__}, {platform.machine()}, ", end="")
     print(f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
@@ -58,9 +59,10 @@ def main() -> None:
                 benchmark = benchmark_named(name)
                 device = [options.device] if name in ON_ANY_DEVICE else []
                 print_table(benchmark.HEADER, benchmark.rows(*device))
-        if options.imagenet and "accuracy" in (options.only or ["accuracy"]):
-            accuracy = benchmark_named("accuracy")
-            print_table(accuracy.HEADER, accuracy.rows(options.imagenet))
+        for name in ON_PHOTOS:
+            if options.imagenet and name in (options.only or ON_PHOTOS):
+                benchmark = benchmark_named(name)
+                print_table(benchmark.HEADER, benchmark.rows(options.imagenet))
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ fetch_wheels() {
   for glibc in {17..36}; do platforms+=(--platform "manylinux_2_${glibc}_aarch64"); done
   python3 -m pip install --quiet --upgrade --target "$work/site" --only-binary :all: \
     --python-version 3.11 "${platforms[@]}" \
-    "$(grep '^torch==' "$root/requirements-dev.txt")" numpy tqdm pybind11 pytest hypothesis
+    "$(grep '^torch==' "$root/requirements-dev.txt")" numpy safetensors tqdm pybind11 pytest hypothesis
 }
 
 once() {

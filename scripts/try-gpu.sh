@@ -20,7 +20,7 @@ fail() {
 
 check_machine() {
   command -v cmake > /dev/null || fail "cmake is missing."
-  for package in torch torchvision numpy tqdm pytest hypothesis; do
+  for package in torch torchvision numpy safetensors tqdm pytest hypothesis; do
     "$python" -c "import importlib.util as u; exit(not u.find_spec('$package'))" ||
       fail "$python has no $package. Install it, or set PYTHON to one that has it."
   done
