@@ -36,6 +36,8 @@ else()  # the copy among torch's headers will do, on a machine that cannot fetch
 endif()
 target_compile_definitions(_C PRIVATE ${engine_flags})
 target_link_libraries(_C PRIVATE fxq_kernels fxq_torch)
+# Parsing torch's headers again for each op would be most of the build.
+target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/Parallel.h> <torch/library.h>)
 
 # Python reads this before it loads _C, which could fail obscurely beside another torch.
 file(CONFIGURE OUTPUT _C.torch CONTENT "${FXQ_TORCH_VERSION}\n")
