@@ -15,6 +15,11 @@ cd "$work"
 install() { "$work/env/bin/python" -m pip install --quiet "$@"; }
 torch_version() { env/bin/python -c "import importlib.metadata as m; print(m.version('torch'))"; }
 
+# Not every build of torch has a torchvision to match.
+core_tests() {
+  grep -rLE '^(import|from) (timm|torchvision|transformers|examples)' --include 'test_*.py' tests
+}
+
 wheel() {
   install --only-binary :all: "$root"/dist/*.whl
 }
@@ -35,8 +40,8 @@ beside() {
   (cd source && PATH=$work/env/bin:$PATH install --no-build-isolation '.[onnx]')
   [[ $(torch_version) == "$before" ]] || { echo "pip replaced torch $before." >&2 && exit 1; }
   install hypothesis onnxruntime pytest pytest-xdist
-  (cd source && OMP_WAIT_POLICY=passive ../env/bin/python -m pytest --quiet --numprocesses 2 \
-    --dist loadgroup tests/{kernels,graphs,capture,shipping,test_api.py,test_saved.py})
+  (cd source && core_tests | OMP_WAIT_POLICY=passive xargs ../env/bin/python -m pytest --quiet \
+    --numprocesses 2 --dist loadgroup)
 }
 
 (($#)) || set -- wheel sdist git beside

@@ -34,6 +34,11 @@ def _linear(x: Tensor, x_grid: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return _with_residual(y, residual)
 
 
+def _binary(a: Tensor, a_grid: Tensor, b: Tensor, *_: Any) -> Tensor:
+    # These may be real tensors, if only a grid is on the meta device, and none has been checked.
+    return torch.empty_like(a) + torch.empty_like(b)
+
+
 def _rows(x: Tensor, outputs: int) -> Tensor:
     return x.new_empty([*x.shape[:-1], outputs], dtype=torch.float32)
 
@@ -83,8 +88,8 @@ _SHAPES: dict[str, Callable[..., Any]] = {
     "dequantize": lambda x, _: torch.empty_like(x, dtype=torch.float32),
     "lookup": lambda x, _: torch.empty_like(x),
     "fitted_grid": lambda x, grid, _: torch.empty_like(grid),
-    "add": lambda a, _, b, *rest: a + b,
-    "mul": lambda a, _, b, *rest: a * b,
+    "add": _binary,
+    "mul": _binary,
     "linear": _linear,
     "dynamic_linear": lambda x, weight, *_: _rows(x, weight.size(0)),
     "weight_only_8": lambda x, weight, *_: _rows(x, weight.size(0)),
