@@ -4,6 +4,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def check_the_package():
 def check_the_job(path):
     model, x = float_model(), torch.randn(16, 3, 16, 16)
     for mode in ("static", "dynamic", "weight_only"):
+        warnings.filterwarnings("ignore", "Only ")  # the last two modes leave convs in float
         quantized = fxq.quantize(model, [x], mode)
         assert 0 < (quantized(x) - model(x)).norm() < 0.05 * model(x).norm()
         fxq.save(quantized, path)

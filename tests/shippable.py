@@ -70,6 +70,19 @@ class Speller(nn.Module):
         return self.out(self.lstm(self.encode(self.embed(ids)))[0])
 
 
+def with_outliers():
+    """Its channels differ so much that equalizing and smoothing both take place."""
+    first, last = conv(), linear(256, 16)
+    with torch.no_grad():
+        for tensor in (first.weight, first.bias):
+            tensor[1:] /= 50
+    layers = [first, nn.ReLU(), conv(groups=4), nn.Flatten(), nn.LayerNorm(256), last]
+    layers[2].weight.data[1:] *= 50
+    layers[4].weight.data[::64] *= 50
+    last.weight.data[:, ::64] /= 50
+    return chain(*layers)
+
+
 def tokens(size=4):
     return torch.randint(20, (size, 6))
 
@@ -111,6 +124,7 @@ CASES = {
     "standalone": Case(lambda: chain(conv(), Block(), conv()), prepare=_standalone),
     "partly_traced": Case(Branching),
     "in_place": Case(small_cnn, options={"inplace": True}),
+    "smoothed": Case(with_outliers, lambda size: batch(size=4 * size), {"equalize": True}),
     "dynamic": Case(Speller, tokens, {"mode": "dynamic"}),
     "8_bits": Case(Speller, tokens, {"mode": "weight_only"}),
     "4_bits": Case(Speller, tokens, {"mode": "weight_only", "weight_bits": 4}),

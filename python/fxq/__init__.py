@@ -34,6 +34,7 @@ from fxq.config.qconfig import (
 )
 from fxq.distributed.training import sync_ranges
 from fxq.errors import (
+    AccuracyError,
     CalibrationError,
     CaptureError,
     ConfigError,
@@ -41,6 +42,15 @@ from fxq.errors import (
     FxqError,
     FxqWarning,
     InputError,
+)
+from fxq.improving import (
+    autotune,
+    compare,
+    compensate,
+    correct_bias,
+    equalize,
+    search_ranges,
+    smooth,
 )
 from fxq.inspection import qconfig_map, scope_map
 from fxq.nn.facts import Scope
@@ -69,6 +79,7 @@ from fxq.training import (
 __version__ = _version("fxq")
 
 __all__ = [
+    "AccuracyError",
     "BackendConfig",
     "BackendPatternConfig",
     "CalibrationError",
@@ -94,9 +105,13 @@ __all__ = [
     "QConfigMapping",
     "Quantizer",
     "Scope",
+    "autotune",
     "calibrate",
+    "compare",
+    "compensate",
     "convert_fx",
     "convert_to_reference_fx",
+    "correct_bias",
     "default_dynamic_qconfig",
     "default_qconfig",
     "disable_fake_quant",
@@ -104,6 +119,7 @@ __all__ = [
     "enable_fake_quant",
     "enable_observer",
     "engines",
+    "equalize",
     "export_onnx",
     "freeze_bn_stats",
     "fuse_fx",
@@ -122,6 +138,8 @@ __all__ = [
     "register_adapter",
     "save",
     "scope_map",
+    "search_ranges",
+    "smooth",
     "summary",
     "sync_ranges",
     "update_bn_stats",

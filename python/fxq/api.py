@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxq.accuracy.sample import Sample
+from fxq.accuracy.techniques import Techniques, apply
 from fxq.backends.config import BackendConfig
 from fxq.calibration import BATCH_FORMS, Batches, Forward, first_call, run_batches
 from fxq.capture.adapters import adapt, sharing_parameters
@@ -26,7 +28,6 @@ from fxq.capture.model import capture
 from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig, dict_form
 from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.config.qconfig import (
-    QConfig,
     default_dynamic_qconfig,
     default_qconfig,
     get_weight_only_qconfig,
@@ -60,7 +61,7 @@ def ordinary_tensors() -> Iterator[None]:
         yield
 
 
-def _check_prepared(verb: str, model: nn.Module) -> None:
+def check_prepared(verb: str, model: nn.Module) -> None:
     whole = getattr(model, "_fxq_model_plan", None)
     if whole is None:
         is_wrapper = hasattr(getattr(model, "module", None), "_fxq_model_plan")
@@ -155,7 +156,7 @@ def _has_none(mapping: QConfigMapping) -> bool:
 def _converted(prepared: nn.Module, custom: Any, lowering: Lowering, reference: bool) -> nn.Module:
     check_built(prepared)
     prepared = getattr(prepared, "_orig_mod", prepared)  # inside torch.compile's wrapper
-    _check_prepared("convert_fx", prepared)
+    check_prepared("convert_fx", prepared)
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)
     model = deep_copy(prepared, to_cpu=True)
@@ -238,14 +239,21 @@ def calibrate(
     ranges of all the data. With `merge_ranks=False`, a rank calibrates alone.
     """
     if not isinstance(prepared, Deferred):
-        _check_prepared("calibrate", prepared)
+        check_prepared("calibrate", prepared)
     is_shard = merge_ranks and has_other_ranks()
     with merging_ranks(prepared) if is_shard else contextlib.nullcontext(), calibrating(prepared):
         data = batches if isinstance(batches, Batches) else Batches(batches, may_be_empty=is_shard)
         run_batches(prepared, data, forward)
 
 
-def _qconfig_for(mode: str, weight_bits: int, group_size: int) -> QConfig:
+def mapping_for(mode: str, weight_bits: int, group_size: int, given: Any) -> QConfigMapping:
+    if given is not None:
+        if (mode, weight_bits, group_size) != ("static", 8, 32):
+            raise ConfigError(
+                "A qconfig_mapping sets each layer's mode, so leave out mode, weight_bits and "
+                "group_size. Give it a global qconfig, such as fxq.default_dynamic_qconfig."
+            )
+        return as_mapping(given)
     weight_only = get_weight_only_qconfig(weight_bits, group_size)
     modes = {
         "static": default_qconfig,
@@ -255,7 +263,7 @@ def _qconfig_for(mode: str, weight_bits: int, group_size: int) -> QConfig:
     check_choice("mode", mode, modes)
     if weight_bits != 8 and mode != "weight_only":
         raise ConfigError(f'weight_bits={weight_bits} needs mode="weight_only", not {mode!r}.')
-    return modes[mode]
+    return QConfigMapping().set_global(modes[mode])
 
 
 @ordinary_tensors()
@@ -270,18 +278,27 @@ def quantize(
     check_ranges: bool = True,
     forward: Forward | None = None,
     merge_ranks: bool = True,
+    qconfig_mapping: QConfigMapping | Config | None = None,
+    equalize: bool | None = None,
+    smooth: bool | None = None,
+    search_ranges: bool | None = None,
+    compensate: bool | None = None,
+    correct_bias: bool | None = None,
 ) -> nn.Module:
     """Prepares, calibrates and converts with the best defaults. The first batch is the example.
 
     `mode` is `"static"`, `"dynamic"` or `"weight_only"`. The last two quantize linear layers and
-    embeddings, and read only the first batch. Weight-only takes `weight_bits=4`, with a scale for
-    each `group_size` weights.
+    embeddings, and read only the first few batches. Weight-only takes `weight_bits=4`, with a scale
+    for each `group_size` weights. A `qconfig_mapping` takes the place of these three.
+
+    The last five switch the passes of those names on or off. By default each runs where it helps.
 
     With `inplace`, `model` itself is converted, and each float weight is freed as its layer is
     done. If the example or calibration fails, it is left as it was. `check_ranges` is that of
     `convert_fx`, and `forward` and `merge_ranks` are those of `calibrate`.
     """
-    mapping = {"": _qconfig_for(mode, weight_bits, group_size)}
+    mapping = mapping_for(mode, weight_bits, group_size, qconfig_mapping)
+    chosen = Techniques(equalize, smooth, search_ranges, compensate, correct_bias)
     check_model(model)
     data = Batches(batches)
     example = first_call(model, data.first, forward)
@@ -293,7 +310,10 @@ def quantize(
         except CaptureError as error:
             error.add_note(f"The example was the first batch. {BATCH_FORMS}")
             raise
-        if mode == "static":
+        apply(
+            chosen, model, Sample(model, data, forward, merge_ranks and has_other_ranks()), inplace
+        )
+        if any(graph._fxq_plan.edges for _, graph in graphs_in(model)):
             calibrate(model, data, forward=forward, merge_ranks=merge_ranks)
         grids = pipeline.read_calibration(model)
         if inplace:  # later on there is no way back

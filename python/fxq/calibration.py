@@ -1,18 +1,22 @@
 """Feeds batches to a model."""
 
 import contextlib
+import copy
 import itertools
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
 from fxq.capture.calls import Call, batch_call, signature_of
 from fxq.errors import CalibrationError, warn
 
+Item = TypeVar("Item")
 Forward = Callable[[Any, Any], Any]
 BATCH_FORMS = (
     "A batch is a tensor, a tuple of arguments or a dict of keyword arguments. For others, pass "
@@ -20,8 +24,17 @@ BATCH_FORMS = (
 )
 
 
+def copy_of(batch: Any) -> Any:
+    """With tensors of its own."""
+    if isinstance(batch, UserDict):  # as a tokenizer returns
+        result = copy.copy(batch)
+        result.data = copy_of(batch.data)
+        return result
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
+
+
 class Batches:
-    """Batches whose first can be looked at without being used up."""
+    """Batches whose first few can be looked at without being used up."""
 
     def __init__(self, batches: Iterable[Any], may_be_empty: bool = False) -> None:
         if isinstance(batches, Tensor | Mapping) or not (
@@ -40,6 +53,14 @@ class Batches:
     @property
     def first(self) -> Any:
         return self._head[0]
+
+    def looking_ahead(self) -> Iterator[Any]:
+        """What this reads is kept. It is copied, since a loader may reuse its tensors."""
+        self._head = list(map(copy_of, self._head))
+        yield from list(self._head)
+        for batch in self._rest:
+            self._head.append(copy_of(batch))
+            yield self._head[-1]
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.chain(self._head, self._rest)
@@ -97,14 +118,25 @@ def _note(ran: dict[str, None], path: str, *_: Any) -> None:
     ran[path] = None
 
 
-def run_batches(model: nn.Module, batches: Batches, forward: Forward | None) -> None:
-    signature = signature_of(model)
+def progress(
+    items: Iterable[Item], title: str, unit: str, count: int | None = None
+) -> "tqdm[Item]":
     # disable=None shows the bar only on a terminal or in a notebook.
-    progress = tqdm(batches, "Calibrating", batches.count, leave=False, unit="batch", disable=None)
-    with torch.no_grad(), progress, _watching_unplanned(model):
-        for number, batch in enumerate(progress):
-            try:
-                forward(model, batch) if forward else batch_call(signature, batch).on(model)
-            except Exception as error:
-                error.add_note(f"This was calibration batch {number}. {BATCH_FORMS}")
-                raise
+    return tqdm(items, title, count, leave=False, unit=unit, disable=None)
+
+
+def run_batch(model: nn.Module, batch: Any, forward: Forward | None, name: str) -> Any:
+    try:
+        return (
+            forward(model, batch) if forward else batch_call(signature_of(model), batch).on(model)
+        )
+    except Exception as error:
+        error.add_note(f"This was {name}. {BATCH_FORMS}")
+        raise
+
+
+def run_batches(model: nn.Module, batches: Batches, forward: Forward | None) -> None:
+    bar = progress(batches, "Calibrating", "batch", batches.count)
+    with torch.no_grad(), bar, _watching_unplanned(model):
+        for number, batch in enumerate(bar):
+            run_batch(model, batch, forward, f"calibration batch {number}")

@@ -5,6 +5,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 _INNER_PACKAGES = ("fxq", "torch", "contextlib")
 
@@ -31,6 +32,12 @@ class InputError(FxqError, ValueError):
 
 class FileError(FxqError, ValueError):
     """A model cannot be written as a file, or a file cannot be read into this model."""
+
+
+class AccuracyError(FxqError, RuntimeError):
+    """`autotune` missed its goal. `best` is the model and the mapping that came closest."""
+
+    best: Any = None
 
 
 class FxqWarning(UserWarning):

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fxq.nn.int8 import FloatFormat, FloatWriter
 from fxq.nn.stand_in import DequantizedWeight
 from fxq.nn.weight_use import Role, WeightUse
-from fxq.ops import definitions
-from fxq.ops.weights import per_output, swap_channels
+from fxq.ops import definitions, nibbles
+from fxq.ops.weights import per_input, per_output, swap_channels
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,23 @@ class Rounded:
     scale: Tensor
     bias: Tensor | None
     zero_point: Tensor | None = None  # set if the codes are 4-bit groups
+    smoothing: Tensor | None = None  # what each input channel is multiplied by
+    gain: Tensor | None = None  # what each output channel has been multiplied by
+
+    def rows(self, at: slice) -> Tensor:
+        """What the codes of these outputs stand for."""
+        if self.zero_point is None:
+            return self.codes[at] * per_output(self.scale[at], self.codes)
+        state, outputs = (self.codes, self.scale, self.zero_point), torch.arange(self.shape[0])
+        return nibbles.dequantize_rows(*state, outputs[at], self.shape[1])
 
 
 class WeightHolder(FloatWriter):
-    """Its `weight_int8` has the outputs first, however float stored it."""
+    """Its `weight_int8` has the outputs first, however float stored it.
+
+    Its codes stand for the float weight with each input divided by its `smoothing`, and each output
+    multiplied by its `output_gain`.
+    """
 
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012
     transposed: Final[bool] = False
@@ -36,8 +49,10 @@ class WeightHolder(FloatWriter):
     def __init__(
         self, weight_dtype: torch.dtype, result: FloatFormat, debug: bool, **buffers: Tensor | None
     ) -> None:
-        super().__init__(result, debug, **buffers)
+        super().__init__(result, debug, **{"smoothing": None, "output_gain": None, **buffers})
         self.weight_dtype, self.groups = weight_dtype, 1
+        self.source = ""  # the path of the float weight in the user's model
+        self.has_norm = False  # a batch norm is folded into it
         # Models ask `next(self.parameters())` for their device and dtype.
         self.like_float = nn.Parameter(torch.empty(0, dtype=weight_dtype), requires_grad=False)
 
@@ -62,14 +77,24 @@ class WeightHolder(FloatWriter):
 
     def dequantized(self, gain: Tensor | None = None) -> Tensor:
         """In float32, as float stored it, with each output divided by its `gain`."""
-        codes, scale = self.weight_int8, self.weight_scale
-        return self.as_stored_in_float(
-            codes * per_output(scale if gain is None else scale / gain, codes)
-        )
+        codes, scale = self.weight_int8, self.float_scale()
+        weight = codes * per_output(scale if gain is None else scale / gain, codes)
+        if self.smoothing is not None:
+            weight *= per_input(self.smoothing, weight, slice(None))
+        return self.as_stored_in_float(weight)
+
+    def float_scale(self) -> Tensor:
+        """The scale that gives float's own outputs."""
+        gain = self.output_gain
+        return self.weight_scale if gain is None else self.weight_scale / gain
+
+    def smoothed(self, x: Tensor) -> Tensor:
+        """Along its last dimension."""
+        return x if self.smoothing is None else x * self.smoothing
 
     def rows(self, ids: Tensor) -> Tensor:
         """The float32 weights of these outputs. No others are read."""
-        return definitions.embedding(ids, self.weight_int8, self.weight_scale)
+        return self.smoothed(definitions.embedding(ids, self.weight_int8, self.weight_scale))
 
     def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
         """The float32 result of a linear or conv call, if this layer has a kernel for it."""

@@ -96,6 +96,16 @@ class Dequantize(FloatWriter):
         return self.as_float_was(y if self.reorders else y.contiguous())
 
 
+class Smooth(Int8Module):
+    """Evens out the channels of a float value that is about to be quantized."""
+
+    def __init__(self, smoothing: Tensor) -> None:
+        super().__init__(False, smoothing=smoothing)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.smoothing
+
+
 class Quantize(Int8Module):
     def __init__(self, grid: Tensor, debug: bool) -> None:
         super().__init__(debug, output_grid=grid)

@@ -56,6 +56,8 @@ class Int8Layer(WeightHolder):
             weight_int8=weights.codes,
             weight_scale=weights.scale,
             bias=weights.bias,
+            smoothing=weights.smoothing,
+            output_gain=weights.gain,
             **grids,
         )
         self.activation, self.engine = activation, engine
@@ -128,7 +130,8 @@ class Int8Linear(Int8Layer):
     def _by_row(
         self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str
     ) -> Tensor:
-        arguments = (x, weight, scale, bias, activation, self.engine, self.row_quant_max)
+        rows = self.smoothed(x)
+        arguments = (rows, weight, scale, bias, activation, self.engine, self.row_quant_max)
         if self.debug:
             return definitions.dynamic_linear(*arguments)
         return torch.ops.fxq.dynamic_linear(*arguments)
@@ -136,7 +139,7 @@ class Int8Linear(Int8Layer):
     def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
         if use.role is not Role.LINEAR:
             return None
-        return self._by_row(use.input, self.weight_int8, self.weight_scale, bias, "none")
+        return self._by_row(use.input, self.weight_int8, self.float_scale(), bias, "none")
 
 
 def output_padding_for(
@@ -156,17 +159,17 @@ def _less_output_padding(padding: list[int], output_padding: list[int]) -> list[
     return [amount - i % 2 * output_padding[i // 2] for i, amount in enumerate(padding)]
 
 
-def _for_each_axis(value: Any, rank: int) -> list[int]:
+def for_each_axis(value: Any, rank: int) -> list[int]:
     values = list(value) if isinstance(value, list | tuple) else [value]
     return [int(v) for v in values] * (rank // len(values))
 
 
-def _zero_padding(padding: Any, kernel_size: list[int], dilation: list[int]) -> list[int]:
+def zero_padding(padding: Any, kernel_size: list[int], dilation: list[int]) -> list[int]:
     """Before and after each axis in turn, from the argument of a float conv."""
     if padding == "same":
         totals = [(size - 1) * step for size, step in zip(kernel_size, dilation, strict=True)]
         return [side for total in totals for side in (total // 2, total - total // 2)]
-    amounts = _for_each_axis(0 if padding == "valid" else padding, len(kernel_size))
+    amounts = for_each_axis(0 if padding == "valid" else padding, len(kernel_size))
     return [amount for amount in amounts for _ in range(2)]
 
 
@@ -219,10 +222,11 @@ class Int8Conv(Int8Layer):
             return None
         x, rank = use.input, len(self.kernel_size)
         ops: Any = definitions if self.debug else torch.ops.fxq
+        x = self.smoothed(x.movedim(1, -1)).movedim(-1, 1)
         grid = ops.fitted_grid(x, _ANY_GRID, _NOTHING_SEEN)
-        stride, dilation = (_for_each_axis(use.options[k], rank) for k in ("stride", "dilation"))
-        padding = _zero_padding(use.options["padding"], self.kernel_size, dilation)
-        operands = (ops.quantize(x, grid), grid, self.weight_int8, self.weight_scale, bias)
+        stride, dilation = (for_each_axis(use.options[k], rank) for k in ("stride", "dilation"))
+        padding = zero_padding(use.options["padding"], self.kernel_size, dilation)
+        operands = (ops.quantize(x, grid), grid, self.weight_int8, self.float_scale(), bias)
         geometry = (stride, padding, dilation, use.options["groups"])
         channels_last = not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
         return ops.conv(*operands, None, None, None, "none", self.engine, *geometry, channels_last)

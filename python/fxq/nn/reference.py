@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fxq.nn.int8 import FloatFormat, FloatWriter
+from fxq.nn.int8 import FloatFormat, FloatWriter, Smooth
 from fxq.nn.qat import FakeQuantizeWeight
 from fxq.ops import definitions
 
@@ -16,6 +16,21 @@ class DequantizeWeight(FloatWriter):
 
     def forward(self) -> Tensor:
         return self.as_float_was(self.weight_int8 * self.weight_scale)
+
+
+class Bias(FloatWriter):
+    """In place of a float bias that an accuracy pass has changed."""
+
+    def __init__(self, bias: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(FloatFormat(dtype), False, bias=bias)
+
+    def forward(self) -> Tensor:
+        return self.as_float_was(self.bias)
+
+
+class SmoothInItsDtype(Smooth):
+    def forward(self, x: Tensor) -> Tensor:
+        return (x * self.smoothing).to(x.dtype)
 
 
 class RoundRows(nn.Module):

@@ -109,7 +109,8 @@ class StoredBias(StandIn):
         return bias
 
     def dequantize(self) -> Tensor:
-        return self.layer.bias.to(self.dtype, copy=True)
+        bias, gain = self.layer.bias, self.layer.output_gain
+        return (bias if gain is None else bias / gain).to(self.dtype, copy=True)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return StoredBias, (self.layer,)

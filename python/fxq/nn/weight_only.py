@@ -21,6 +21,7 @@ class _WeightOnly(WeightHolder):
             "weight_scale": rounded.scale,
             "weight_zero_point": rounded.zero_point,
             "bias": rounded.bias,
+            "smoothing": rounded.smoothing,
         }
         super().__init__(rounded.dtype, result, debug, **buffers)
         self.is_packed, self.shape = is_packed, list(rounded.shape)
@@ -53,11 +54,12 @@ class _WeightOnly(WeightHolder):
             flat = flat + flat.new_zeros(1).expand(self.shape[0]).index_select(0, flat)
             state = (self.weight_int4, self.weight_scale, self.weight_zero_point)
             rows = nibbles.dequantize_rows(*state, flat, self.shape[1])
-            return rows.reshape(list(ids.shape) + self.shape[1:]).contiguous()
+            return self.smoothed(rows).reshape(list(ids.shape) + self.shape[1:]).contiguous()
         else:  # noqa: RET505  (TorchScript only skips a branch)
-            return definitions.embedding(ids, self.weight_int8, self.weight_scale)
+            return self.smoothed(definitions.embedding(ids, self.weight_int8, self.weight_scale))
 
     def multiply(self, x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+        x = self.smoothed(x)
         if self.is_packed:
             state = (self.weight_int4, self.weight_scale, self.weight_zero_point)
             arguments = (x, *state, self.shape, self.group_size, bias, activation)

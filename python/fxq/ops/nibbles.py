@@ -19,21 +19,44 @@ from fxq.ops.weights import SMALLEST_SCALE
 PANEL, WORD, LARGEST_GROUP = 16, 8, 4096
 
 
-def _by_panel(rows: Tensor) -> Tensor:
-    return rows.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+def by_panel(rows: Tensor) -> Tensor:
+    filled = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, -len(rows) % PANEL))
+    return filled.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
 
 
-def quantize_groups(weight: Tensor, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, scales and zero points of `[outputs, inputs]`. Zero stays exact."""
-    filled = F.pad(weight.float(), (0, -weight.size(1) % group_size, 0, -len(weight) % PANEL))
-    groups = filled.unflatten(1, (-1, group_size))
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    scale = (high / 15 - low / 15).clamp(min=SMALLEST_SCALE).bfloat16()
-    zero_point = (-low / scale).round().clamp(max=15)
-    codes = (groups / scale.float()).round_().add_(zero_point).clamp_(0, 15).to(torch.uint8)
-    pairs = codes.view(len(codes), -1, 2, 2, 2)
-    packed = (pairs[:, :, :, 0] | pairs[:, :, :, 1] << 4).transpose(2, 3).flatten(2)
-    return _by_panel(packed), _by_panel(scale[..., 0]), _by_panel(zero_point[..., 0].byte())
+def in_groups(rows: Tensor, group_size: int) -> Tensor:
+    return F.pad(rows, (0, -rows.size(1) % group_size)).unflatten(1, (-1, group_size))
+
+
+def group_steps(groups: Tensor, fraction: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Each group's scale and zero point, for the middle `fraction` of its range. Zero is exact."""
+    low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+    step = high / 15 - low / 15
+    scale = (step * fraction).clamp(min=SMALLEST_SCALE).bfloat16()
+    start = low + step * (7.5 * (1 - fraction))
+    return scale, (-start / scale).round().clamp(0, 15).byte()
+
+
+def round_groups(groups: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """Codes from 0 to 15, as floats."""
+    return (
+        (groups / scale.float().unsqueeze(2)).round_().add_(zero_point.unsqueeze(2)).clamp_(0, 15)
+    )
+
+
+def pack(codes: Tensor) -> Tensor:
+    """From `[outputs, groups, group size]`."""
+    pairs = codes.to(torch.uint8).view(len(codes), -1, 2, 2, 2)
+    return by_panel((pairs[:, :, :, 0] | pairs[:, :, :, 1] << 4).transpose(2, 3).flatten(2))
+
+
+def quantize_groups(
+    weight: Tensor, group_size: int, steps: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, scales and zero points of `[outputs, inputs]`."""
+    groups = in_groups(weight.float(), group_size)
+    scale, zero_point = steps or group_steps(groups)
+    return pack(round_groups(groups, scale, zero_point)), by_panel(scale), by_panel(zero_point)
 
 
 def by_output(panels: Tensor, outputs: int) -> Tensor:

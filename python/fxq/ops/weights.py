@@ -25,13 +25,26 @@ def per_output(values: Tensor, weight: Tensor) -> Tensor:
     return values.reshape([-1] + [1] * (weight.dim() - 1))
 
 
+def for_outputs(by_group: Tensor, outputs: int, at: slice) -> Tensor:
+    """From a row for each group of a layer, the rows of these outputs, or one that serves all."""
+    if len(by_group) == 1:
+        return by_group
+    return by_group[torch.arange(outputs)[at] // (outputs // len(by_group))]
+
+
+def per_input(values: Tensor, weight: Tensor, at: slice) -> Tensor:
+    """One value for each input channel, shaped to broadcast against `weight[at]`."""
+    rows = for_outputs(values.view(-1, weight.size(1)), len(weight), at)
+    return rows.view(*rows.shape, *[1] * (weight.dim() - 2))
+
+
 def as_pairs(weight: Tensor) -> Tensor:
     """[outputs, pairs, 2], with each output's weights in `[spatial..., in_channel]` order."""
     rows = weight.movedim(1, -1).flatten(1)
     return (F.pad(rows, (0, 1)) if rows.size(1) % 2 else rows).unflatten(1, (-1, 2))
 
 
-def _from_pairs(pairs: Tensor, like: Tensor) -> Tensor:
+def from_pairs(pairs: Tensor, like: Tensor) -> Tensor:
     shape = like.movedim(1, -1).shape
     return pairs.flatten(1)[:, : like[0].numel()].reshape(shape).movedim(-1, 1)
 
@@ -46,7 +59,7 @@ def _limit_pairs(pairs: Tensor, most: int = PAIR_LIMIT) -> Tensor:
     return pairs - torch.stack([half, excess - half], -1)
 
 
-def _least_scale_for_pairs(pairs: Tensor, most: float = PAIR_MEAN_LIMIT) -> Tensor:
+def least_scale_for_pairs(pairs: Tensor, most: float = PAIR_MEAN_LIMIT) -> Tensor:
     halves = pairs * 0.5
     return (halves[..., 0] + halves[..., 1]).abs_().amax(1) / most
 
@@ -85,7 +98,7 @@ def round_weight(
     if pair_limit:
         rounded = _limit_pairs(rounded)
     # Not contiguous(), which leaves a 1x1 kernel with strides that convs take for channels-last.
-    codes = _from_pairs(rounded.to(torch.int8), weight).clone(memory_format=torch.contiguous_format)
+    codes = from_pairs(rounded.to(torch.int8), weight).clone(memory_format=torch.contiguous_format)
     return codes, scale.contiguous()
 
 
@@ -95,5 +108,5 @@ def quantize_weight(
     """As `round_weight`, but it first raises `scale` until the pair limit changes no weight."""
     weight = weight.float()
     if pair_limit:
-        scale = scale.float().maximum(_least_scale_for_pairs(as_pairs(weight)))
+        scale = scale.float().maximum(least_scale_for_pairs(as_pairs(weight)))
     return round_weight(weight, scale, limit, pair_limit, per_channel)

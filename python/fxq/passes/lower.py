@@ -34,9 +34,15 @@ class Rewriter:
         with self.owner.graph.inserting_before(before):
             return call_new_module(self.owner, f"{value.name}_{verb}", module, (value,), value)
 
+    def smoothed(self, value: fx.Node, edge: int, before: fx.Node) -> fx.Node:
+        factors = self.plan.edges[edge].smoothing
+        return (
+            value if factors is None else self.insert(int8.Smooth(factors), value, "smooth", before)
+        )
+
     def quantize(self, value: fx.Node, edge: int, before: fx.Node) -> fx.Node:
         module = int8.Quantize(self.grids[edge].clone(), self.lowering.debug)
-        return self.insert(module, value, "quantize", before)
+        return self.insert(module, self.smoothed(value, edge, before), "quantize", before)
 
     def dequantize(self, codes: fx.Node, edge: int, readers: list[fx.Node], value: fx.Node) -> None:
         """Makes `readers` take the float that `codes` stand for, in place of `value`."""
@@ -109,6 +115,7 @@ class _Int8Rewriter(Rewriter):
         edge, grid, debug = self.plan.edges[index], self.grids[index].clone(), self.lowering.debug
         if not (self.lowering.check_ranges and edge.is_exposed and edge.seen):
             return self.quantize(value, index, before)
+        value = self.smoothed(value, index, before)
         # A range may be wider than its data, and what lies within it is no surprise.
         ends = (grid[2:] - grid[1]) * grid[0]
         seen = torch.stack([ends[0].clamp(max=edge.seen[0]), ends[1].clamp(min=edge.seen[1])])

@@ -167,5 +167,8 @@ def convert(
             layer.reason = REFERENCE_REASON
     else:
         lower_recurrent_layers(model, lowering)
+    steps = (step for graph in graphs for step in graph._fxq_plan.steps)
+    for plan in filter(None, (*(step.weight for step in steps), *(w.plan for w in whole.loose))):
+        plan.tuning = plan.input_mean = None  # a plan outlives convert, and these are large
     whole.is_converted = True
     whole.engine = "reference" if reference else "debug" if lowering.debug else lowering.engine

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxq.nn.weight_use import Role
 from fxq.observers.reading import Mode, ObserverFactory
+from fxq.passes.tuning import Tuning
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Edge:
     skipped: int = 0  # NaN and infinity in calibration; filled in by convert
     is_exposed: bool = False  # its value has passed through Python code that is in no graph
     seen: tuple[float, float] | None = None  # the extremes of calibration; filled in by convert
+    smoothing: Tensor | None = None  # multiplies the channels of a float value before it is rounded
 
 
 @dataclass
@@ -42,6 +44,8 @@ class WeightPlan:
     is_embedding: bool = False
     gain: Tensor | None = None  # what folding a norm multiplied the weight by
     fake_quantizer: str = ""  # its node, in a model prepared for training
+    tuning: Tuning | None = None  # until convert has applied it
+    input_mean: Tensor | None = None  # of each group's inputs, if the bias is to be corrected
 
     @property
     def bits(self) -> int:

@@ -6,7 +6,7 @@ from torch import Tensor, fx
 from fxq.capture.normalise import nodes_in
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.holder import Rounded
-from fxq.nn.reference import DequantizeWeight, RoundRows, RoundWeight
+from fxq.nn.reference import Bias, DequantizeWeight, RoundRows, RoundWeight, SmoothInItsDtype
 from fxq.observers.reading import Mode
 from fxq.ops.nibbles import by_output, centred_codes
 from fxq.ops.weights import per_output
@@ -67,6 +67,9 @@ class _ReferenceRewriter(Rewriter):
         op, plan, fixed = site.ops[0], site.weight_plan, site.fixed_weights()
         head = as_function(self.owner, site.nodes[0], op)
         x, weight = nodes_in(head.args[:2])
+        smoothing = plan.tuning.smoothing if plan.tuning else None
+        if plan.mode is not Mode.STATIC and smoothing is not None:
+            head.update_arg(0, x := self.insert(SmoothInItsDtype(smoothing), x, "smooth", head))
         if plan.mode is Mode.DYNAMIC:
             head.update_arg(0, self.insert(RoundRows(plan.row_quant_max), x, "round_rows", head))
         if not fixed:
@@ -75,7 +78,8 @@ class _ReferenceRewriter(Rewriter):
             rounder = RoundWeight(plan.factory, plan.pair_limit, groups, like, describe(head))
             head.update_arg(1, self.insert(rounder, weight, "round", head))
             return
-        codes, scales = _codes_and_scales(site.rounded(*fixed))
+        rounded = site.rounded(*fixed)
+        codes, scales = _codes_and_scales(rounded)
         if op.type.transposed:
             scales = op.swapped(scales.expand(-1, codes.size(1), *scales.shape[2:]))
         module = DequantizeWeight(op.swapped(codes), scales.contiguous(), fixed[0].dtype)
@@ -83,6 +87,11 @@ class _ReferenceRewriter(Rewriter):
             head.update_arg(
                 1, call_new_module(self.owner, f"{head.name}_weight", module, (), weight)
             )
+            if rounded.bias is not None and (plan.tuning or plan.input_mean is not None):
+                bias = Bias(rounded.bias, rounded.dtype)
+                head.update_arg(
+                    2, call_new_module(self.owner, f"{head.name}_bias", bias, (), weight)
+                )
         drop_unread(self.owner, [weight])
 
 

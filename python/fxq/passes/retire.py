@@ -17,6 +17,7 @@ from fxq.nn.graph_module import (
     fetch,
     graphs_in,
     installed_graph,
+    join,
     private_home,
 )
 from fxq.nn.holder import WeightHolder
@@ -53,7 +54,8 @@ class Retirement:
     """It holds no weight, so that each is freed the moment that its last module lets go."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._hosts = {graph: fetch(model, path) for path, graph in graphs_in(model)}
+        self._paths = {graph: path for path, graph in graphs_in(model)}
+        self._hosts = {graph: fetch(model, path) for graph, path in self._paths.items()}
         self._model = model
         self._loose: list[tuple[list[str], WeightHolder]] = []
         self._readers: dict[Slot, list[fx.Node]] = defaultdict(list)
@@ -98,6 +100,8 @@ class Retirement:
     def taken_over(
         self, graph: GraphModule, plan: WeightPlan, bias: str | None, layer: WeightHolder
     ) -> None:
+        layer.source = join(self._paths[graph], plan.path) if plan.path else ""
+        layer.has_norm = plan.gain is not None
         if graph._fxq_installed and plan.path and PRIVATE not in plan.path.split("."):
             self._retire(_slot(self._hosts[graph], plan.path), plan, layer)
             if bias and plan.gain is None:
@@ -105,6 +109,7 @@ class Retirement:
 
     def loosened(self, paths: list[str], layer: WeightHolder, is_also_traced: bool) -> None:
         """For a weight that Python code uses."""
+        layer.source = paths[0]
         self._stand_in(layer)  # so that Python's calls go to this layer, and not to a graph's
         # A graph that owns its modules drops or rebuilds them as it is lowered.
         if is_also_traced or not all(graph._fxq_installed for graph in self._hosts):

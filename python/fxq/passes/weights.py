@@ -1,8 +1,9 @@
 """Rounds a layer's weights as its plan says, a few rows at a time so that memory stays flat."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,19 @@ from fxq.capture.copying import check_is_whole
 from fxq.errors import CalibrationError
 from fxq.nn.holder import Rounded
 from fxq.nn.qat import TrainedWeight
-from fxq.observers.reading import weight_range
-from fxq.ops.nibbles import PANEL, quantize_groups
-from fxq.ops.weights import least_scale_for_bias, per_output, quantize_weight, round_weight
+from fxq.observers.reading import WeightRange, weight_range
+from fxq.ops import nibbles
+from fxq.ops.nibbles import PANEL
+from fxq.ops.weights import (
+    for_outputs,
+    least_scale_for_bias,
+    per_input,
+    per_output,
+    quantize_weight,
+    round_weight,
+)
 from fxq.passes.plan import WeightPlan
+from fxq.passes.tuning import Tuning
 
 _CHUNK = 1 << 19  # weights, whose float32 temporaries then stay in the cache
 
@@ -36,18 +46,85 @@ def check_convertible(model: nn.Module) -> None:
             check_finite(floats, repr(path))
 
 
-def _in_chunks(
-    weight: Tensor, round_rows: Callable[[slice], tuple[Tensor, ...]], unit: int = 1
+def in_chunks(
+    weight: Tensor, compute: Callable[[slice], Sequence[Tensor]], unit: int = 1, size: int = _CHUNK
 ) -> list[Tensor]:
-    """Each entry of the results is for `unit` outputs."""
-    step = PANEL * max(1, _CHUNK // (PANEL * weight[0].numel()))
+    """Joins the results for slices of about `size` weights. Each entry is for `unit` outputs."""
+    step = PANEL * max(1, size // (PANEL * weight[0].numel()))
     results: list[Tensor] = []
     for start in range(0, len(weight), step):
-        parts = round_rows(slice(start, start + step))
+        parts = compute(slice(start, start + step))
         results = results or [p.new_empty(-(-len(weight) // unit), *p.shape[1:]) for p in parts]
         for result, part in zip(results, parts, strict=True):
             result[start // unit : start // unit + len(part)] = part
     return results
+
+
+def observed_range(weight: Tensor, tuning: Tuning, plan: WeightPlan, where: str) -> WeightRange:
+    """What the plan's observer makes of the weight, once that is smoothed and amplified."""
+    if tuning.smoothing is None and tuning.gain is None:
+        return weight_range(plan.factory, weight, where)
+
+    def of(at: slice) -> WeightRange:
+        return weight_range(plan.factory, tuning.amplified(tuning.smoothed(weight, at), at), where)
+
+    first = of(slice(2))
+    if not first.per_channel:
+        return of(slice(None))
+    return WeightRange(in_chunks(weight, lambda at: [of(at).scale])[0], first.limit)
+
+
+def _in_4_bits(weight: Tensor, tuning: Tuning, size: int) -> list[Tensor]:
+    steps: Any = tuning.steps
+    if (codes := tuning.chosen_codes()) is not None:
+        return [codes, nibbles.by_panel(steps.scale), nibbles.by_panel(steps.zero_point)]
+
+    def round_rows(at: slice) -> tuple[Tensor, ...]:
+        given = steps and (steps.scale[at], steps.zero_point[at])
+        return nibbles.quantize_groups(tuning.smoothed(weight, at), size, given)
+
+    return in_chunks(weight, round_rows, PANEL)
+
+
+def _in_8_bits(
+    weight: Tensor,
+    tuning: Tuning,
+    plan: WeightPlan,
+    where: str,
+    trained: TrainedWeight | None,
+    least: Tensor | None,
+) -> Sequence[Tensor]:
+    codes = trained.codes if trained else tuning.chosen_codes()
+    chosen: TrainedWeight | WeightRange
+    if tuning.steps:
+        chosen = WeightRange(tuning.amplified(tuning.steps.scale), tuning.steps.limit)
+    else:
+        chosen = trained or observed_range(weight, tuning, plan, where)
+    own = chosen.scale.expand(len(weight))
+    scale = own if least is None else own.maximum(least)
+    rounding = round_weight if trained or tuning.steps else quantize_weight
+
+    def round_rows(at: slice) -> tuple[Tensor, Tensor]:
+        if codes is None:
+            rows = tuning.amplified(tuning.smoothed(weight, at), at)
+        else:
+            rows = codes[at] * per_output(own[at], weight)
+        return rounding(rows, scale[at], chosen.limit, plan.pair_limit, chosen.per_channel)
+
+    return in_chunks(weight, round_rows) if chosen.per_channel else round_rows(slice(None))
+
+
+def _mean_error(weight: Tensor, rounded: Rounded, input_mean: Tensor) -> Tensor:
+    """What rounding has taken from each output, on average."""
+    tuning, outputs = Tuning(rounded.smoothing, rounded.gain), len(weight)
+
+    def of(at: slice) -> list[Tensor]:
+        lost = tuning.amplified(tuning.smoothed(weight, at), at) - rounded.rows(at)
+        if rounded.smoothing is not None:
+            lost *= per_input(rounded.smoothing, weight, at)
+        return [(lost.flatten(1) * for_outputs(input_mean, outputs, at)).sum(1)]
+
+    return in_chunks(weight, of)[0]
 
 
 def rounded_weights(
@@ -59,26 +136,24 @@ def rounded_weights(
     input_scale: Tensor | None = None,
 ) -> Rounded:
     """`weight` has its outputs first. `input_scale` is given if the bias becomes an integer."""
-    dtype, weight = weight.dtype, weight.detach().cpu()
+    dtype, weight, tuning = weight.dtype, weight.detach().cpu(), plan.tuning or Tuning()
     weight = weight.float() if dtype == torch.float64 else weight
     bias = None if bias is None else bias.detach().to("cpu", torch.float32, copy=True).contiguous()
     check_finite((weight, bias), where)
-    if size := plan.group_size:
-        codes, scale, zero = _in_chunks(weight, lambda at: quantize_groups(weight[at], size), PANEL)
-        return Rounded(dtype, tuple(weight.shape), codes, scale, bias, zero)
-    chosen = trained or weight_range(plan.factory, weight, where)
-    scale = chosen.scale
-    if trained:
-        weight = trained.codes * per_output(scale, weight)
+    bias, zero_point, least = None if bias is None else tuning.amplified(bias), None, None
     if bias is not None and input_scale is not None:
-        scale = scale.maximum(least_scale_for_bias(bias, input_scale))
-    rounding = round_weight if trained else quantize_weight
-    rule = (chosen.limit, plan.pair_limit, chosen.per_channel)
-    if chosen.per_channel:
-        codes, scale = _in_chunks(weight, lambda at: rounding(weight[at], scale[at], *rule))
+        # A correction moves the bias by under a hundredth of its limit.
+        least = least_scale_for_bias(bias, input_scale) * (1 if plan.input_mean is None else 1.01)
+    if plan.group_size:
+        codes, scale, zero_point = _in_4_bits(weight, tuning, plan.group_size)
     else:
-        codes, scale = rounding(weight, scale, *rule)
-    return Rounded(dtype, tuple(weight.shape), codes, scale, bias)
+        codes, scale = _in_8_bits(weight, tuning, plan, where, trained, least)
+    adjustments = (zero_point, tuning.smoothing, tuning.gain)
+    rounded = Rounded(dtype, tuple(weight.shape), codes, scale, bias, *adjustments)
+    if plan.input_mean is None:
+        return rounded
+    correction = _mean_error(weight, rounded, plan.input_mean)
+    return replace(rounded, bias=correction if bias is None else bias + correction)
 
 
 class SharedWeights:
@@ -95,6 +170,7 @@ class SharedWeights:
             if known.scale.dtype == rounded.scale.dtype and all(
                 map(torch.equal, parts(known), parts(rounded))
             ):
-                return replace(known, bias=rounded.bias)
+                shared = {n: getattr(known, n) for n in ("codes", "scale", "zero_point")}
+                return replace(rounded, **shared)
         self._known[source.data_ptr()].append(rounded)
         return rounded

@@ -28,6 +28,13 @@ def _bins_for(low: Tensor, high: Tensor, count: int) -> Bins:
     return Bins(inverse, (low * inverse).trunc())
 
 
+def bin_edges(low: Tensor, high: Tensor, count: int) -> Tensor:
+    """The bin around zero is twice as wide as the others."""
+    bins = _bins_for(low, high, count)
+    numbers = torch.arange(count + 1) + bins.first
+    return numbers.where(numbers > 0, numbers - 1) / bins.inverse_width
+
+
 def _moved(counts: Tensor, old: Bins, new: Bins) -> Tensor:
     numbers = torch.arange(len(counts), dtype=torch.float32, device=counts.device) + old.first
     moved = (numbers * (new.inverse_width / old.inverse_width)).trunc() - new.first

@@ -1,0 +1,126 @@
+"""Rounds a layer's inputs in turn, and has the weights yet to come make up for each error.
+
+This is GPTQ (Frantar et al. 2023). With the inputs' Gram matrix factored as `R D R'`, for a unit
+upper triangular `R`, the best value for weight `i` is `w[i] + sum(R[j, i] * error[j] for j < i)`.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fxq.accuracy.layers import Layer
+from fxq.accuracy.ranges import choose_steps, input_scaling
+from fxq.accuracy.statistics import Statistics, blocks_for, in_blocks, with_silence_filled
+from fxq.ops import nibbles
+from fxq.ops.weights import PAIR_LIMIT, SMALLEST_SCALE, as_pairs, from_pairs, per_output
+from fxq.passes.tuning import Steps
+from fxq.passes.weights import in_chunks
+
+# Errors move only within a block of this many inputs. Time and memory grow with it.
+WIDTHS = {8: 576, 4: 4096}
+_CHUNK, _PANEL = 1 << 21, 32
+# An embedding reads the same codes, and feels the error of every input alike.
+_TIED_DAMPING = 2.0
+
+
+def _feedback(gram: Tensor, floor: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The order of one block's inputs, largest first, and `R'` for that order."""
+    squares = gram.diagonal(dim1=1, dim2=2)
+    # A small sample shows correlations that are not there.
+    squares.mul_(1.01 + 0.1 * gram.size(1) / rows).add_(floor)
+    sizes, rising = squares.sqrt().sort(dim=1, stable=True)
+    gram = gram.gather(1, rising.unsqueeze(2).expand_as(gram))
+    gram = gram.gather(2, rising.unsqueeze(1).expand_as(gram))
+    # As correlations, with that damping, they are well enough conditioned for float32.
+    gram, failed = torch.linalg.cholesky_ex(gram.div_(sizes.unsqueeze(1)).div_(sizes.unsqueeze(2)))
+    gram.mul_(sizes.unsqueeze(2))
+    gram.div_(gram.diagonal(dim1=1, dim2=2).unsqueeze(1).clone())
+    gram[failed != 0] = 0  # which leaves plain rounding
+    return rising.flip(1), gram.flip(1, 2).mT
+
+
+def _factored(layer: Layer, statistics: Statistics, most: int) -> tuple[Tensor, Tensor]:
+    scaling = in_blocks(input_scaling(layer).unsqueeze(1), most, fill=1)
+    gram = statistics.take_gram()
+    squares = gram.diagonal(dim1=1, dim2=2)
+    squares.copy_(with_silence_filled(squares))
+    # An input that was quiet in the sample must not become a place to dump errors.
+    typical = squares.median(1, keepdim=True).values.maximum(squares.mean(1, keepdim=True) * 1e-3)
+    floor = (
+        typical
+        * (0.02 + 16 / statistics.count + _TIED_DAMPING * layer.is_tied)
+        * scaling[:, 0].square()
+    )
+    gram.mul_(scaling).mul_(scaling.mT)
+    order, together = torch.empty(floor.shape, dtype=torch.int64), max(1, _CHUNK // gram[0].numel())
+    for start in range(0, len(gram), together):
+        at = slice(start, start + together)
+        order[at], gram[at] = _feedback(gram[at], floor[at].clamp(min=1e-30), statistics.count)
+    return order, gram
+
+
+def _round_in_turn(
+    weight: Tensor, step: Tensor, low: Tensor, high: Tensor, feedback: Tensor
+) -> Tensor:
+    """All but `feedback` are `[blocks, inputs, outputs]`. The codes are centred on zero."""
+    errors, codes = torch.empty_like(weight), weight.clone()
+    for start in range(0, weight.size(1), _PANEL):
+        at = slice(start, start + _PANEL)
+        targets = codes[:, at].baddbmm(feedback[:, at, :start], errors[:, :start])
+        parts = (t[:, at].unbind(1) for t in (codes, errors, weight, step, low, high))
+        pushes = feedback[:, at, at, None].unbind(2)
+        for target, push, *part in zip(targets.unbind(1), pushes, *parts, strict=True):
+            code, error, value, size, least, most = part
+            torch.div(target, size, out=code).round_().clamp_(least, most)
+            torch.addcmul(value, code, size, value=-1, out=error)
+            targets.addcmul_(push, error.unsqueeze(1))
+    return codes
+
+
+def _bounds(layer: Layer, rows: Tensor, steps: Steps, at: slice) -> Iterator[Tensor]:
+    """The step, the lowest code and the highest code of each weight."""
+    if steps.zero_point is not None:
+        zero_point = steps.zero_point[at].float()
+        for values in (steps.scale[at].float(), -zero_point, 15 - zero_point):
+            yield values.repeat_interleave(layer.plan.group_size, 1)[:, : rows.size(1)]
+        return
+    yield (step := per_output(steps.scale[at].clamp(min=SMALLEST_SCALE), rows)).expand_as(rows)
+    if not layer.plan.pair_limit:
+        yield from (torch.full_like(rows, sign * steps.limit) for sign in (-1, 1))
+        return
+    # The two of a pair share what is left under the limit, so that it holds whatever each gets.
+    pairs = as_pairs((rows / step).clamp(-steps.limit, steps.limit))
+    lead = ((pairs[..., 0] - pairs[..., 1]) / 2).round()
+    middle = from_pairs(torch.stack([lead, -lead], -1), rows)
+    for sign in (-1, 1):
+        yield (middle + sign * PAIR_LIMIT // 2).clamp(-steps.limit, steps.limit)
+
+
+def compensate(layer: Layer, statistics: Statistics) -> None:
+    most, tuning, weight = statistics.needs.gram_width, layer.tuning, layer.weight.cpu()
+    if statistics.count < blocks_for(layer.inputs, most)[1] / 2:
+        return
+    order, feedback = _factored(layer, statistics, most)
+    steps = tuning.steps = tuning.steps or choose_steps(layer)
+
+    def in_order(values: Tensor, fill: float) -> Tensor:
+        blocks = in_blocks(values.flatten(1).unflatten(0, (layer.groups, -1)), most, fill).mT
+        return blocks[torch.arange(len(order)).unsqueeze(1), order].contiguous()
+
+    def round_rows(at: slice) -> list[Tensor]:
+        rows = tuning.smoothed(weight, at)
+        parts = map(in_order, (rows, *_bounds(layer, rows, steps, at)), (0, 1, 0, 0))
+        ordered = _round_in_turn(next(parts), next(parts), next(parts), next(parts), feedback)
+        codes = ordered[torch.arange(len(order)).unsqueeze(1), order.argsort(1)]
+        codes = codes.reshape(layer.groups, -1, codes.size(2))[:, : layer.inputs].mT.reshape(
+            rows.shape
+        )
+        if steps.zero_point is None:
+            return [codes.to(torch.int8)]
+        groups = nibbles.in_groups(codes, layer.plan.group_size)
+        return [nibbles.pack((groups + steps.zero_point[at].unsqueeze(2)).contiguous())]
+
+    unit = nibbles.PANEL if layer.plan.group_size else 1
+    size = _CHUNK if layer.groups == 1 else weight.numel() + nibbles.PANEL * layer.inputs
+    (tuning.codes,) = in_chunks(weight, round_rows, unit, size)

@@ -1,0 +1,146 @@
+"""Measures what each int8 layer does to the result."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from fxq.accuracy.pairing import Pair, Twins
+from fxq.accuracy.replay import replayable
+from fxq.calibration import Batches, progress
+from fxq.nn.layers import Int8Layer
+from fxq.observers.histogram import HistogramObserver
+
+BINS = 256
+_WORTHWHILE = 0.25  # the most of a layer's squared error that a safer int8 mode may leave
+
+
+@dataclass
+class Error:
+    noise: float = 0
+    signal: float = 0
+
+    def add(self, got: Tensor, wanted: Tensor) -> None:
+        """Results of other sizes, as a detector's may be, are left out. So is what float masks."""
+        if got.numel() == wanted.numel():
+            wanted = wanted.float()
+            missed = got.reshape(wanted.shape) - wanted
+            if not (finite := wanted.isfinite()).all():
+                missed, wanted = missed[finite], wanted[finite]
+            self.noise += float(torch.linalg.vector_norm(missed, dtype=torch.float64)) ** 2
+            self.signal += float(torch.linalg.vector_norm(wanted, dtype=torch.float64)) ** 2
+
+    def add_results(self, got: Any, wanted: Any) -> None:
+        ours, theirs = (
+            [t for t in tree_leaves(result) if isinstance(t, Tensor) and t.is_floating_point()]
+            for result in (got, wanted)
+        )
+        for pair in zip(ours, theirs, strict=False):
+            self.add(*pair)
+
+    @property
+    def relative(self) -> float:
+        """The RMS of the error over that of the float result. NaN if nothing was compared."""
+        return math.sqrt(self.noise / self.signal) if self.signal else math.nan
+
+
+def _mode_of(pair: Pair, twins: Twins) -> str:
+    layer: Any = pair.call.layer if pair.call else twins.recurrent[pair.name].directions[0].ih
+    if pair.call and pair.call.grid is not None:
+        return "static"
+    if isinstance(layer, Int8Layer) and not (pair.call and pair.call.is_lookup):
+        return "dynamic"
+    return "4-bit" if getattr(layer, "is_packed", False) else "weight-only"
+
+
+@dataclass
+class Tally:
+    """Of all the calls of one layer."""
+
+    module: str
+    mode: str
+    alone: Error = field(default_factory=Error)
+    accumulated: Error = field(default_factory=Error)
+    safer: dict[str, Error] = field(default_factory=lambda: defaultdict(Error))
+    inputs: HistogramObserver = field(default_factory=lambda: HistogramObserver(BINS))
+    ends: tuple[float, float] | None = None  # of the input's grid
+    clipped: int = 0
+    values: int = 0
+    seconds: float = 0
+    float_seconds: float = 0
+
+    def see_input(self, x: Tensor, grid: Tensor | None) -> None:
+        self.inputs(x)
+        self.values += x.numel()
+        if grid is not None:
+            low, high = self.ends = tuple(((grid[2:] - grid[1]) * grid[0]).tolist())
+            slack = float(grid[0]) / 2
+            self.clipped += int(((x < low - slack) | (x > high + slack)).count_nonzero())
+
+    @property
+    def fix(self) -> str:
+        """The cheapest mode that takes away most of its error, and is not far from the best."""
+        best = min((error.noise for error in self.safer.values()), default=0)
+        most = min(_WORTHWHILE * self.alone.noise, best / _WORTHWHILE)
+        enough = (mode for mode, error in self.safer.items() if error.noise <= most)
+        return next(enough, "weight-only" if self.mode == "4-bit" else "float")
+
+
+class Meter:
+    def __init__(self, twins: Twins) -> None:
+        self.twins, self.output = twins, Error()
+        self.tallies: dict[str, Tally] = {}  # in the order of the calls
+        self.batches = 0
+        grids = (layer._buffers.get("input_grid") for layer in replayable(twins.quantized))
+        self._read = {tuple(grid.tolist()) for grid in grids if grid is not None}
+
+    def _alone(self, pair: Pair) -> Tensor:
+        """The rounding of a value counts for the layers that read it, or else for its writer."""
+        y, call = pair.alone(), pair.call
+        grid = call.layer._buffers.get("output_grid") if call and not call.use else None
+        if call is None or grid is None or call.has_residual or tuple(grid.tolist()) in self._read:
+            return y
+        return y + call.output_error(y)
+
+    def _visit(self, pair: Pair) -> None:
+        if pair.name not in self.tallies:
+            self.tallies[pair.name] = Tally(pair.module, _mode_of(pair, self.twins))
+        tally, call = self.tallies[pair.name], pair.call
+        tally.alone.add(self._alone(pair), pair.wanted)
+        tally.accumulated.add(pair.accumulated(), pair.wanted)
+        tally.seconds += pair.seconds
+        tally.float_seconds += pair.float_seconds
+        if call and pair.input is not None and not call.is_lookup:
+            tally.see_input(call.smoothed(pair.input), call.grid)
+            for mode, product in call.in_safer_modes(pair.input):
+                tally.safer[mode].add(product, pair.wanted)
+
+    def measure(self, batches: Batches) -> None:
+        self.twins.run_int8(batches.first, "batch 0")  # packing the weights is not to be timed
+        with progress(batches, "Comparing", "batch", batches.count) as bar:
+            for number, batch in enumerate(bar):
+                got = self.twins.run_int8(batch, f"batch {number}")
+                wanted = self.twins.run_float(batch, f"batch {number}", self._visit)
+                self.output.add_results(got, wanted)
+                self.batches += 1
+
+    def sensitivities(self, batch: Any) -> dict[str, float]:
+        """The error of the float model's result, with each layer in turn as its one int8 layer."""
+        self.twins.run_int8(batch, "the first batch")
+        wanted = self.twins.run_float(batch, "the first batch", lambda pair: None)
+
+        def of(name: str) -> float:
+            def swap(pair: Pair) -> Tensor | None:
+                return self._alone(pair).reshape(pair.wanted.shape) if pair.name == name else None
+
+            (error := Error()).add_results(
+                self.twins.run_float(batch, "the first batch", swap), wanted
+            )
+            return error.relative if error.signal else self.tallies[name].alone.relative
+
+        with progress(self.tallies, "Ranking", "layer") as names:
+            return {name: of(name) for name in names}

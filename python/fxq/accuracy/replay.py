@@ -1,0 +1,153 @@
+"""Records the calls of a converted model's layers, so that each can be made again on other inputs.
+
+A replay gives the layer's own product, in float: no residual, activation or rounding of the result.
+"""
+
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.nn.experts import Experts
+from fxq.nn.holder import WeightHolder
+from fxq.nn.layers import Int8Conv, Int8Linear
+from fxq.nn.weight_only import WeightOnlyEmbedding
+from fxq.nn.weight_use import Role, WeightUse
+from fxq.ops.neutral.ranges import BOUNDS
+
+
+def _bare(layer: Any, is_padded: bool) -> Any:
+    bare = copy.copy(layer)
+    bare._buffers = {**layer._buffers, "output_grid": None, "residual_grid": None}
+    vars(bare).update(activation="none", float_dtype=torch.float32, reorders=False)
+    if is_padded:
+        bare.pads_first = False
+    return bare
+
+
+class Replays:
+    """Copies of layers that share their tensors. Dropping one would drop its packed weights."""
+
+    def __init__(self) -> None:
+        self._bare: dict[tuple[nn.Module, bool], Any] = {}
+
+    def bare(self, layer: nn.Module, is_padded: bool = False) -> Any:
+        if (layer, is_padded) not in self._bare:
+            self._bare[layer, is_padded] = _bare(layer, is_padded)
+        return self._bare[layer, is_padded]
+
+
+@dataclass
+class LayerCall:
+    layer: Any
+    replays: Replays
+    input: Tensor
+    seconds: float
+    use: WeightUse | None = None  # set if Python code passed the weight to a function
+    has_residual: bool = False
+    output_padding: Any = None
+    own_grid: Tensor | None = None  # if the input did not fit the calibrated one
+
+    @property
+    def is_lookup(self) -> bool:
+        if self.use:
+            return self.use.role is Role.TABLE
+        return isinstance(self.layer, WeightOnlyEmbedding)
+
+    @property
+    def grid(self) -> Tensor | None:
+        """That of the input, if it has one for all its values."""
+        known = None if self.use else self.layer._buffers.get("input_grid")
+        return known if self.own_grid is None else self.own_grid
+
+    def along_channels(self, values: Tensor) -> Tensor:
+        rank = len(self.layer.stride) if isinstance(self.layer, Int8Conv) else 0
+        return values.view(-1, *[1] * rank)
+
+    def smoothed(self, x: Tensor) -> Tensor:
+        factors = self.layer.smoothing
+        return x if factors is None else x * self.along_channels(factors)
+
+    def _product(self, x: Tensor, is_padded: bool) -> Tensor:
+        if self.use:
+            return self.layer.serve(replace(self.use, input=x))
+        bare = self.replays.bare(self.layer, is_padded)
+        if self.grid is None:
+            return bare(x)
+        y, gain = bare(x, None, self.output_padding, self.grid), self.layer.output_gain
+        return y if gain is None else y / self.along_channels(gain)
+
+    def as_it_was(self) -> Tensor:
+        return self._product(self.input, False)
+
+    def on(self, x: Tensor) -> Tensor:
+        """`x` is what the float op was given."""
+        if self.grid is not None:
+            x = torch.ops.fxq.quantize(self.smoothed(x), self.grid)
+        return self._product(x, True)
+
+    def output_error(self, y: Tensor) -> Tensor:
+        """What rounding its result adds to the product `y`."""
+        layer, grid = self.layer, self.layer.output_grid
+        gain = 1 if layer.output_gain is None else self.along_channels(layer.output_gain)
+        low, high = BOUNDS[layer.activation]
+        y = y.clamp(low, high) * gain
+        return (torch.ops.fxq.dequantize(torch.ops.fxq.quantize(y, grid), grid) - y) / gain
+
+    def in_safer_modes(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """The product with the same weights, and finer inputs."""
+        layer = self.layer
+        if not isinstance(layer, Int8Linear) or self.is_lookup:
+            return
+        bias = layer.bias
+        if self.use:
+            bias = None if self.use.bias is None else self.use.bias.float().contiguous()
+        elif bias is not None and layer.output_gain is not None:
+            bias = bias / layer.output_gain
+        operands = (layer.smoothed(x), layer.weight_int8, layer.float_scale(), bias, "none")
+        if self.grid is not None:
+            yield "dynamic", torch.ops.fxq.dynamic_linear(*operands, layer.engine, 255)
+        yield "weight-only", torch.ops.fxq.weight_only_8(*operands)
+
+
+def replayable(model: nn.Module) -> list[WeightHolder]:
+    holders = (module for module in model.modules() if isinstance(module, WeightHolder))
+    return [layer for layer in holders if layer.source and not isinstance(layer, Experts)]
+
+
+@contextlib.contextmanager
+def recording(model: nn.Module, replays: Replays) -> Iterator[list[LayerCall]]:
+    calls: list[LayerCall] = []
+
+    def forward(layer: Any, run: Callable[..., Tensor], x: Tensor, *rest: Any, **named: Any) -> Any:
+        kept, start = x.clone(), time.perf_counter()
+        result = run(x, *rest, **named)
+        residual, output_padding = [*rest, None, None][:2]
+        call = LayerCall(layer, replays, kept, time.perf_counter() - start)
+        call.has_residual, call.output_padding = residual is not None, output_padding
+        call.own_grid = named.get("x_grid")
+        calls.append(call)
+        return result
+
+    def serve(layer: Any, run: Callable[..., Tensor | None], use: WeightUse) -> Tensor | None:
+        kept, start = use.input.clone(), time.perf_counter()
+        if (result := run(use)) is not None:
+            calls.append(LayerCall(layer, replays, kept, time.perf_counter() - start, use))
+        return result
+
+    layers = replayable(model)
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(forward, layer, layer.forward)
+            vars(layer)["serve"] = partial(serve, layer, layer.serve)
+        yield calls
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+            vars(layer).pop("serve", None)

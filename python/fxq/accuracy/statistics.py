@@ -1,0 +1,154 @@
+"""What a layer's inputs are like, from a sample of the rows that its weight multiplies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxq.nn.layers import for_each_axis, zero_padding
+from fxq.nn.weight_use import Role, WeightUse
+from fxq.ops.definitions import pad_order
+
+KEPT_ROWS = 256
+_FLUSH = 512  # rows, below which a product is inefficient
+
+
+@dataclass(frozen=True)
+class Needs:
+    rows: int = 4096  # how many to look at
+    extremes: bool = False  # and a few rows to measure errors on
+    gram_width: int = 0  # the most inputs in a block of the Gram matrix
+
+
+def blocks_for(inputs: int, most: int) -> tuple[int, int]:
+    """How many blocks, and how wide. The last may reach past the inputs."""
+    count = -(-inputs // most)
+    return count, -(-inputs // count)
+
+
+def in_blocks(values: Tensor, most: int, fill: float = 0) -> Tensor:
+    """From `[groups, rows, inputs]` to `[groups * blocks, rows, width]`."""
+    count, width = blocks_for(values.size(2), most)
+    filled = F.pad(values, (0, count * width - values.size(2)), value=fill)
+    return filled.unflatten(2, (count, width)).transpose(1, 2).flatten(0, 1)
+
+
+def with_silence_filled(sizes: Tensor) -> Tensor:
+    """A channel that a sample never used may be anything later, so it counts as a typical one."""
+    is_live = sizes > 1e-12 * sizes.amax(-1, keepdim=True)
+    typical = sizes.where(is_live, math.nan).nanmedian(-1, keepdim=True).values
+    return sizes.where(is_live, typical.nan_to_num(1))
+
+
+def _windows(use: WeightUse) -> tuple[Tensor, Tensor]:
+    """The input as `[pixels, channels]`, and a view of each window's pixels, by their numbers."""
+    kernel = list(use.weight.shape[2:])
+    stride, dilation = (for_each_axis(use.options[k], len(kernel)) for k in ("stride", "dilation"))
+    padding = pad_order(zero_padding(use.options["padding"], kernel, dilation))
+    x = F.pad(use.input.movedim(1, -1), [0, 0, *padding])
+    numbers = torch.arange(math.prod(x.shape[:-1])).view(x.shape[:-1])
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True)):
+        numbers = numbers.unfold(1 + axis, (size - 1) * gap + 1, step)[..., ::gap]
+    return x.flatten(0, -2).contiguous(), numbers
+
+
+class Statistics:
+    """A row is `[groups, inputs]`, in the weight's own order. Results are on the CPU."""
+
+    def __init__(self, groups: int, needs: Needs, batches: int) -> None:
+        self.groups, self.needs, self.batches = groups, needs, batches
+        self.count = 0  # of the rows that were looked at
+        self.positions = 0  # of all the rows, which the extremes are from
+        self._random = torch.Generator().manual_seed(0)
+        self._sums = self._squares = self._gram = torch.zeros(())
+        self._low = self._high = torch.zeros(())
+        self.half_peaks = torch.zeros(())  # of each channel, in every other item of a batch
+        self._items = 0
+        self._kept: list[Tensor] = []
+        self._waiting: list[Tensor] = []
+
+    def _some_places(self, sizes: Sequence[int]) -> Tensor:
+        self.positions += (total := math.prod(sizes))
+        return torch.randperm(total, generator=self._random)[: -(-self.needs.rows // self.batches)]
+
+    def _some_rows(self, use: WeightUse) -> Tensor:
+        """In random order."""
+        if use.role is Role.CONV:
+            pixels, numbers = _windows(use)
+            sizes = numbers.shape[: use.weight.dim() - 1]
+            flat = self._some_places(sizes)
+            taps = numbers[
+                tuple(flat // math.prod(sizes[d + 1 :]) % n for d, n in enumerate(sizes))
+            ]
+            rows = pixels.index_select(0, taps.flatten().to(pixels.device))
+            rows = rows.unflatten(0, (len(flat), -1)).mT.flatten(1).float()
+        else:
+            x = use.input.reshape(-1, use.input.size(-1))
+            rows = x.index_select(0, self._some_places([len(x)]).to(x.device)).float()
+        # Squares of such values would overflow, and NaN fails the test too.
+        is_usable = rows.abs().amax(1) < 1e15
+        return (rows if is_usable.all() else rows[is_usable]).unflatten(1, (self.groups, -1))
+
+    def _widen(self, use: WeightUse) -> None:
+        x = use.input.movedim(1, -1) if use.role is Role.CONV else torch.atleast_2d(use.input)
+        x, others = x.unsqueeze(1), list(range(1, x.dim()))
+        low, high = x.amin(others).float(), x.amax(others).float()  # of each item and channel
+        if not (high - low).isfinite().all():
+            x = x.float().nan_to_num(0, 0, 0)
+            low, high = x.amin(others), x.amax(others)
+        self._low = self._low.minimum(low.amin(0).cpu())
+        self._high = self._high.maximum(high.amax(0).cpu())
+        if len(peaks := high.maximum(-low)[self._items % 2 :: 2]):
+            self.half_peaks = self.half_peaks.maximum(peaks.amax(0).cpu())
+        self._items += len(x)
+
+    def _flush(self) -> None:
+        blocks = in_blocks(torch.cat(self._waiting).transpose(0, 1), self.needs.gram_width)
+        self._waiting = []
+        if self._gram.dim():
+            self._gram.baddbmm_(blocks.mT, blocks)
+        else:
+            self._gram = blocks.mT @ blocks
+
+    def add(self, use: WeightUse) -> None:
+        if not use.input.numel():
+            return
+        rows = self._some_rows(use)
+        self.count += len(rows)
+        self._sums = self._sums + rows.sum(0).cpu()
+        self._squares = self._squares + rows.square().sum(0).cpu()
+        if self.needs.extremes:
+            self._widen(use)
+            if sum(map(len, self._kept)) < KEPT_ROWS:
+                self._kept.append(rows[: -(-KEPT_ROWS // self.batches)].to("cpu", copy=True))
+        if self.needs.gram_width:
+            self._waiting.append(rows)
+            if sum(map(len, self._waiting)) >= _FLUSH:
+                self._flush()
+
+    @property
+    def mean(self) -> Tensor:
+        return self._sums / self.count
+
+    @property
+    def mean_square(self) -> Tensor:
+        return self._squares / self.count
+
+    @property
+    def extremes(self) -> tuple[Tensor, Tensor]:
+        """Of each channel, with zero between them."""
+        return self._low, self._high
+
+    @property
+    def rows(self) -> Tensor:
+        return torch.cat(self._kept)
+
+    def take_gram(self) -> Tensor:
+        """The sums of products of inputs within each block. The caller may overwrite them."""
+        if self._waiting:
+            self._flush()
+        gram, self._gram = self._gram.cpu(), torch.zeros(())
+        return gram

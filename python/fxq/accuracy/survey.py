@@ -1,0 +1,113 @@
+"""Runs the float model on a sample, and gathers the statistics of some of its layers."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fxq.accuracy.layers import Layer
+from fxq.accuracy.sample import Sample
+from fxq.accuracy.statistics import Needs, Statistics
+from fxq.calibration import progress, run_batch
+from fxq.capture.state import undone
+from fxq.nn.graph_module import fetch, graphs_in
+from fxq.nn.weight_use import Role, WeightUse, looks_inside, weight_use
+
+
+class _Enough(BaseException):
+    """No layer that is wanted will run again on this batch."""
+
+
+class _Uses(TorchFunctionMode):
+    def __init__(self, layers: Collection[Layer], note: Callable[[Layer, WeightUse], None]) -> None:
+        super().__init__()
+        self.note, self.layers = note, defaultdict[int, list[Layer]](list)
+        for layer in layers:
+            base = layer.stored._base
+            self.layers[id(layer.stored if base is None else base)].append(layer)
+
+    def _layers_in(self, use: WeightUse) -> Iterator[Layer]:
+        base, upright = use.weight._base, use.weight.mT if use.inputs_first else use.weight
+        for layer in self.layers.get(id(use.weight if base is None else base), ()):
+            is_same = _geometry(upright) == _geometry(layer.weight)
+            if is_same and use.options.get("groups", 1) == layer.groups:
+                yield layer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if looks_inside(func):
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs or {})
+        use = weight_use(func, args, kwargs or {})
+        # A wrong input is for the layer itself to complain of.
+        result = func(*args, **(kwargs or {}))
+        if use and use.role is not Role.TABLE:
+            with torch.no_grad(), torch.autocast(use.input.device.type, enabled=False):
+                for layer in self._layers_in(use):
+                    self.note(layer, use)
+        return result
+
+
+def _geometry(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def observer_slots(graph: Any) -> Iterator[tuple[int, dict[str, Any], str]]:
+    """Each edge that has an observer, and the dict and key under which that is."""
+    targets = {node.name: node.target for node in graph.graph.nodes}
+    for index, edge in enumerate(graph._fxq_plan.edges):
+        if edge.observer:
+            parent, _, name = targets[edge.observer].rpartition(".")
+            yield index, fetch(graph, parent)._modules, name
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    slots = [slot[1:] for _, graph in graphs_in(model) for slot in observer_slots(graph)]
+    observers, identity = [members[name] for members, name in slots], nn.Identity()
+    try:
+        for members, name in slots:
+            members[name] = identity
+        with undone(model.modules()):
+            yield
+    finally:
+        for (members, name), observer in zip(slots, observers, strict=True):
+            members[name] = observer
+
+
+class Survey:
+    """Its first run counts each layer's calls, so that later ones can stop after the last."""
+
+    def __init__(self, model: nn.Module, layers: list[Layer], sample: Sample) -> None:
+        self.model, self.layers, self.sample = model, layers, sample
+        self._calls: list[Counter[Layer]] = []  # for each batch
+
+    def _run(self, number: int, batch: Any, found: Mapping[Layer, Statistics]) -> None:
+        is_known, calls = number < len(self._calls), Counter[Layer]()
+        left = sum(self._calls[number][layer] for layer in found) if is_known else -1
+
+        def note(layer: Layer, use: WeightUse) -> None:
+            nonlocal left
+            calls[layer] += 1
+            if layer in found:
+                found[layer].add(use)
+                if not (left := left - 1):
+                    raise _Enough
+
+        with contextlib.suppress(_Enough), _Uses(self.layers, note):
+            if left:
+                run_batch(self.model, batch, self.sample.forward, "one of the first batches")
+        if not is_known:
+            self._calls.append(calls)
+
+    def gather(self, needs: Mapping[Layer, Needs]) -> dict[Layer, Statistics]:
+        """Layers that saw no data are left out."""
+        count = len(self.sample)
+        found = {layer: Statistics(layer.groups, own, count) for layer, own in needs.items()}
+        with _leaving_no_trace(self.model), progress(self.sample, "Measuring", "batch") as batches:
+            for number, batch in enumerate(batches):
+                self._run(number, batch, found)
+        return {layer: statistics for layer, statistics in found.items() if statistics.count}

@@ -1,0 +1,150 @@
+"""Applies the chosen techniques to a prepared model, a few layers at a time to bound the memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from fxq.accuracy.compensation import WIDTHS, compensate
+from fxq.accuracy.layers import Layer, layers_of
+from fxq.accuracy.ranges import search_ranges
+from fxq.accuracy.sample import Sample
+from fxq.accuracy.smoothing import Junction, junctions_of, smooth
+from fxq.accuracy.statistics import KEPT_ROWS, Needs, Statistics, blocks_for
+from fxq.accuracy.survey import Survey
+from fxq.calibration import progress
+from fxq.errors import ConfigError
+from fxq.ops.native import release_freed_memory
+from fxq.passes.observe import has_data
+from fxq.passes.tuning import Spilled
+
+_LEAST_BUDGET = 1 << 28  # bytes
+_ROWS = {8: 2048, 4: 8192}
+_ROWS_FOR_A_MEAN = 16
+
+
+@dataclass(frozen=True)
+class Techniques:
+    """In the order in which they apply. None leaves it to each layer's kind."""
+
+    equalize: bool | None = False
+    smooth: bool | None = False
+    search_ranges: bool | None = False
+    compensate: bool | None = False
+    correct_bias: bool | None = False
+
+    def __post_init__(self) -> None:
+        for name, choice in vars(self).items():
+            if choice is not None and not isinstance(choice, bool):
+                raise ConfigError(f"{name} must be True, False or None, not {choice!r:.60}.")
+
+    def wants(self, name: str, layer: Layer) -> bool:
+        choice = getattr(self, name)
+        return _DEFAULTS[name](layer) if choice is None else choice
+
+
+# docs/accuracy.md has the measurements behind these.
+_DEFAULTS = {
+    "equalize": lambda layer: False,
+    "smooth": lambda layer: True,
+    "search_ranges": lambda layer: layer.plan.bits == 4,
+    "compensate": lambda layer: True,
+    "correct_bias": lambda layer: True,
+}
+
+
+@dataclass
+class _Job:
+    """Layers whose statistics are needed at the same time."""
+
+    layers: list[Layer]
+    techniques: Techniques
+    junction: Junction | None = None
+
+    def _does(self, name: str, layer: Layer) -> bool:
+        if (
+            name == "correct_bias"
+        ):  # Python code brings its own bias, and calls differ in their mean
+            is_possible = len(layer.sites) == 1
+        else:
+            is_possible = layer.has_own_scales and layer.tuning.codes is None
+        return is_possible and self.techniques.wants(name, layer)
+
+    def needs(self) -> Iterator[tuple[Layer, Needs]]:
+        for layer in self.layers:
+            width = WIDTHS[layer.plan.bits] if self._does("compensate", layer) else 0
+            others = (self._does(name, layer) for name in ("search_ranges", "correct_bias"))
+            if self.junction or width or any(others):
+                yield layer, Needs(_ROWS[layer.plan.bits], self.junction is not None, width)
+
+    def size(self) -> int:
+        """The bytes of its statistics."""
+        total = 0
+        for layer, needs in self.needs():
+            width = blocks_for(layer.inputs, needs.gram_width)[1] if needs.gram_width else 0
+            total += 4 * layer.groups * layer.inputs * (width + KEPT_ROWS * needs.extremes)
+        return total
+
+    def run(self, found: dict[Layer, Statistics]) -> None:
+        if self.junction:
+            smooth(self.junction, found)
+        for layer in self.layers:
+            if statistics := found.pop(layer, None):
+                if self._does("search_ranges", layer):
+                    search_ranges(layer, statistics)
+                if self._does("compensate", layer):
+                    compensate(layer, statistics)
+                if self._does("correct_bias", layer) and statistics.count >= _ROWS_FOR_A_MEAN:
+                    layer.sites[0].step.weight.input_mean = statistics.mean  # type: ignore[union-attr]
+
+
+def _check_order(name: str, junction: Junction) -> None:
+    if any(layer.tuning.steps for layer in junction.readers):
+        raise ConfigError(f"{name} has to come before search_ranges and compensate.")
+    if junction.observer and has_data(junction.observer[0][junction.observer[1]]):
+        raise ConfigError(f"{name} changes the ranges, so it has to come before calibration.")
+
+
+def _jobs(layers: list[Layer], techniques: Techniques) -> list[_Job]:
+    """In the order of the layers."""
+    jobs = {layer: _Job([layer], techniques) for layer in layers}
+    for junction in junctions_of(layers):
+        name, first = "equalize" if junction.writer else "smooth", junction.readers[0]
+        if techniques.wants(name, first) and first.tuning.smoothing is None:
+            _check_order(name, junction)
+            jobs |= dict.fromkeys(junction.readers, _Job(junction.readers, techniques, junction))
+    return [job for job in {id(job): job for job in jobs.values()}.values() if any(job.needs())]
+
+
+def _within(budget: int, jobs: list[_Job]) -> Iterator[list[_Job]]:
+    group, total = list[_Job](), 0
+    for job in jobs:
+        if group and total + job.size() > budget:
+            yield group
+            group, total = [], 0
+        group.append(job)
+        total += job.size()
+    if group:
+        yield group
+
+
+def apply(
+    techniques: Techniques, model: nn.Module, sample: Sample, is_frugal: bool = False
+) -> None:
+    """If `is_frugal`, the statistics get less room, and a large model's codes wait on disk."""
+    if all(choice is False for choice in vars(techniques).values()):
+        return
+    layers = layers_of(model)
+    jobs, survey = _jobs(layers, techniques), Survey(model, layers, sample)
+    size = sum(layer.stored.nbytes for layer in layers)
+    budget = max(_LEAST_BUDGET, size // (10 if is_frugal else 2))
+    with progress(jobs, "Tuning", "layer") as bar:
+        for group in _within(budget, jobs):
+            found = survey.gather({layer: needs for job in group for layer, needs in job.needs()})
+            for job in group:
+                job.run(found)
+                for tuning in (layer.tuning for layer in job.layers):
+                    if is_frugal and size > budget and isinstance(tuning.codes, Tensor):
+                        tuning.codes = Spilled(tuning.codes)
+                bar.update()
+            release_freed_memory()

@@ -1,0 +1,206 @@
+"""The verbs for accuracy. The five passes change the prepared model, as `calibrate` does."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fxq.accuracy.comparison import Comparison, comparison_of
+from fxq.accuracy.errors_by_layer import Meter
+from fxq.accuracy.pairing import Twins
+from fxq.accuracy.sample import Sample
+from fxq.accuracy.search import Move, Search, Trial, ranked_moves, with_moves
+from fxq.accuracy.techniques import Techniques, apply
+from fxq.api import check_prepared, mapping_for, ordinary_tensors, quantize
+from fxq.calibration import Batches, Forward, progress
+from fxq.capture.architecture import architecture_of
+from fxq.config.mapping import QConfigMapping
+from fxq.distributed.calibration import has_other_ranks
+from fxq.errors import AccuracyError, ConfigError
+from fxq.nn.graph_module import check_unchanged
+
+
+@ordinary_tensors()
+def _apply_one(
+    name: str, prepared: nn.Module, batches: Iterable[Any], forward: Forward | None, merge: bool
+) -> None:
+    check_prepared(name, prepared)
+    if architecture_of(prepared)["trainable"]:
+        raise ConfigError(
+            f"{name} takes the result of prepare_fx. Training rounds its own weights."
+        )
+    is_shard = merge and has_other_ranks()
+    sample = Sample(prepared, Batches(batches, may_be_empty=is_shard), forward, is_shard)
+    apply(Techniques(**{name: True}), prepared, sample)
+
+
+def equalize(
+    prepared: nn.Module,
+    batches: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+    merge_ranks: bool = True,
+) -> None:
+    """Evens out the channels between one int8 layer and the next. Call it before `calibrate`."""
+    _apply_one("equalize", prepared, batches, forward, merge_ranks)
+
+
+def smooth(
+    prepared: nn.Module,
+    batches: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+    merge_ranks: bool = True,
+) -> None:
+    """Moves the outliers of linear layers' inputs into the weights. Call it before `calibrate`."""
+    _apply_one("smooth", prepared, batches, forward, merge_ranks)
+
+
+def search_ranges(
+    prepared: nn.Module,
+    batches: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+    merge_ranks: bool = True,
+) -> None:
+    """Gives weights the ranges with the least error, within the pair limit. It may clip a few."""
+    _apply_one("search_ranges", prepared, batches, forward, merge_ranks)
+
+
+def compensate(
+    prepared: nn.Module,
+    batches: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+    merge_ranks: bool = True,
+) -> None:
+    """Rounds each layer's weights so that their errors cancel on inputs like these (GPTQ)."""
+    _apply_one("compensate", prepared, batches, forward, merge_ranks)
+
+
+def correct_bias(
+    prepared: nn.Module,
+    batches: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+    merge_ranks: bool = True,
+) -> None:
+    """Has each bias make up for the mean error of its rounded weights."""
+    _apply_one("correct_bias", prepared, batches, forward, merge_ranks)
+
+
+@ordinary_tensors()
+def _measured(
+    float_model: nn.Module, quantized: nn.Module, batches: Iterable[Any], forward: Forward | None
+) -> Meter:
+    whole = getattr(quantized, "_fxq_model_plan", None)
+    if whole is None or not whole.is_converted or whole.engine == "reference":
+        raise ConfigError(
+            "compare takes the float model, and then the result of quantize, convert_fx or load."
+        )
+    check_unchanged(quantized, "compared")
+    meter = Meter(Twins(float_model, quantized, forward))
+    meter.measure(Batches(batches))
+    return meter
+
+
+def compare(
+    float_model: nn.Module,
+    quantized: nn.Module,
+    batches: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+) -> Comparison:
+    """Each layer's own error, the accumulated error, what it clips, and its time."""
+    return comparison_of(_measured(float_model, quantized, batches, forward))
+
+
+class Tuned(NamedTuple):
+    model: nn.Module
+    qconfig_mapping: QConfigMapping
+
+
+def _number(score: Any) -> float:
+    try:
+        return float(score)
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigError(f"evaluate must return one number, not {score!r:.60}.") from None
+
+
+def _leaving_some(moves: list[Move], most: int | None) -> list[Move]:
+    """The first moves, as long as they change at most so many layers and leave one quantized."""
+    modules, changed, floats = {module for module, _ in moves}, set[str](), set[str]()
+
+    def is_allowed(move: Move) -> bool:
+        changed.add(move[0])
+        floats.update(move[:1] if move[1] == "float" else ())
+        return floats != modules and (most is None or len(changed) <= most)
+
+    return list(itertools.takewhile(is_allowed, (move for move in moves if move[0])))
+
+
+def autotune(
+    model: nn.Module,
+    batches: Iterable[Any],
+    evaluate: Callable[[nn.Module], float],
+    max_drop: float = 0.01,
+    *,
+    higher_is_better: bool = True,
+    max_layers: int | None = None,
+    mode: str = "static",
+    weight_bits: int = 8,
+    group_size: int = 32,
+    qconfig_mapping: Any = None,
+    forward: Forward | None = None,
+    **options: Any,
+) -> Tuned:
+    """Moves the fewest layers to safer modes, until `evaluate` is within `max_drop` of float's.
+
+    `max_drop` is in the metric's own units. It raises `AccuracyError` if that takes more than
+    `max_layers`, or leaves nothing quantized. The other arguments are those of `quantize`.
+    """
+    if not (isinstance(max_drop, int | float) and max_drop >= 0):
+        raise ConfigError(f"max_drop must be a number, zero or more, not {max_drop!r:.60}.")
+    if options.keys() & {"inplace", "merge_ranks"}:
+        raise ConfigError(
+            "autotune takes no inplace or merge_ranks: it works on copies, and alone."
+        )
+    start = mapping_for(mode, weight_bits, group_size, qconfig_mapping)
+    sample = list(Sample(model, Batches(batches), forward))
+    # Each trial calibrates again, and a one-shot iterator has only its sample to give.
+    data = sample if isinstance(batches, Iterator) else batches
+    with ordinary_tensors():
+        baseline = _number(evaluate(model))
+    if not math.isfinite(baseline):
+        raise ConfigError(f"evaluate gave {baseline} for the float model.")
+
+    def attempt(moves: list[Move]) -> Trial:
+        settings = {"qconfig_mapping": with_moves(start, moves), "merge_ranks": False, **options}
+        quantized = quantize(model, data, forward=forward, **settings)
+        with ordinary_tensors():
+            drop = (baseline - _number(evaluate(quantized))) * (1 if higher_is_better else -1)
+        bar.update()
+        return Trial(moves, quantized, math.inf if math.isnan(drop) else drop)
+
+    with progress(itertools.count(), "Trying", "model") as bar:
+        search = Search(attempt, max_drop, attempt([]))
+        if not search.has_succeeded:
+            meter = _measured(model, search.best.model, sample, forward)
+            with ordinary_tensors():
+                moves = ranked_moves(meter, meter.sensitivities(sample[0]))
+            del meter
+            if moves := _leaving_some(moves, max_layers):
+                search.run(moves)
+    best = search.best
+    result = Tuned(best.model, with_moves(start, best.moves))
+    if not search.has_succeeded:
+        error = AccuracyError(
+            f"No model that was tried is within {max_drop:g} of float's {baseline:.6g}. The best, "
+            f"with {len(dict(best.moves))} layers in safer modes, drops by {best.drop:.3g}, and is "
+            "this error's .best. Allow more, calibrate on other data, or train with prepare_qat_fx."
+        )
+        error.best = result
+        raise error
+    return result
