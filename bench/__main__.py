@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md."""
+"""Prints the tables of docs/performance.md and docs/accuracy.md."""
 
 import argparse
 import importlib
@@ -22,7 +22,8 @@ TIMED = (
     "large-model",
     "scaling",
 )
-ON_PHOTOS = ("accuracy", "onnx-export")
+ON_DATA = ("accuracy", "perplexity", "ablation", "quantize-time", "onnx-export")
+MODELS = ("ResNet-18", "ResNet-50", "ViT-B", "DistilBERT", "GPT-2", "SmolLM2")
 
 
 def benchmark_named(name: str) -> ModuleType:
@@ -38,15 +39,14 @@ def print_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*TIMED, *ON_PHOTOS])
-    parser.add_argument(
-        "--imagenet", type=Path, help="a folder with calibration/ and eval/, each with a labels.tsv"
-    )
+    parser.add_argument("--only", nargs="+", choices=[*TIMED, *ON_DATA])
+    parser.add_argument("--data", type=Path, help="a folder with imagenet/, sst2/ and wikitext2/")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="for --data")
     parser.add_argument("--device", default="cpu", help=f"for {', '.join(ON_ANY_DEVICE)}")
     options = parser.parse_args()
     chosen = options.only or (TIMED if options.device == "cpu" else ON_ANY_DEVICE)
-    if set(ON_PHOTOS) & set(options.only or ()) and not options.imagenet:
-        parser.error(f"{' and '.join(ON_PHOTOS)} need --imagenet DIR")
+    if set(ON_DATA) & set(options.only or ()) and not options.data:
+        parser.error(f"{', '.join(ON_DATA)} need --data DIR")
     warnings.filterwarnings("ignore", module=r"torch\.|bench\.peers")
     print(f"fxq {fxq.__version__}, torch {torch.__version__}, {platform.machine()}, ", end="")
     print(f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
@@ -59,10 +59,10 @@ def main() -> None:
                 benchmark = benchmark_named(name)
                 device = [options.device] if name in ON_ANY_DEVICE else []
                 print_table(benchmark.HEADER, benchmark.rows(*device))
-        for name in ON_PHOTOS:
-            if options.imagenet and name in (options.only or ON_PHOTOS):
+        for name in ON_DATA:
+            if options.data and name in (options.only or ON_DATA):
                 benchmark = benchmark_named(name)
-                print_table(benchmark.HEADER, benchmark.rows(options.imagenet))
+                print_table(benchmark.HEADER, benchmark.rows(options.data, options.models))
 
 
 if __name__ == "__main__":

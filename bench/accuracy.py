@@ -1,27 +1,45 @@
-"""ResNet-18 on labelled photos, with each library's defaults."""
+"""Classifiers on labelled data, with each library's defaults."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-
-import torch
+from typing import Any
 
 import fxq
-from bench.models import photos, resnet18
-from bench.peers import ao_quantize
+from bench import peers, runtimes
+from bench.tasks import MODES, TASKS, Task
 
-HEADER = ("ResNet-18", "Top-1", "Agreement with float", "SQNR of centred logits")
+HEADER = ("Agreement with float (top-1, SQNR)", "float", "torch.ao", "ONNX Runtime", "NNCF", "fxq")
+
+Peer = Callable[[Task], Any] | None
+_STATIC: tuple[Peer, ...] = (
+    lambda task: peers.ao_quantize(task.model, task.calibration),
+    lambda task: runtimes.ort_static(task.model, task.calibration),
+    lambda task: runtimes.nncf_static(task.model, task.calibration),
+)
+_DYNAMIC: tuple[Peer, ...] = (
+    lambda task: peers.ao_dynamic(task.model),
+    lambda task: runtimes.ort_dynamic(task.model, task.calibration[0]),
+    None,
+)
+_RUNS = {
+    "ResNet-18": ("static", _STATIC),
+    "ResNet-50": ("static", _STATIC),
+    "ViT-B": ("static", (None, None, _STATIC[2])),
+    "DistilBERT": ("dynamic", _DYNAMIC),
+}
 
 
-def rows(imagenet: Path) -> Iterator[tuple[str, ...]]:
-    model, (calibration, _) = resnet18(), photos(imagenet / "calibration")
-    batches, labels = photos(imagenet / "eval")
-    wanted = torch.cat([model(batch) for batch in batches])
-    yield "float", f"{(wanted.argmax(1) == labels).double().mean():.1%}", "", ""
-    for name, quantize in (("torch.ao", ao_quantize), ("fxq", fxq.quantize)):
-        quantized = quantize(model, calibration)
-        got = torch.cat([quantized(batch) for batch in batches])
-        top1, agreement = ((got.argmax(1) == c).double().mean() for c in (labels, wanted.argmax(1)))
-        # Adding a constant to all logits changes no prediction, so it counts as neither.
-        signal, noise = (y - y.mean(1, keepdim=True) for y in (wanted, got - wanted))
-        sqnr = 20 * (signal.norm() / noise.norm()).log10()
-        yield name, f"{top1:.1%}", f"{agreement:.1%}", f"{sqnr:.1f} dB"
+def _cell(task: Task, model: Any) -> str:
+    top1, agreement, sqnr = task.classes(model)
+    return f"{agreement:.1%} ({top1:.1%}, {sqnr:.1f} dB)"
+
+
+def rows(data: Path, models: Collection[str]) -> Iterator[tuple[str, ...]]:
+    for name, (mode, rivals) in _RUNS.items():
+        if name in models:
+            task = TASKS[name](data, 1)
+            quantized = fxq.quantize(task.model, task.calibration, **MODES[mode])
+            share = fxq.summary(quantized).int8_mac_fraction
+            cells = [_cell(task, peer(task)) if peer else "" for peer in rivals]
+            title = f"{name}, {mode}, {share:.0%} int8"
+            yield title, f"({task.classes(task.model)[0]:.1%})", *cells, _cell(task, quantized)

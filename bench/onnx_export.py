@@ -2,15 +2,14 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import onnx
-import torch
 
 import fxq
-from bench.models import photos, resnet18
 from bench.runtimes import onnx_session, ort_quantize
+from bench.tasks import TASKS
 
 HEADER = ("ResNet-18 in ONNX Runtime", "File", "Fused to", "Top-1", "Agreement with float")
 
@@ -22,16 +21,14 @@ def _fused(path: Path) -> str:
     return ", ".join(f"{ops[name]} {name}" for name in layers if ops[name])
 
 
-def rows(imagenet: Path) -> Iterator[tuple[str, ...]]:
-    model, (calibration, _) = resnet18(), photos(imagenet / "calibration")
-    batches, labels = photos(imagenet / "eval")
-    wanted = torch.cat([model(batch) for batch in batches]).argmax(1)
+def rows(data: Path, models: Collection[str]) -> Iterator[tuple[str, ...]]:
+    if "ResNet-18" not in models:
+        return
+    task = TASKS["ResNet-18"](data, 1)
     with tempfile.TemporaryDirectory() as folder:
         theirs, ours = Path(folder, "theirs.onnx"), Path(folder, "ours.onnx")
-        ort_quantize(model, calibration, theirs)
-        fxq.export_onnx(fxq.quantize(model, calibration), (calibration[0],), ours)
+        ort_quantize(task.model, task.calibration, theirs)
+        fxq.export_onnx(fxq.quantize(task.model, task.calibration), (task.calibration[0],), ours)
         for name, path in (("Its own quantizer", theirs), ("fxq.export_onnx", ours)):
-            run = onnx_session(path)
-            got = torch.cat([run(batch) for batch in batches]).argmax(1)
-            shares = (f"{(got == classes).double().mean():.1%}" for classes in (labels, wanted))
+            shares = (f"{share:.1%}" for share in task.classes(onnx_session(path))[:2])
             yield name, f"{path.stat().st_size / 1e6:.1f} MB", _fused(path), *shares

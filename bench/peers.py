@@ -1,4 +1,4 @@
-"""torch.ao's FX mode, with its defaults for this machine."""
+"""torch.ao, with its defaults for this machine."""
 
 import copy
 import platform
@@ -22,6 +22,11 @@ def ao_quantize(model: nn.Module, batches: list[Tensor]) -> nn.Module:
     for batch in batches:
         prepared(batch)
     return quantize_fx.convert_fx(prepared)  # type: ignore[arg-type]
+
+
+def ao_dynamic(model: nn.Module) -> nn.Module:
+    torch.backends.quantized.engine = ENGINE
+    return ao.quantize_dynamic(model)
 
 
 def ao_prepare_qat(model: nn.Module, example: Tensor) -> nn.Module:

@@ -1,9 +1,12 @@
 """Other runtimes as peers, each with its own quantizer."""
 
+import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime
 import torch
 from onnxruntime import quantization
@@ -12,6 +15,7 @@ from torch import Tensor, nn
 Runner = Callable[..., Tensor]
 
 onnxruntime.disable_telemetry_events()
+os.environ |= {"CI": "true", "NNCF_CI": "1"}  # which OpenVINO and NNCF take for no telemetry
 
 
 def onnx_session(path: Path, optimized: Path | None = None) -> Runner:
@@ -21,16 +25,24 @@ def onnx_session(path: Path, optimized: Path | None = None) -> Runner:
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
 
-    def run(*inputs: Tensor) -> Tensor:
-        feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+    def run(*inputs: Tensor, **named: Tensor) -> Tensor:
+        feed = {name: x.numpy() for name, x in zip(names, (*inputs, *named.values()), strict=True)}
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run
 
 
-def export_float(model: nn.Module, example: Tensor, path: Path) -> None:
-    options: dict[str, Any] = {"input_names": ["x"], "external_data": False, "verbose": False}
-    torch.onnx.export(model, (example,), path, dynamic_shapes=({0: "batch"},), **options)
+def _export(model: nn.Module, example: Tensor | dict[str, Tensor], path: Path) -> Path:
+    options: dict[str, Any] = {"external_data": False, "verbose": False}
+    if isinstance(example, dict):
+        shapes: Any = {name: {1: "length"} for name in example}
+        torch.onnx.export(model, (), path, kwargs=example, dynamic_shapes=shapes, **options)
+    else:
+        shapes = ({0: "batch"},)
+        torch.onnx.export(
+            model, (example,), path, input_names=["x"], dynamic_shapes=shapes, **options
+        )
+    return path
 
 
 class _Batches:
@@ -43,8 +55,37 @@ class _Batches:
 
 def ort_quantize(model: nn.Module, batches: list[Tensor], path: Path) -> None:
     """Per channel, with the 7-bit weights that it needs to be right on CPUs without VNNI."""
-    export_float(model, batches[0], source := path.with_suffix(".float.onnx"))
+    source = _export(model, batches[0], path.with_suffix(".float.onnx"))
     options = {"per_channel": True, "reduce_range": True}
     quantization.quantize_static(
         source, path, _Batches(batches), activation_type=quantization.QuantType.QUInt8, **options
     )
+
+
+def ort_static(model: nn.Module, batches: list[Tensor]) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        ort_quantize(model, batches, path := Path(folder, "model.onnx"))
+        return onnx_session(path)
+
+
+def ort_dynamic(model: nn.Module, example: dict[str, Tensor]) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        source = onnx.load(_export(model, example, Path(folder, "float.onnx")))
+        del source.graph.value_info[:]  # its quantizer trips over the exporter's shapes
+        path = Path(folder, "model.onnx")
+        quantization.quantize_dynamic(source, path, per_channel=True, reduce_range=True)
+        return onnx_session(path)
+
+
+def nncf_static(model: nn.Module, batches: list[Tensor]) -> Runner:
+    """Run by OpenVINO, with float32 for whatever is not int8."""
+    import nncf
+    import openvino
+
+    with tempfile.TemporaryDirectory() as folder:
+        source = openvino.Core().read_model(_export(model, batches[0], Path(folder, "float.onnx")))
+    data = nncf.Dataset([item.numpy() for batch in batches for item in batch.split(1)])
+    kind = nncf.ModelType.TRANSFORMER if hasattr(model, "config") else None
+    options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = openvino.compile_model(nncf.quantize(source, data, model_type=kind), "CPU", options)
+    return lambda x: torch.from_numpy(compiled(x.numpy())[0])

@@ -110,8 +110,8 @@ def _trial(architecture: Architecture) -> tuple[bool, str]:
         model, fxq.get_default_qconfig_mapping(), call[0], example_kwargs=call[1]
     )
     traced = _worst_sqnr(_run(copy.deepcopy(prepared), test), want)
-    fxq.calibrate(prepared, (architecture.inputs(4, n) for n in (size, large) * 4))
-    quantized: Any = fxq.convert_fx(prepared)
+    batches = [example, *(architecture.inputs(4, n) for n in (large, size) * 3 + (large,))]
+    quantized: Any = fxq.quantize(model, batches)
     db, share = _worst_sqnr(_run(quantized, test), want), fxq.summary(quantized).int8_mac_fraction
     if isinstance(model, transformers.GenerationMixin):
         prompt = {k: v for k, v in test.items() if not k.startswith("decoder")}

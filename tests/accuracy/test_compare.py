@@ -65,7 +65,7 @@ def test_the_figures_follow_their_definitions():
     )
     assert report.output_error == pytest.approx(whole)
     outside = (rounded(x, first.input_grid) - x).abs() > first.input_grid[0] * 0.5001
-    assert report.layers[0].clipped == pytest.approx(outside.double().mean(), abs=1e-3)
+    assert report.layers[0].clipped == pytest.approx(float(outside.double().mean()), abs=1e-3)
     assert report.layers[0].clipped > 0.01 and all(layer.seconds > 0 for layer in report.layers)
 
 

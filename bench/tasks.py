@@ -1,0 +1,123 @@
+"""Pretrained models, each with its calibration data and a way to score it against float."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import transformers
+from torch import Tensor, nn
+
+from bench.models import photos
+
+_WINDOW, _CALIBRATION_WINDOWS = 512, 16
+
+
+@dataclass
+class Task:
+    model: nn.Module
+    calibration: list[Any]
+    batches: list[Any]
+    labels: Tensor
+
+    def logits(self, model: Callable[..., Any], batch: Any) -> Tensor:
+        result = model(**batch) if isinstance(batch, dict) else model(batch)
+        return getattr(result, "logits", result).float()
+
+    @cached_property
+    def wanted(self) -> list[Tensor]:
+        return [self.logits(self.model, batch) for batch in self.batches]
+
+    def classes(self, model: Callable[..., Any]) -> tuple[float, float, float]:
+        """Top-1, agreement with float, and the SQNR of the logits."""
+        wanted = torch.cat(self.wanted)
+        got = (
+            wanted
+            if model is self.model
+            else torch.cat([self.logits(model, b) for b in self.batches])
+        )
+        top1, agreement = (
+            (got.argmax(1) == c).double().mean() for c in (self.labels, wanted.argmax(1))
+        )
+        # Adding a constant to all logits changes no prediction, so it counts as neither.
+        signal, noise = (y - y.mean(1, keepdim=True) for y in (wanted, got - wanted))
+        return float(top1), float(agreement), float(20 * (signal.norm() / noise.norm()).log10())
+
+    def text(self, model: Callable[..., Any]) -> tuple[float, float]:
+        """Perplexity, and the KL divergence from float's predictions."""
+        losses, divergences = [], []
+        for batch, wanted, ids in zip(self.batches, self.wanted, self.labels, strict=True):
+            got = wanted if model is self.model else self.logits(model, batch)
+            got, wanted = (logits[0, :-1].log_softmax(1) for logits in (got, wanted))
+            losses.append(nn.functional.nll_loss(got, ids[1:]))
+            divergences.append((wanted.exp() * (wanted - got)).sum(1).mean())
+        return float(torch.stack(losses).mean().exp()), float(torch.stack(divergences).mean())
+
+
+def _images(model: nn.Module, data: Path, every: int, *statistics: tuple[float, ...]) -> Task:
+    calibration, _ = photos(data / "imagenet/calibration", 1, *statistics)
+    return Task(model.eval(), calibration, *photos(data / "imagenet/eval", every, *statistics))
+
+
+def _timm(name: str) -> Callable[[Path, int], Task]:
+    return lambda data, every: _images(timm.create_model(name, pretrained=True), data, every)
+
+
+def _vit(data: Path, every: int) -> Task:
+    name = "google/vit-base-patch16-224"
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    return _images(model, data, every, (0.5,) * 3, (0.5,) * 3)
+
+
+def _sst2(data: Path, every: int) -> Task:
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def read(split: str) -> tuple[list[Any], Tensor]:
+        rows = (line.split("\t") for line in (data / f"sst2/{split}.tsv").read_text().splitlines())
+        labelled = [row for row in rows if row[-1].isdigit()]
+        encoded = (tokenizer(text, return_tensors="pt") for text, _ in labelled)
+        batches = [{"input_ids": e.input_ids, "attention_mask": e.attention_mask} for e in encoded]
+        return batches, torch.tensor([int(label) for _, label in labelled])
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
+    batches, labels = read("dev")
+    return Task(model, read("train")[0], batches[::every], labels[::every])
+
+
+def _wikitext(name: str) -> Callable[[Path, int], Task]:
+    def task(data: Path, every: int) -> Task:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+        def windows(split: str, count: int) -> Tensor:
+            """Spread evenly over the text."""
+            ids = torch.tensor(tokenizer((data / f"wikitext2/{split}.txt").read_text()).input_ids)
+            whole = ids.unfold(0, _WINDOW, _WINDOW)
+            return whole[:: len(whole) // count][:count]
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        pair = windows("valid", _CALIBRATION_WINDOWS), windows("test", 16)[::every]
+        calibration, batches = ([{"input_ids": ids[None]} for ids in part] for part in pair)
+        return Task(model, calibration, batches, pair[1])
+
+    return task
+
+
+# Each takes the folder of data, and `n` to evaluate on only every nth sample.
+TASKS: dict[str, Callable[[Path, int], Task]] = {
+    "ResNet-18": _timm("resnet18.a1_in1k"),
+    "ResNet-50": _timm("resnet50.a1_in1k"),
+    "ViT-B": _vit,
+    "DistilBERT": _sst2,
+    "GPT-2": _wikitext("openai-community/gpt2"),
+    "SmolLM2": _wikitext("HuggingFaceTB/SmolLM2-135M-Instruct"),
+}
+MODES: dict[str, dict[str, Any]] = {
+    "static": {},
+    "dynamic": {"mode": "dynamic"},
+    "8-bit weights": {"mode": "weight_only"},
+    "4-bit weights": {"mode": "weight_only", "weight_bits": 4},
+}
