@@ -97,6 +97,12 @@ def _bounds(layer: Layer, rows: Tensor, steps: Steps, at: slice) -> Iterator[Ten
         yield (middle + sign * PAIR_LIMIT // 2).clamp(-steps.limit, steps.limit)
 
 
+def _reordered(blocks: Tensor, order: Tensor) -> Tensor:
+    """Whole rows at a time, which is several times faster than indexing."""
+    rows = order + order.size(1) * torch.arange(len(order)).unsqueeze(1)
+    return blocks.contiguous().flatten(0, 1).index_select(0, rows.flatten()).view(blocks.shape)
+
+
 def compensate(layer: Layer, statistics: Statistics) -> None:
     most, tuning, weight = statistics.needs.gram_width, layer.tuning, layer.weight.cpu()
     if statistics.count < blocks_for(layer.inputs, most)[1] / 2:
@@ -106,13 +112,13 @@ def compensate(layer: Layer, statistics: Statistics) -> None:
 
     def in_order(values: Tensor, fill: float) -> Tensor:
         blocks = in_blocks(values.flatten(1).unflatten(0, (layer.groups, -1)), most, fill).mT
-        return blocks[torch.arange(len(order)).unsqueeze(1), order].contiguous()
+        return _reordered(blocks, order)
 
     def round_rows(at: slice) -> list[Tensor]:
         rows = tuning.smoothed(weight, at)
         parts = map(in_order, (rows, *_bounds(layer, rows, steps, at)), (0, 1, 0, 0))
         ordered = _round_in_turn(next(parts), next(parts), next(parts), next(parts), feedback)
-        codes = ordered[torch.arange(len(order)).unsqueeze(1), order.argsort(1)]
+        codes = _reordered(ordered, order.argsort(1))
         codes = codes.reshape(layer.groups, -1, codes.size(2))[:, : layer.inputs].mT.reshape(
             rows.shape
         )
