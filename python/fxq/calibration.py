@@ -1,18 +1,16 @@
 """Feeds batches to a model."""
 
 import contextlib
-import copy
 import itertools
-from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
+from fxq.capture.batch_copy import copy_of
 from fxq.capture.calls import Call, batch_call, signature_of
 from fxq.errors import CalibrationError, warn
 
@@ -22,15 +20,6 @@ BATCH_FORMS = (
     "A batch is a tensor, a tuple of arguments or a dict of keyword arguments. For others, pass "
     "forward=lambda model, batch: ..."
 )
-
-
-def copy_of(batch: Any) -> Any:
-    """With tensors of its own."""
-    if isinstance(batch, UserDict):  # as a tokenizer returns
-        result = copy.copy(batch)
-        result.data = copy_of(batch.data)
-        return result
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
 
 
 class Batches:
@@ -88,7 +77,7 @@ def first_call(model: nn.Module, batch: Any, forward: Forward | None) -> Call:
 
     with model.register_forward_pre_hook(stop, with_kwargs=True, prepend=True), torch.no_grad():
         try:
-            forward(model, batch)
+            forward(model, copy_of(batch))
         except _Called as called:
             return called.call
     raise CalibrationError("forward(model, batch) must call the model, as in model(batch['x']).")

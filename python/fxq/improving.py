@@ -16,6 +16,8 @@ from fxq.accuracy.techniques import Techniques, apply
 from fxq.api import check_prepared, mapping_for, ordinary_tensors, quantize
 from fxq.calibration import Batches, Forward, progress
 from fxq.capture.architecture import architecture_of
+from fxq.capture.batch_copy import copy_of
+from fxq.capture.copying import check_model, sharing_copy
 from fxq.config.mapping import QConfigMapping
 from fxq.distributed.calibration import has_other_ranks
 from fxq.errors import AccuracyError, ConfigError
@@ -138,7 +140,7 @@ def _leaving_some(moves: list[Move], most: int | None) -> list[Move]:
         floats.update(move[:1] if move[1] == "float" else ())
         return floats != modules and (most is None or len(changed) <= most)
 
-    return list(itertools.takewhile(is_allowed, (move for move in moves if move[0])))
+    return list(itertools.takewhile(is_allowed, (move for move in moves if move != ("", "float"))))
 
 
 def autotune(
@@ -167,18 +169,19 @@ def autotune(
         raise ConfigError(
             "autotune takes no inplace or merge_ranks: it works on copies, and alone."
         )
+    check_model(model)
     start = mapping_for(mode, weight_bits, group_size, qconfig_mapping)
-    sample = list(Sample(model, Batches(batches), forward))
+    sample = [batch for _, batch in Sample(model, Batches(batches), forward).named()]
     # Each trial calibrates again, and a one-shot iterator has only its sample to give.
     data = sample if isinstance(batches, Iterator) else batches
     with ordinary_tensors():
-        baseline = _number(evaluate(model))
+        baseline = _number(evaluate(sharing_copy(model).eval()))
     if not math.isfinite(baseline):
         raise ConfigError(f"evaluate gave {baseline} for the float model.")
 
     def attempt(moves: list[Move]) -> Trial:
         settings = {"qconfig_mapping": with_moves(start, moves), "merge_ranks": False, **options}
-        quantized = quantize(model, data, forward=forward, **settings)
+        quantized = quantize(model, map(copy_of, data), forward=forward, **settings)
         with ordinary_tensors():
             drop = (baseline - _number(evaluate(quantized))) * (1 if higher_is_better else -1)
         bar.update()

@@ -88,6 +88,15 @@ def test_every_kind_of_model_is_measured_and_left_as_it_was(name):
     assert "not measured" not in str(report)
 
 
+def test_the_calls_of_a_shared_layer_are_paired_in_floats_order():
+    def forward(self, x):
+        return self.a(self.shared(x)) + self.b(self.shared(x.flip(1)))
+
+    model, x = module(forward, shared=conv(), a=norm(), b=norm()), batch(size=32)
+    (layer,) = fxq.compare(model, fxq.quantize(model, [x]), [x]).layers
+    assert layer.error < 0.02 and layer.accumulated_error < 0.02
+
+
 def one_bad_layer(name="bad"):
     """Its input has an outlier that the layer ignores."""
     bad, spike = linear(), nn.LayerNorm(16)
@@ -195,6 +204,18 @@ def test_autotune_changes_nothing_that_is_good_enough():
     )
     assert not result.qconfig_mapping.module_name_qconfigs
     assert_same(result.model(x), fxq.quantize(model, [x])(x))
+
+
+def test_autotune_judges_in_eval_mode_and_can_move_the_roots_own_weight():
+    def forward(self, x):
+        return self.norm(F.linear(self.spike(x), self.w))
+
+    parts, x = one_bad_layer(), batch(VECTOR, 256)
+    model = module(forward, spike=parts.n, w=parts.bad.weight, norm=norm(16, nn.BatchNorm1d))
+    want, state = model(x), copy.deepcopy(model.state_dict())
+    tuned, _ = fxq.autotune(model.train(), [x], lambda m: -relative(m(x), want), 0.02, **PLAIN)
+    assert relative(tuned(x), want) < 0.02 and model.training
+    assert_same(model.state_dict(), state)
 
 
 def test_autotune_ranks_by_the_effect_on_the_result():

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import pickle
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -105,12 +106,12 @@ def test_even_channels_are_not_smoothed(mode):
     model, x = chain(linear(64, 64)), torch.randn(1024, 64)
     quantized = fxq.quantize(model, [x], **MODES[mode], **only("smooth"))
     assert_same(quantized(x), fxq.quantize(model, [x], **MODES[mode], **only())(x))
-    assert "Smooth" not in called(quantized)
+    assert not any("smoothing" in key for key in quantized.state_dict())
 
 
 def test_layers_that_share_an_input_share_its_factors():
     model = module(lambda self, x: self.a(x) * self.b(x).sin(), a=for_spiky(), b=for_spiky())
-    assert called(fxq.quantize(model, [spiky(512)])).count("Smooth") == 1
+    assert called(fxq.quantize(model, [spiky(512)])).count("Quantize") == 1
     assert gain("smooth", model, spiky(1024), spiky(64)) > 10
 
 
@@ -173,7 +174,7 @@ def test_a_tied_embedding_is_smoothed_with_its_layer_and_stored_once(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_searched_ranges_clip_an_idle_outlier(mode):
     layer, x = linear(64, 32), torch.randn(2048, 64)
-    layer.weight[:, ::32], x[:, ::32] = 0.5, 0
+    layer.weight[:, ::32], x[:, ::32] = 0.5, 0.01
     pair = (
         fxq.quantize(chain(layer), [x], **MODES[mode], **only(*n)) for n in (["search_ranges"], [])
     )
@@ -361,6 +362,55 @@ def test_a_loader_may_reuse_its_tensor():
     model, data, buffer = chain(for_spiky()), [spiky(64) for _ in range(4)], torch.empty(64, 64)
     quantized = fxq.quantize(model, (buffer.copy_(x) for x in data))
     assert_same(quantized(data[0]), fxq.quantize(model, data[::-1])(data[0]))
+
+
+@dataclass(slots=True)
+class Boxed:
+    x: object
+
+
+class Named(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+@pytest.mark.parametrize("wrap", [Boxed, lambda x: Named(x=x), lambda x: Boxed(x.numpy())])
+def test_a_forward_may_change_any_kind_of_batch(wrap):
+    def forward(model, item):
+        item.x /= 256
+        return model(torch.as_tensor(item.x))
+
+    model, data = chain(for_spiky()), [spiky(64) for _ in range(3)]
+    quantized = fxq.quantize(model, [wrap(256 * x) for x in data], forward=forward)
+    assert sqnr(quantized(data[0]), fxq.quantize(model, data)(data[0])) > 35
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "4 bits"])
+def test_a_wild_value_or_a_dummy_example_does_no_harm(mode):
+    model, x = chain(linear(64, 32)), torch.randn(1024, 64)
+    plain, wild = fxq.quantize(model, [x], **MODES[mode], **only()), x.clone()
+    wild[3, 5] = -1e6
+    for data in (wild, x[:2].repeat(512, 1)):
+        got = fxq.quantize(model, [data], **MODES[mode])(x)
+        assert sqnr(got, model(x)) > sqnr(plain(x), model(x)) - 0.5
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_state_loads_whatever_the_data_made_of_the_model(mode):
+    model, x = chain(for_spiky(), nn.LayerNorm(24), nn.Linear(24, 8, bias=False)), spiky(512)
+    for source, target in itertools.permutations([x, x[:1]]):
+        want, got = (fxq.quantize(model, [data], **MODES[mode]) for data in (source, target))
+        got.load_state_dict(want.state_dict())
+        assert_same(got(x), want(x))
+
+
+def test_codes_for_an_earlier_weight_are_refused_and_zeros_stay():
+    model, x = chain(linear(64, 8)), correlated(512, 64)
+    model[0].weight[:, ::3] = 0
+    prepared = prepared_with(["compensate", "calibrate"], model, x)
+    assert not fxq.convert_fx(prepared)[0].weight_int8[:, ::3].any()
+    prepared[0].weight.copy_(model[0].weight.flip(0))
+    with pytest.raises(fxq.CalibrationError, match="'0' has changed since"):
+        fxq.convert_fx(prepared)
 
 
 @pytest.mark.parametrize("mode", ["dynamic", "4 bits"])

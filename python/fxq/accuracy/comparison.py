@@ -110,9 +110,9 @@ def _histogram(name: str, tally: Tally) -> Histogram:
 
 def unmeasured(meter: Meter) -> dict[str, str]:
     """The names of such quantized layers, and of their modules."""
-    layers = (layer for layer in summary(meter.twins.quantized)._layers if not layer.reason)
+    layers = (r for r in summary(meter.twins.quantized)._layers if r.macs and not r.reason)
     modules = {tally.module for tally in meter.tallies.values()}
-    found = ((layer.name or layer.path, layer.path) for layer in layers)
+    found = ((layer.name or layer.path or "(model)", layer.path) for layer in layers)
     return {n: path for n, path in found if n not in meter.tallies and path not in modules}
 
 

@@ -49,14 +49,14 @@ def _factored(layer: Layer, statistics: Statistics, most: int) -> tuple[Tensor, 
     typical = squares.median(1, keepdim=True).values.maximum(squares.mean(1, keepdim=True) * 1e-3)
     floor = (
         typical
-        * (0.02 + 16 / statistics.count + _TIED_DAMPING * layer.is_tied)
+        * (0.02 + 16 / statistics.distinct + _TIED_DAMPING * layer.is_tied)
         * scaling[:, 0].square()
     )
     gram.mul_(scaling).mul_(scaling.mT)
     order, together = torch.empty(floor.shape, dtype=torch.int64), max(1, _CHUNK // gram[0].numel())
     for start in range(0, len(gram), together):
         at = slice(start, start + together)
-        order[at], gram[at] = _feedback(gram[at], floor[at].clamp(min=1e-30), statistics.count)
+        order[at], gram[at] = _feedback(gram[at], floor[at].clamp(min=1e-30), statistics.distinct)
     return order, gram
 
 
@@ -105,10 +105,10 @@ def _reordered(blocks: Tensor, order: Tensor) -> Tensor:
 
 def compensate(layer: Layer, statistics: Statistics) -> None:
     most, tuning, weight = statistics.needs.gram_width, layer.tuning, layer.weight.cpu()
-    if statistics.count < blocks_for(layer.inputs, most)[1] / 2:
+    if statistics.distinct < blocks_for(layer.inputs, most)[1] / 2:
         return
     order, feedback = _factored(layer, statistics, most)
-    steps = tuning.steps = tuning.steps or choose_steps(layer)
+    steps = tuning.steps or choose_steps(layer)
 
     def in_order(values: Tensor, fill: float) -> Tensor:
         blocks = in_blocks(values.flatten(1).unflatten(0, (layer.groups, -1)), most, fill).mT
@@ -116,8 +116,12 @@ def compensate(layer: Layer, statistics: Statistics) -> None:
 
     def round_rows(at: slice) -> list[Tensor]:
         rows = tuning.smoothed(weight, at)
-        parts = map(in_order, (rows, *_bounds(layer, rows, steps, at)), (0, 1, 0, 0))
-        ordered = _round_in_turn(next(parts), next(parts), next(parts), next(parts), feedback)
+        values, step, low, high = map(
+            in_order, (rows, *_bounds(layer, rows, steps, at)), (0, 1, 0, 0)
+        )
+        is_pruned = values == 0
+        low, high = low.masked_fill_(is_pruned, 0), high.masked_fill_(is_pruned, 0)
+        ordered = _round_in_turn(values, step, low, high, feedback)
         codes = _reordered(ordered, order.argsort(1))
         codes = codes.reshape(layer.groups, -1, codes.size(2))[:, : layer.inputs].mT.reshape(
             rows.shape

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fxq.accuracy.replay import LayerCall, Replays, recording, replayable
-from fxq.calibration import Forward, copy_of, run_batch
+from fxq.calibration import Forward, run_batch
 from fxq.capture.adapters import adapt_again
 from fxq.capture.architecture import architecture_of, conflicts
+from fxq.capture.batch_copy import copy_of
 from fxq.capture.copying import check_model, deep_copy, make_ready, move_to_cpu
 from fxq.errors import ConfigError
 from fxq.nn.graph_module import fetch
@@ -72,6 +73,20 @@ def _layer_call(func: Any, args: Any, kwargs: Any) -> tuple[Tensor, tuple[int, b
         return args[0], (_base_id(args[1]), False)
     use = weight_use(func, args, kwargs)
     return None if use is None else (use.input, (_base_id(use.weight), use.role is Role.TABLE))
+
+
+def _in_floats_order(calls: Iterable[LayerCall]) -> Iterator[LayerCall]:
+    """A fused layer runs where its last op was, which may be after another call of its weight."""
+    run: dict[tuple[str, int], LayerCall] = {}  # from one call of one graph
+    for call in calls:
+        place = call.layer.place
+        if run and (call.use or place in run or place[0] != next(iter(run))[0]):
+            yield from (run.pop(key) for key in sorted(run))
+        if call.use:
+            yield call
+        else:
+            run[place] = call
+    yield from (run[key] for key in sorted(run))
 
 
 class _Pairing(TorchFunctionMode):
@@ -156,6 +171,7 @@ class Twins:
         calls, sequences = defaultdict[Any, deque[Any]](deque), defaultdict[str, deque[Any]](deque)
         for call in self._calls:
             calls[self.weights.get(call.layer), call.is_lookup].append(call)
+        calls.update({key: deque(_in_floats_order(found)) for key, found in calls.items()})
         for path, *rest in self._sequences:
             sequences[path].append(rest)
 

@@ -10,7 +10,7 @@ from fxq.accuracy.statistics import Statistics, with_silence_filled
 from fxq.ops import nibbles
 from fxq.ops.weights import for_outputs
 from fxq.passes.tuning import Steps
-from fxq.passes.weights import in_chunks
+from fxq.passes.weights import checksum_of, in_chunks
 
 _FRACTIONS = {8: (0.97, 0.93, 0.87, 0.8), 4: (0.95, 0.9, 0.85)}
 
@@ -50,7 +50,7 @@ def _best_steps(layer: Layer, rows: Tensor, importance: Tensor) -> Steps:
 
 
 def choose_steps(layer: Layer, importance: Tensor | None = None) -> Steps:
-    """Without the importance of each input, these are the plain ones."""
+    """Gives the layer its steps. Without the importance of each input, they are the plain ones."""
     weight, limits = layer.weight.cpu(), []
 
     def of(at: slice) -> list[Tensor]:
@@ -63,11 +63,13 @@ def choose_steps(layer: Layer, importance: Tensor | None = None) -> Steps:
         return [steps.scale] if steps.zero_point is None else [steps.scale, steps.zero_point]
 
     scale, *zero_point = in_chunks(weight, of)
-    return Steps(scale, zero_point[0] if zero_point else None, limits[0])
+    layer.tuning.steps = Steps(scale, zero_point[0] if zero_point else None, limits[0])
+    layer.tuning.checksum = checksum_of(weight)
+    return layer.tuning.steps
 
 
 def search_ranges(layer: Layer, statistics: Statistics) -> None:
     """A weight's error counts by the mean square of its input."""
     squares = with_silence_filled(statistics.mean_square) * input_scaling(layer).square()
-    importance = squares / squares.mean(1, keepdim=True).clamp(min=1e-30) + 16 / statistics.count
-    layer.tuning.steps = choose_steps(layer, importance)
+    importance = squares / squares.mean(1, keepdim=True).clamp(min=1e-30) + 16 / statistics.distinct
+    choose_steps(layer, importance)

@@ -11,20 +11,32 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxq.calibration import Batches, Forward, copy_of, first_call
+from fxq.calibration import Batches, Forward, first_call
+from fxq.capture.batch_copy import copy_of
 from fxq.errors import CalibrationError
 
 # A sample is full at whichever of these comes first. 2^22 values are 28 photos of 224x224.
 _BATCHES, _VALUES, _TOKENS = 128, 1 << 22, 1 << 13
 
 
+def _dense(leaves: Iterable[Any]) -> list[Tensor]:
+    tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+    return [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
+
+
 def _tensors(batch: Any) -> list[Tensor]:
-    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    return _dense(tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch))
 
 
-def _fingerprint(batch: Any) -> list[float]:
-    return [float(t.cpu().sum(dtype=torch.float64).nan_to_num()) for t in _tensors(batch)]
+def _rank_of(batch: Any) -> tuple[int, list[float]]:
+    """The largest come first, as a model that carries state from batch to batch expects."""
+    tensors = [tensor for tensor in _tensors(batch) if not tensor.is_complex()]
+    sums = [float(tensor.cpu().sum(dtype=torch.float64).nan_to_num()) for tensor in tensors]
+    return -sum(len(tensor) for tensor in tensors if tensor.dim()), sums
+
+
+def _are_tokens(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64) and tensor.dim() <= 2
 
 
 @dataclass
@@ -38,12 +50,8 @@ class Sample:
 
     def _share(self, batch: Any) -> float:
         """How much of a sample this batch fills."""
-        tensors = _tensors(batch) or first_call(self.model, batch, self.forward).leaves()
-        shares = (
-            t.numel() / (_TOKENS if t.dtype in (torch.int32, torch.int64) else _VALUES)
-            for t in tensors
-            if isinstance(t, Tensor)
-        )
+        tensors = _dense(first_call(self.model, batch, self.forward).leaves())
+        shares = (t.numel() / (_TOKENS if _are_tokens(t) else _VALUES) for t in tensors)
         return max([1 / _BATCHES, *shares])
 
     def _until_full(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -74,14 +82,16 @@ class Sample:
         return tree_map_only(Tensor, lambda tensor: tensor.to(device), list(taken))
 
     @cached_property
-    def _batches(self) -> list[Any]:
+    def _batches(self) -> list[tuple[int, Any]]:
         own = self._until_full(self.source.looking_ahead())
+        numbered = enumerate(self._from_all_ranks() if self.is_shard else own)
         # In one order, since float sums depend on it, and ranks should agree with one process.
-        return sorted(self._from_all_ranks() if self.is_shard else own, key=_fingerprint)
+        return sorted(numbered, key=lambda pair: _rank_of(pair[1]))
 
     def __len__(self) -> int:
         return len(self._batches)
 
-    def __iter__(self) -> Iterator[Any]:
+    def named(self) -> Iterator[tuple[str, Any]]:
         """Copies, since a forward may change its arguments."""
-        return map(copy_of, self._batches)
+        whose = " of the ranks' pooled sample" if self.is_shard else ""
+        return ((f"calibration batch {n}{whose}", copy_of(batch)) for n, batch in self._batches)

@@ -135,7 +135,7 @@ def _candidates(readers: list[_Reader], peaks: Tensor) -> Iterator[Tensor]:
     if all(reader.weight.size(1) == 1 for reader in readers):
         weights = torch.ones_like(weights)  # each channel has a scale of its own to absorb it
     if layer.plan.mode is Mode.WEIGHT_ONLY:
-        inputs = _with_prior(statistics.mean_square.flatten().sqrt(), statistics.count)
+        inputs = _with_prior(statistics.mean_square.flatten().sqrt(), statistics.distinct)
         ratio = _with_prior(weights.square().mean(1).sqrt(), 4096) / inputs
         yield from (ratio**strength for strength in _WEIGHT_ONLY_STRENGTHS)
     else:
@@ -152,17 +152,18 @@ def _least_gain(junction: Junction) -> float:
 
 
 def _best_factors(junction: Junction, readers: list[_Reader]) -> Tensor | None:
-    low, high = readers[0].statistics.extremes
-    peaks, best = high.maximum(-low), None
+    statistics, best = readers[0].statistics, None
+    low, high = statistics.extremes
+    peaks = high.maximum(-low) if junction.edge else statistics.row_peaks
     least = sum(reader.error(torch.ones_like(peaks)) for reader in readers)
     least *= 1 - _least_gain(junction)
     # A fixed range clips a channel that later passes its peak. Factors that know only half of the
     # sample meet such channels in the other half, which counts against them and widens the range.
-    known = readers[0].statistics.half_peaks if junction.edge else peaks
+    known = statistics.half_peaks if junction.edge else peaks
     for raw in _candidates(readers, known):
         factors = (raw / raw.min()).clamp(max=_WIDEST_SPREAD)
         if junction.writer and junction.writer.sites[0].last_op == "relu6":
-            room = _RELU6_ROOM / _with_prior(peaks, readers[0].statistics.positions)
+            room = _RELU6_ROOM / _with_prior(peaks, statistics.positions)
             factors = factors.minimum(room.clamp(min=1))
         elif not junction.writer:
             factors /= factors.max()  # so that a narrow dtype cannot overflow
@@ -172,7 +173,9 @@ def _best_factors(junction: Junction, readers: list[_Reader]) -> Tensor | None:
 
 
 def smooth(junction: Junction, found: Mapping[Layer, Statistics]) -> None:
-    if not all(layer in found and found[layer].count >= _LEAST_ROWS for layer in junction.readers):
+    if not all(
+        layer in found and found[layer].distinct >= _LEAST_ROWS for layer in junction.readers
+    ):
         return
     factors = _best_factors(junction, [_Reader(layer, found[layer]) for layer in junction.readers])
     if factors is None:

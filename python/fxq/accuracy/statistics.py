@@ -13,13 +13,15 @@ from fxq.nn.weight_use import Role, WeightUse
 from fxq.ops.definitions import pad_order
 
 KEPT_ROWS = 256
+_WILD = 8  # times the median norm
 _FLUSH = 512  # rows, below which a product is inefficient
 
 
 @dataclass(frozen=True)
 class Needs:
-    rows: int = 4096  # how many to look at
-    extremes: bool = False  # and a few rows to measure errors on
+    rows: int  # how many to look at
+    some_rows: bool = False  # to measure errors on
+    extremes: bool = False
     gram_width: int = 0  # the most inputs in a block of the Gram matrix
 
 
@@ -67,7 +69,9 @@ class Statistics:
         self._low = self._high = torch.zeros(())
         self.half_peaks = torch.zeros(())  # of each channel, in every other item of a batch
         self._items = 0
-        self._kept: list[Tensor] = []
+        self.row_peaks = torch.zeros(())  # of each input, in the rows that were looked at
+        self.rows = self._lots = self._norms = torch.zeros(0)
+        self._marks: set[float] = set()  # a number for each row, by which repeats are known
         self._waiting: list[Tensor] = []
 
     def _some_places(self, sizes: Sequence[int]) -> Tensor:
@@ -113,17 +117,40 @@ class Statistics:
         else:
             self._gram = blocks.mT @ blocks
 
+    def _tamed(self, rows: Tensor) -> Tensor:
+        """One wild row would otherwise outweigh all the rest."""
+        flat = rows.flatten(1)
+        norms, probe = (
+            flat.norm(dim=1),
+            torch.arange(flat.size(1), device=flat.device).square().sin(),
+        )
+        self._norms = torch.cat([self._norms[: 4 * self.needs.rows], norms[norms > 0].cpu()])
+        if not len(self._norms):
+            return rows
+        if len(self._marks) < self.needs.rows:
+            self._marks.update((flat @ probe / self._norms[0] * 1e5).round().tolist())
+        most = _WILD * float(self._norms.median())
+        return rows.mul_((most / norms).clamp(max=1).view(-1, 1, 1)) if norms.max() > most else rows
+
+    def _keep(self, rows: Tensor) -> None:
+        """Every row has the same chance, whichever call it is from."""
+        lots = torch.rand(len(rows), generator=self._random).sort().values[:KEPT_ROWS]
+        self._lots, chosen = torch.cat([self._lots, lots]).sort(stable=True)
+        self._lots, own = self._lots[:KEPT_ROWS], rows[:KEPT_ROWS].cpu()
+        self.rows = (torch.cat([self.rows, own]) if len(self.rows) else own)[chosen[:KEPT_ROWS]]
+
     def add(self, use: WeightUse) -> None:
-        if not use.input.numel():
+        if not use.input.numel() or not len(rows := self._some_rows(use)):
             return
-        rows = self._some_rows(use)
+        rows = self._tamed(rows)
         self.count += len(rows)
         self._sums = self._sums + rows.sum(0).cpu()
         self._squares = self._squares + rows.square().sum(0).cpu()
         if self.needs.extremes:
             self._widen(use)
-            if sum(map(len, self._kept)) < KEPT_ROWS:
-                self._kept.append(rows[: -(-KEPT_ROWS // self.batches)].to("cpu", copy=True))
+        if self.needs.some_rows:
+            self._keep(rows)
+            self.row_peaks = self.row_peaks.maximum(rows.abs().amax(0).flatten().cpu())
         if self.needs.gram_width:
             self._waiting.append(rows)
             if sum(map(len, self._waiting)) >= _FLUSH:
@@ -143,8 +170,9 @@ class Statistics:
         return self._low, self._high
 
     @property
-    def rows(self) -> Tensor:
-        return torch.cat(self._kept)
+    def distinct(self) -> int:
+        """About how many of the rows differ. A dummy example repeats a few."""
+        return max(1, len(self._marks))
 
     def take_gram(self) -> Tensor:
         """The sums of products of inputs within each block. The caller may overwrite them."""

@@ -45,7 +45,7 @@ class _Uses(TorchFunctionMode):
         # A wrong input is for the layer itself to complain of.
         result = func(*args, **(kwargs or {}))
         if use and use.role is not Role.TABLE:
-            with torch.no_grad(), torch.autocast(use.input.device.type, enabled=False):
+            with torch.no_grad(), torch._C._DisableAutocast():
                 for layer in self._layers_in(use):
                     self.note(layer, use)
         return result
@@ -85,7 +85,7 @@ class Survey:
         self.model, self.layers, self.sample = model, layers, sample
         self._calls: list[Counter[Layer]] = []  # for each batch
 
-    def _run(self, number: int, batch: Any, found: Mapping[Layer, Statistics]) -> None:
+    def _run(self, number: int, name: str, batch: Any, found: Mapping[Layer, Statistics]) -> None:
         is_known, calls = number < len(self._calls), Counter[Layer]()
         left = sum(self._calls[number][layer] for layer in found) if is_known else -1
 
@@ -99,7 +99,7 @@ class Survey:
 
         with contextlib.suppress(_Enough), _Uses(self.layers, note):
             if left:
-                run_batch(self.model, batch, self.sample.forward, "one of the first batches")
+                run_batch(self.model, batch, self.sample.forward, name)
         if not is_known:
             self._calls.append(calls)
 
@@ -107,7 +107,10 @@ class Survey:
         """Layers that saw no data are left out."""
         count = len(self.sample)
         found = {layer: Statistics(layer.groups, own, count) for layer, own in needs.items()}
-        with _leaving_no_trace(self.model), progress(self.sample, "Measuring", "batch") as batches:
-            for number, batch in enumerate(batches):
-                self._run(number, batch, found)
+        with (
+            _leaving_no_trace(self.model),
+            progress(self.sample.named(), "Measuring", "batch", count) as bar,
+        ):
+            for number, (name, batch) in enumerate(bar):
+                self._run(number, name, batch, found)
         return {layer: statistics for layer, statistics in found.items() if statistics.count}

@@ -75,14 +75,15 @@ class _Job:
             width = WIDTHS[layer.plan.bits] if self._does("compensate", layer) else 0
             others = (self._does(name, layer) for name in ("search_ranges", "correct_bias"))
             if self.junction or width or any(others):
-                yield layer, Needs(_ROWS[layer.plan.bits], self.junction is not None, width)
+                smooths, is_static = self.junction is not None, bool(layer.static_sites)
+                yield layer, Needs(_ROWS[layer.plan.bits], smooths, smooths and is_static, width)
 
     def size(self) -> int:
         """The bytes of its statistics."""
         total = 0
         for layer, needs in self.needs():
             width = blocks_for(layer.inputs, needs.gram_width)[1] if needs.gram_width else 0
-            total += 4 * layer.groups * layer.inputs * (width + KEPT_ROWS * needs.extremes)
+            total += 4 * layer.groups * layer.inputs * (width + KEPT_ROWS * needs.some_rows)
         return total
 
     def run(self, found: dict[Layer, Statistics]) -> None:
@@ -94,7 +95,7 @@ class _Job:
                     search_ranges(layer, statistics)
                 if self._does("compensate", layer):
                     compensate(layer, statistics)
-                if self._does("correct_bias", layer) and statistics.count >= _ROWS_FOR_A_MEAN:
+                if self._does("correct_bias", layer) and statistics.distinct >= _ROWS_FOR_A_MEAN:
                     layer.sites[0].step.weight.input_mean = statistics.mean  # type: ignore[union-attr]
 
 

@@ -75,6 +75,11 @@ def hollow_copy(model: nn.Module) -> nn.Module:
     return deep_copy(model, known=memo)
 
 
+def sharing_copy(model: nn.Module) -> nn.Module:
+    """A copy that has the model's own parameters."""
+    return deep_copy(model, known={id(parameter): parameter for parameter in model.parameters()})
+
+
 def deep_copy(
     model: nn.Module, to_cpu: bool = False, known: dict[int, Any] | None = None
 ) -> nn.Module:

@@ -16,13 +16,12 @@ from fxq.nn.holder import WeightHolder
 from fxq.nn.recurrent import Direction
 
 _WRITER = "float_dtype reorders dim_order"
-_HOLDER = f"{_WRITER} weight_dtype groups transposed source has_norm"
+_HOLDER = f"{_WRITER} weight_dtype groups transposed source place has_norm"
 _LINEAR = f"{_HOLDER} activation in_features out_features"
 _PACKING = "is_packed shape group_size"
 _WINDOW = "kernel_size stride padding ceil_mode"
 _OPTIONS: dict[type[nn.Module], str] = {
     int8.Quantize: "",
-    int8.Smooth: "",
     int8.Dequantize: _WRITER,
     int8.Int8Add: "activation",
     int8.Int8Mul: "activation",

@@ -233,7 +233,8 @@ def _binary(function: Callable[..., Tensor]) -> Callable[[Module], nn.Module]:
 
 def _quantize(m: Module) -> nn.Module:
     cls = Fitted if isinstance(m, range_guards.FittedQuantize) else Between
-    return cls(lambda x: x, [], Grid(m.output_grid))
+    factors = m.smoothing
+    return cls(lambda x: x if factors is None else x * factors, [], Grid(m.output_grid))
 
 
 def _pad(m: Module) -> nn.Module:

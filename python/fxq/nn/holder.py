@@ -45,6 +45,7 @@ class WeightHolder(FloatWriter):
 
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012
     transposed: Final[bool] = False
+    _FOLLOW_THE_STATE = ("bias", "smoothing", "output_gain")
 
     def __init__(
         self, weight_dtype: torch.dtype, result: FloatFormat, debug: bool, **buffers: Tensor | None
@@ -52,6 +53,7 @@ class WeightHolder(FloatWriter):
         super().__init__(result, debug, **{"smoothing": None, "output_gain": None, **buffers})
         self.weight_dtype, self.groups = weight_dtype, 1
         self.source = ""  # the path of the float weight in the user's model
+        self.place = ("", 0)  # the path of its graph, and where in that the float layer was
         self.has_norm = False  # a batch norm is folded into it
         # Models ask `next(self.parameters())` for their device and dtype.
         self.like_float = nn.Parameter(torch.empty(0, dtype=weight_dtype), requires_grad=False)

@@ -34,12 +34,24 @@ class Int8Module(FixedDtypeModule):
     """With `debug`, a module runs the op's definition in place of its kernel."""
 
     debug: Final[bool]
+    # Buffers that it has or lacks depending on the calibration data.
+    _FOLLOW_THE_STATE = tuple[str, ...]()
 
     def __init__(self, debug: bool, **buffers: Tensor | None) -> None:
         super().__init__()
         self.debug = debug
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        if any(prefix + name in state for name in self._buffers.keys() - self._FOLLOW_THE_STATE):
+            for name in self._buffers.keys() & self._FOLLOW_THE_STATE:
+                saved, own = state.get(prefix + name), self._buffers[name]
+                if saved is None or own is None:
+                    self._buffers[name] = (
+                        None if saved is None else torch.empty(saved.shape, dtype=torch.float32)
+                    )
+        super()._load_from_state_dict(state, prefix, *args)
 
     def __getattr__(self, name: str) -> Any:
         # Tells type checkers that buffers exist, and finds them sooner than nn.Module does.
@@ -96,25 +108,27 @@ class Dequantize(FloatWriter):
         return self.as_float_was(y if self.reorders else y.contiguous())
 
 
-class Smooth(Int8Module):
-    """Evens out the channels of a float value that is about to be quantized."""
+class Entry(Int8Module):
+    """It quantizes a float value, after evening out its channels if it has a `smoothing`."""
 
-    def __init__(self, smoothing: Tensor) -> None:
-        super().__init__(False, smoothing=smoothing)
+    _FOLLOW_THE_STATE = ("smoothing",)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.smoothing
-
-
-class Quantize(Int8Module):
-    def __init__(self, grid: Tensor, debug: bool) -> None:
-        super().__init__(debug, output_grid=grid)
-
-    def forward(self, x: Tensor) -> Tensor:
+    def smoothed(self, x: Tensor) -> Tensor:
         warn_of_lost_gradient(x)
+        return x if self.smoothing is None else x * self.smoothing
+
+    def quantize(self, x: Tensor, grid: Tensor) -> Tensor:
         if self.debug:
-            return definitions.quantize(x, self.output_grid)
-        return torch.ops.fxq.quantize(x, self.output_grid)
+            return definitions.quantize(x, grid)
+        return torch.ops.fxq.quantize(x, grid)
+
+
+class Quantize(Entry):
+    def __init__(self, grid: Tensor, debug: bool, smoothing: Tensor | None = None) -> None:
+        super().__init__(debug, output_grid=grid, smoothing=smoothing)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.quantize(self.smoothed(x), self.output_grid)
 
     def extra_repr(self) -> str:
         return f"scale={self.output_grid[0]:.4g}, zero_point={self.output_grid[1]:.0f}"

@@ -7,31 +7,28 @@ import torch
 from torch import Tensor
 
 from fxq.errors import InputError, warn
-from fxq.nn.int8 import Int8Module, warn_of_lost_gradient
+from fxq.nn.int8 import Entry
 from fxq.ops import definitions
 from fxq.ops.devices import library
 
 
-class _Guarded(Int8Module):
-    def __init__(self, grid: Tensor, seen: Tensor, debug: bool) -> None:
-        super().__init__(debug, output_grid=grid, seen=seen)
+class _Guarded(Entry):
+    def __init__(
+        self, grid: Tensor, seen: Tensor, debug: bool, smoothing: Tensor | None = None
+    ) -> None:
+        super().__init__(debug, output_grid=grid, seen=seen, smoothing=smoothing)
 
     def fitted_grid(self, x: Tensor) -> Tensor:
         if self.debug:
             return definitions.fitted_grid(x, self.output_grid, self.seen)
         return torch.ops.fxq.fitted_grid(x, self.output_grid, self.seen)
 
-    def quantize(self, x: Tensor, grid: Tensor) -> Tensor:
-        warn_of_lost_gradient(x)
-        if self.debug:
-            return definitions.quantize(x, grid)
-        return torch.ops.fxq.quantize(x, grid)
-
 
 class FittedQuantize(_Guarded):
     """For layers that write float. They can take any grid, so a misfit gets one of its own."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.smoothed(x)
         grid = self.fitted_grid(x)
         return self.quantize(x, grid), grid
 
@@ -58,11 +55,19 @@ def check_fit(x: Tensor, grid: Tensor, seen: Tensor, subject: str) -> None:
 class CheckedQuantize(_Guarded):
     """For a longer int8 region, whose inner grids would not fit either."""
 
-    def __init__(self, grid: Tensor, seen: Tensor, debug: bool, description: str) -> None:
-        super().__init__(grid, seen, debug)
+    def __init__(
+        self,
+        grid: Tensor,
+        seen: Tensor,
+        debug: bool,
+        description: str,
+        smoothing: Tensor | None = None,
+    ) -> None:
+        super().__init__(grid, seen, debug, smoothing)
         self.subject = description[0].upper() + description[1:]
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self.smoothed(x)
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript only skips a plain condition)
             if torch.compiler.is_compiling():
                 return torch.ops.fxq.checked_quantize(x, self.output_grid, self.seen, self.subject)

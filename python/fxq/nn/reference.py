@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fxq.nn.int8 import FloatFormat, FloatWriter, Smooth
+from fxq.nn.int8 import FloatFormat, FloatWriter, Int8Module
 from fxq.nn.qat import FakeQuantizeWeight
 from fxq.ops import definitions
 
@@ -28,7 +28,10 @@ class Bias(FloatWriter):
         return self.as_float_was(self.bias)
 
 
-class SmoothInItsDtype(Smooth):
+class Smooth(Int8Module):
+    def __init__(self, smoothing: Tensor) -> None:
+        super().__init__(False, smoothing=smoothing)
+
     def forward(self, x: Tensor) -> Tensor:
         return (x * self.smoothing).to(x.dtype)
 

@@ -34,15 +34,11 @@ class Rewriter:
         with self.owner.graph.inserting_before(before):
             return call_new_module(self.owner, f"{value.name}_{verb}", module, (value,), value)
 
-    def smoothed(self, value: fx.Node, edge: int, before: fx.Node) -> fx.Node:
-        factors = self.plan.edges[edge].smoothing
-        return (
-            value if factors is None else self.insert(int8.Smooth(factors), value, "smooth", before)
-        )
-
     def quantize(self, value: fx.Node, edge: int, before: fx.Node) -> fx.Node:
-        module = int8.Quantize(self.grids[edge].clone(), self.lowering.debug)
-        return self.insert(module, self.smoothed(value, edge, before), "quantize", before)
+        grid, smoothing = self.grids[edge].clone(), self.plan.edges[edge].smoothing
+        return self.insert(
+            int8.Quantize(grid, self.lowering.debug, smoothing), value, "quantize", before
+        )
 
     def dequantize(self, codes: fx.Node, edge: int, readers: list[fx.Node], value: fx.Node) -> None:
         """Makes `readers` take the float that `codes` stand for, in place of `value`."""
@@ -90,6 +86,7 @@ class Rewriter:
 
 class _Int8Rewriter(Rewriter):
     def run(self) -> None:
+        self._turns = {name: turn for turn, name in enumerate(self.nodes)}
         self._quantized: dict[int, fx.Node] = {}
         self._fitted: dict[int | None, fx.Node] = {}  # the grids that are chosen at run time
         self._steps_reading: dict[int | None, list[Step]] = defaultdict(list)
@@ -115,15 +112,16 @@ class _Int8Rewriter(Rewriter):
         edge, grid, debug = self.plan.edges[index], self.grids[index].clone(), self.lowering.debug
         if not (self.lowering.check_ranges and edge.is_exposed and edge.seen):
             return self.quantize(value, index, before)
-        value = self.smoothed(value, index, before)
         # A range may be wider than its data, and what lies within it is no surprise.
         ends = (grid[2:] - grid[1]) * grid[0]
         seen = torch.stack([ends[0].clamp(max=edge.seen[0]), ends[1].clamp(min=edge.seen[1])])
         if not self._can_take_any_grid(index):
-            checked = CheckedQuantize(grid, seen, debug, edge.description)
+            checked = CheckedQuantize(grid, seen, debug, edge.description, edge.smoothing)
             return self.insert(checked, value, "quantize", before)
         pair, graph = (
-            self.insert(FittedQuantize(grid, seen, debug), value, "quantize", before),
+            self.insert(
+                FittedQuantize(grid, seen, debug, edge.smoothing), value, "quantize", before
+            ),
             self.owner.graph,
         )
         with graph.inserting_before(before):
@@ -153,8 +151,8 @@ class _Int8Rewriter(Rewriter):
         if home := home_of(head, op.state.get("weight")):
             self.homes[node] = home
         if isinstance(built[0], WeightHolder):
-            bias = op.state.get("bias")
-            self.lowering.retirement.taken_over(self.owner, site.weight_plan, bias, built[0])
+            bias, turn = op.state.get("bias"), self._turns[step.nodes[0]]
+            self.lowering.retirement.taken_over(self.owner, site.weight_plan, bias, built[0], turn)
 
 
 def lower(graph_module: GraphModule, grids: list[Tensor], lowering: Lowering) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, fx
 from fxq.capture.normalise import nodes_in
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.holder import Rounded
-from fxq.nn.reference import Bias, DequantizeWeight, RoundRows, RoundWeight, SmoothInItsDtype
+from fxq.nn.reference import Bias, DequantizeWeight, RoundRows, RoundWeight, Smooth
 from fxq.observers.reading import Mode
 from fxq.ops.nibbles import by_output, centred_codes
 from fxq.ops.weights import per_output
@@ -69,7 +69,7 @@ class _ReferenceRewriter(Rewriter):
         x, weight = nodes_in(head.args[:2])
         smoothing = plan.tuning.smoothing if plan.tuning else None
         if plan.mode is not Mode.STATIC and smoothing is not None:
-            head.update_arg(0, x := self.insert(SmoothInItsDtype(smoothing), x, "smooth", head))
+            head.update_arg(0, x := self.insert(Smooth(smoothing), x, "smooth", head))
         if plan.mode is Mode.DYNAMIC:
             head.update_arg(0, self.insert(RoundRows(plan.row_quant_max), x, "round_rows", head))
         if not fixed:

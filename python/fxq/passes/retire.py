@@ -98,8 +98,9 @@ class Retirement:
         self._replace(slot, layer, plan.gain is not None)
 
     def taken_over(
-        self, graph: GraphModule, plan: WeightPlan, bias: str | None, layer: WeightHolder
+        self, graph: GraphModule, plan: WeightPlan, bias: str | None, layer: WeightHolder, turn: int
     ) -> None:
+        layer.place = self._paths[graph], turn
         layer.source = join(self._paths[graph], plan.path) if plan.path else ""
         layer.has_norm = plan.gain is not None
         if graph._fxq_installed and plan.path and PRIVATE not in plan.path.split("."):

@@ -39,6 +39,7 @@ class Tuning:
     smoothing: Tensor | None = None  # multiplies each input channel, and so divides the weight
     gain: Tensor | None = None  # multiplies each output channel
     steps: Steps | None = None
+    checksum: int = 0  # of the weight that `steps` are for
     codes: Tensor | Spilled | None = None  # on `steps`, and laid out as a layer stores them
 
     def smoothed(self, weight: Tensor, at: slice) -> Tensor:

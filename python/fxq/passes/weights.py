@@ -60,6 +60,12 @@ def in_chunks(
     return results
 
 
+def checksum_of(weight: Tensor) -> int:
+    """Of its values, whatever its layout."""
+    (sums,) = in_chunks(weight, lambda at: [weight[at].float().view(torch.int32).flatten(1).sum(1)])
+    return int((sums * torch.arange(1, len(sums) + 1)).sum())
+
+
 def observed_range(weight: Tensor, tuning: Tuning, plan: WeightPlan, where: str) -> WeightRange:
     """What the plan's observer makes of the weight, once that is smoothed and amplified."""
     if tuning.smoothing is None and tuning.gain is None:
@@ -140,6 +146,11 @@ def rounded_weights(
     weight = weight.float() if dtype == torch.float64 else weight
     bias = None if bias is None else bias.detach().to("cpu", torch.float32, copy=True).contiguous()
     check_finite((weight, bias), where)
+    if tuning.steps and tuning.checksum != checksum_of(weight):
+        raise CalibrationError(
+            f"The weight of {where} has changed since search_ranges or compensate. Prepare the "
+            "model again, and load or edit its weights before those passes."
+        )
     bias, zero_point, least = None if bias is None else tuning.amplified(bias), None, None
     if bias is not None and input_scale is not None:
         # A correction moves the bias by under a hundredth of its limit.
