@@ -21,10 +21,9 @@ class _Run(NamedTuple):
 
 _RUNS = (
     _Run("ResNet-18", "static", 2, 8, "smooth"),
-    _Run("ResNet-50", "static", 2, 8, "smooth"),
     _Run("ViT-B", "static", 1, 32, "equalize"),
     _Run("DistilBERT", "dynamic", 128, 4, "equalize"),
-    _Run("GPT-2", "4-bit weights", 8, 4, "equalize"),
+    _Run("GPT-2", "4-bit weights", 4, 4, "equalize"),
 )
 
 

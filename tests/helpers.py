@@ -28,7 +28,7 @@ def assert_quantized_like(got, want, floor=22):
             assert_quantized_like(*pair, floor)
         return
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
-    assert floor < sqnr(got, want) < 90
+    assert floor < (db := sqnr(got, want)) < 90, db
 
 
 def assert_same(got, want):

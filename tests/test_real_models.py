@@ -117,7 +117,7 @@ def test_a_detector():
     scenes = [torch.rand(3, 40, 30), torch.rand(3, 20, 20)]
     for got, want in zip(quantized(scenes), model(scenes), strict=True):
         assert got.keys() == want.keys() and got["boxes"].shape == (5, 4)
-        assert_quantized_like(got["scores"], want["scores"])
+        assert_quantized_like(got["scores"].logit(), want["scores"].logit())
     assert fxq.summary(quantized).int8_mac_fraction == 1
 
 

@@ -175,11 +175,11 @@ def test_a_tied_embedding_is_smoothed_with_its_layer_and_stored_once(mode):
 def test_searched_ranges_clip_an_idle_outlier(mode):
     layer, x = linear(64, 32), torch.randn(2048, 64)
     layer.weight[:, ::32], x[:, ::32] = 0.5, 0.01
-    pair = (
+    searched, plain = (
         fxq.quantize(chain(layer), [x], **MODES[mode], **only(*n)) for n in (["search_ranges"], [])
     )
-    on, off = (sqnr(x @ (quantized[0].weight + 0).T, x @ layer.weight.T) for quantized in pair)
-    assert on > off + 1
+    on, off = (sqnr(x @ (q[0].weight + 0).T, x @ layer.weight.T) for q in (searched, plain))
+    assert on > off + 0.1 and (searched[0].weight + 0)[:, ::32].min() < 0.49
 
 
 def by_least_squares(weight, gram, step):

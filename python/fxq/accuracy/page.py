@@ -72,7 +72,7 @@ def _plot_depth(figure: Any, layers: list[tuple[str, float, float]]) -> None:
     axes.set_xticks(
         places[::every], names[::every], rotation=55, ha="right", rotation_mode="anchor", size=7
     )
-    axes.set(ylabel="Error, % of float's result", xlim=(-1, len(names)))
+    axes.set(ylabel="Error, % of float's result", xlim=(-1, len(names)), axisbelow=True)
     axes.grid(axis="y", alpha=0.3)
     axes.legend(frameon=False)
 
@@ -117,7 +117,7 @@ class Page:
         with matplotlib.rc_context(_RC):  # type: ignore[arg-type]
             rows = math.ceil(len(self.histograms) / 3)
             depth = drawn(_plot_depth, self.depth, 4)
-            return depth, drawn(_plot_histograms, self.histograms, 1.7 * rows)
+            return depth, drawn(_plot_histograms, self.histograms, 1.9 * rows)
 
     def html(self) -> str:
         depth, histograms = self._plots()
