@@ -102,6 +102,8 @@ def test_swin_at_another_size():
     quantized, x = fxq.quantize(model, [torch.randn(8, 3, 8, 8)]), torch.randn(3, 3, 14, 10)
     assert_quantized_like(quantized(x), model(x))
     assert fxq.summary(quantized).int8_mac_fraction == 1
+    # Its wrapped function has a namesake in torchvision's video models.
+    assert_same(reloaded(quantized, model)(x), quantized(x))
 
 
 def test_a_detector():

@@ -47,11 +47,8 @@ def _factored(layer: Layer, statistics: Statistics, most: int) -> tuple[Tensor, 
     squares.copy_(with_silence_filled(squares))
     # An input that was quiet in the sample must not become a place to dump errors.
     typical = squares.median(1, keepdim=True).values.maximum(squares.mean(1, keepdim=True) * 1e-3)
-    floor = (
-        typical
-        * (0.02 + 16 / statistics.distinct + _TIED_DAMPING * layer.is_tied)
-        * scaling[:, 0].square()
-    )
+    share = 0.02 + 16 / statistics.distinct + _TIED_DAMPING * layer.is_tied
+    floor = typical * share * scaling[:, 0].square()
     gram.mul_(scaling).mul_(scaling.mT)
     order, together = torch.empty(floor.shape, dtype=torch.int64), max(1, _CHUNK // gram[0].numel())
     for start in range(0, len(gram), together):
@@ -116,16 +113,13 @@ def compensate(layer: Layer, statistics: Statistics) -> None:
 
     def round_rows(at: slice) -> list[Tensor]:
         rows = tuning.smoothed(weight, at)
-        values, step, low, high = map(
-            in_order, (rows, *_bounds(layer, rows, steps, at)), (0, 1, 0, 0)
-        )
+        parts = (rows, *_bounds(layer, rows, steps, at))
+        values, step, low, high = map(in_order, parts, (0, 1, 0, 0))
         is_pruned = values == 0
         low, high = low.masked_fill_(is_pruned, 0), high.masked_fill_(is_pruned, 0)
         ordered = _round_in_turn(values, step, low, high, feedback)
-        codes = _reordered(ordered, order.argsort(1))
-        codes = codes.reshape(layer.groups, -1, codes.size(2))[:, : layer.inputs].mT.reshape(
-            rows.shape
-        )
+        by_group = _reordered(ordered, order.argsort(1)).view(layer.groups, -1, ordered.size(2))
+        codes = by_group[:, : layer.inputs].mT.reshape(rows.shape)
         if steps.zero_point is None:
             return [codes.to(torch.int8)]
         groups = nibbles.in_groups(codes, layer.plan.group_size)

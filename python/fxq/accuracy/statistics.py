@@ -84,9 +84,8 @@ class Statistics:
             pixels, numbers = _windows(use)
             sizes = numbers.shape[: use.weight.dim() - 1]
             flat = self._some_places(sizes)
-            taps = numbers[
-                tuple(flat // math.prod(sizes[d + 1 :]) % n for d, n in enumerate(sizes))
-            ]
+            place = (flat // math.prod(sizes[d + 1 :]) % size for d, size in enumerate(sizes))
+            taps = numbers[tuple(place)]
             rows = pixels.index_select(0, taps.flatten().to(pixels.device))
             rows = rows.unflatten(0, (len(flat), -1)).mT.flatten(1).float()
         else:
@@ -120,14 +119,12 @@ class Statistics:
     def _tamed(self, rows: Tensor) -> Tensor:
         """One wild row would otherwise outweigh all the rest."""
         flat = rows.flatten(1)
-        norms, probe = (
-            flat.norm(dim=1),
-            torch.arange(flat.size(1), device=flat.device).square().sin(),
-        )
+        norms = flat.norm(dim=1)
         self._norms = torch.cat([self._norms[: 4 * self.needs.rows], norms[norms > 0].cpu()])
         if not len(self._norms):
             return rows
         if len(self._marks) < self.needs.rows:
+            probe = torch.arange(flat.size(1), device=flat.device).square().sin()
             self._marks.update((flat @ probe / self._norms[0] * 1e5).round().tolist())
         most = _WILD * float(self._norms.median())
         return rows.mul_((most / norms).clamp(max=1).view(-1, 1, 1)) if norms.max() > most else rows

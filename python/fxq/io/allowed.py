@@ -89,10 +89,15 @@ def _operator(name: str) -> Any:
 
 
 def name_of(function: Any) -> str:
-    """A name that starts with `model:` stands for something of the model's own code."""
+    """`model:NAME@MODULE` stands for something of the model's own code."""
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return f"torch.ops.{function}"
-    return _names().get(id(function)) or f"model:{getattr(function, '__qualname__', function)}"
+    name, home = getattr(function, "__qualname__", function), getattr(function, "__module__", "")
+    return _names().get(id(function)) or f"model:{name}@{home}"
+
+
+def _homeless(name: str) -> str:
+    return name.partition("@")[0]
 
 
 def _is_record(value: Any) -> bool:
@@ -139,14 +144,16 @@ class Functions:
     def __init__(self, model: nn.Module, trusted: Iterable[Any]) -> None:
         self._added: dict[str, list[Any]] = {}
         for function in {id(f): f for f in _declared_by(model)}.values():
-            self._added.setdefault(name_of(function), []).append(function)
-        self._added |= {name_of(function): [function] for function in trusted}
+            self._added.setdefault(_homeless(name_of(function)), []).append(function)
+        self._added |= {_homeless(name_of(function)): [function] for function in trusted}
 
     def find(self, name: str) -> Any:
         """None if it is not allowed, or if the model has several of that name."""
         if name in _functions():
             return _functions()[name]
-        if len(added := self._added.get(name, [])) == 1:
+        # The module's name only tells namesakes apart, since it may have been `__main__`.
+        added = self._added.get(_homeless(name), [])
+        if len(added := [f for f in added if name_of(f) == name] or added) == 1:
             return added[0]
         is_operator = name.startswith("torch.ops.") and name.count(".") in (3, 4)
         return _operator(name.removeprefix("torch.ops.")) if is_operator else None

@@ -110,7 +110,8 @@ def build_graph(
 
 
 def _not_allowed(name: str) -> NoReturn:
+    name = name.removeprefix("model:").partition("@")[0]
     raise FileError(
-        f"The file calls {name.removeprefix('model:')!r:.80}, which is not on fxq's allow-list. If "
-        "that is a function or class of your model, pass it in fxq.load(..., trusted=[...])."
+        f"The file calls {name!r:.80}, which is not on fxq's allow-list. If that is a function "
+        "or class of your model, pass it in fxq.load(..., trusted=[...])."
     )
