@@ -29,6 +29,9 @@ _RUNS = (
 
 def _row(run: _Run, data: Path) -> Iterator[str]:
     task = TASKS[run.name](data, run.every)
+    if run.name in ("ViT-B", "DistilBERT"):
+        # A few borderline samples decide the error of their logits, so their hidden states serve.
+        task.model = task.model.get_submodule(str(task.model.base_model_prefix))
 
     def score(**choices: Any) -> str:
         model = fxq.quantize(
@@ -36,7 +39,7 @@ def _row(run: _Run, data: Path) -> Iterator[str]:
         )
         if task.labels.dim() > 1:
             return f"KL {task.text(model)[1]:.3f}"
-        return f"{task.classes(model)[2]:.1f} dB"
+        return f"{task.sqnr(model):.1f} dB"
 
     yield from (f"{run.name}, {run.mode}", score(**dict.fromkeys(_NAMES, False)), score())
     for name in _NAMES:

@@ -16,6 +16,12 @@ from bench.models import photos
 _WINDOW, _CALIBRATION_WINDOWS = 512, 16
 
 
+def _sqnr(got: Tensor, wanted: Tensor) -> float:
+    # Adding a constant to all logits changes no prediction, so it counts as neither.
+    signal, noise = (y - y.mean(1, keepdim=True) for y in (wanted, got - wanted))
+    return float(20 * (signal.norm() / noise.norm()).log10())
+
+
 @dataclass
 class Task:
     model: nn.Module
@@ -25,26 +31,26 @@ class Task:
 
     def logits(self, model: Callable[..., Any], batch: Any) -> Tensor:
         result = model(**batch) if isinstance(batch, dict) else model(batch)
-        return getattr(result, "logits", result).float()
+        hidden = getattr(result, "last_hidden_state", None)
+        return getattr(result, "logits", result if hidden is None else hidden.flatten(0, 1)).float()
 
     @cached_property
     def wanted(self) -> list[Tensor]:
         return [self.logits(self.model, batch) for batch in self.batches]
 
+    def _results(self, model: Callable[..., Any]) -> tuple[Tensor, Tensor]:
+        got = self.wanted if model is self.model else [self.logits(model, b) for b in self.batches]
+        return torch.cat(got), torch.cat(self.wanted)
+
+    def sqnr(self, model: Callable[..., Any]) -> float:
+        return _sqnr(*self._results(model))
+
     def classes(self, model: Callable[..., Any]) -> tuple[float, float, float]:
         """Top-1, agreement with float, and the SQNR of the logits."""
-        wanted = torch.cat(self.wanted)
-        got = (
-            wanted
-            if model is self.model
-            else torch.cat([self.logits(model, b) for b in self.batches])
-        )
-        top1, agreement = (
-            (got.argmax(1) == c).double().mean() for c in (self.labels, wanted.argmax(1))
-        )
-        # Adding a constant to all logits changes no prediction, so it counts as neither.
-        signal, noise = (y - y.mean(1, keepdim=True) for y in (wanted, got - wanted))
-        return float(top1), float(agreement), float(20 * (signal.norm() / noise.norm()).log10())
+        got, wanted = self._results(model)
+        shares = ((got.argmax(1) == c).double().mean() for c in (self.labels, wanted.argmax(1)))
+        top1, agreement = map(float, shares)
+        return top1, agreement, _sqnr(got, wanted)
 
     def text(self, model: Callable[..., Any]) -> tuple[float, float]:
         """Perplexity, and the KL divergence from float's predictions."""

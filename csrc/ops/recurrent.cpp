@@ -1,5 +1,6 @@
 // The loop over time of one LSTM or GRU layer, in one direction. ops/recurrent.py defines it.
 #include <ATen/Parallel.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/List.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
