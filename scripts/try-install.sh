@@ -39,7 +39,7 @@ beside() {
   command git clone --quiet "$root" source
   (cd source && PATH=$work/env/bin:$PATH install --no-build-isolation '.[onnx]')
   [[ $(torch_version) == "$before" ]] || { echo "pip replaced torch $before." >&2 && exit 1; }
-  install hypothesis onnxruntime pytest pytest-xdist
+  install hypothesis matplotlib onnxruntime pytest pytest-xdist
   (cd source && core_tests | OMP_WAIT_POLICY=passive xargs ../env/bin/python -m pytest --quiet \
     --numprocesses 2 --dist loadgroup)
 }

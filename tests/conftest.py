@@ -29,6 +29,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _torchscript(monkeypatch):
+    """torch 2.16 has none, so there a test ends where it would script."""
+    for name in {"script", "save", "load"} - vars(torch.jit).keys():
+        monkeypatch.setattr(torch.jit, name, lambda *_: pytest.skip("no TorchScript"), False)
+
+
 @pytest.fixture(params=native.instruction_sets())
 def instruction_set(request):
     with native.instruction_set(request.param):

@@ -1,6 +1,7 @@
 """The shapes and strides of the int8 ops' results, for `torch.compile` and `torch.export`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,5 +105,13 @@ _SHAPES: dict[str, Callable[..., Any]] = {
     "recurrent": _recurrent,
 }
 
-for _name, _shape in _SHAPES.items():
-    torch.library.register_fake(f"fxq::{_name}", _shape, lib=library)
+
+def _shape_of(name: str, *args: Any) -> Any:
+    try:
+        return _SHAPES[name](*args)
+    except (AttributeError, ArithmeticError) as error:  # the native op's checks have not run
+        raise ValueError(f"fxq::{name}: an argument is missing or out of range.") from error
+
+
+for _name in _SHAPES:
+    torch.library.register_fake(f"fxq::{_name}", partial(_shape_of, _name), lib=library)
