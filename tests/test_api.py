@@ -303,3 +303,18 @@ def test_calibration_resumes_from_a_state_dict_and_survives_a_bad_batch(build):
     for prepared in (interrupted, resumed):
         fxq.calibrate(prepared, batches[2:])
         assert_same(prepared.state_dict(), unbroken.state_dict())
+
+
+@pytest.mark.parametrize(
+    "forward, items",
+    [
+        (lambda self, x: self.conv(x), 2),
+        (lambda self, x: self.conv(x.view(8, 4, 192, 192)), 8),
+        (lambda self, x: self.conv(x) if len(x) > 2 else x, 8),
+    ],
+)
+def test_two_items_stand_for_a_large_batch_only_if_all_traces(forward, items):
+    model, x = module(forward, conv=nn.Conv2d(4, 4, 1)), torch.randn(8, 4, 192, 192)
+    quantized = fxq.quantize(model, [x])
+    assert f"{items * 16 * 192**2:,}" in str(fxq.summary(quantized))
+    assert_quantized_like(quantized(x), model(x))

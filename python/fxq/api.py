@@ -52,6 +52,7 @@ from fxq.report import warn_of_low_coverage
 from fxq.training import add_norm_switches, calibrating, remove_training_aids
 
 Config = Mapping[str, Any]  # any config's dict form
+_LARGE_BATCH = 1 << 20  # values
 
 
 @contextlib.contextmanager
@@ -266,6 +267,23 @@ def mapping_for(mode: str, weight_bits: int, group_size: int, given: Any) -> QCo
     return QConfigMapping().set_global(modes[mode])
 
 
+def _prepared_on_batch(
+    model: nn.Module, call: Call, mapping: QConfigMapping, inplace: bool
+) -> nn.Module:
+    """Capture runs its example four times, so two items stand for a large batch where they can.
+
+    They can if the whole model traces, since a graph takes any batch size.
+    """
+    x: Any = call.args[0] if len(call.args) == 1 and not call.kwargs else None
+    is_large = isinstance(x, torch.Tensor) and x.dim() > 3 and x.numel() >= _LARGE_BATCH
+    if is_large and len(x) > 2 and not inplace:
+        with contextlib.suppress(CaptureError):
+            prepared = _prepared(model, Call((x[:2],)), mapping)
+            if not vars(prepared)["_fxq_model_plan"].untraced:
+                return prepared
+    return _prepared(model, example_call(call.args, call.kwargs), mapping, inplace=inplace)
+
+
 @ordinary_tensors()
 def quantize(
     model: nn.Module,
@@ -304,9 +322,7 @@ def quantize(
     example = first_call(model, data.first, forward)
     with restored_on_failure(model) if inplace else contextlib.nullcontext():
         try:
-            model = _prepared(
-                model, example_call(example.args, example.kwargs), mapping, inplace=inplace
-            )
+            model = _prepared_on_batch(model, example, mapping, inplace)
         except CaptureError as error:
             error.add_note(f"The example was the first batch. {BATCH_FORMS}")
             raise
