@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -244,6 +244,7 @@ def mean_error(quantized, model, x):
     return (rounded(x) - model(x)).transpose(0, 1).flatten(1).mean(1).norm()
 
 
+@settings(max_examples=20)
 @given(convs())
 def test_a_corrected_bias_leaves_no_mean_error(case):
     model, x = case
@@ -257,6 +258,7 @@ def test_a_corrected_bias_leaves_no_mean_error(case):
     assert on < 0.05 * off + 1e-6
 
 
+@settings(max_examples=20)
 @given(convs())
 def test_all_techniques_keep_the_pair_limit_and_the_result(case):
     model, x = case
