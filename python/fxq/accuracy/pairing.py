@@ -23,7 +23,7 @@ from fxq.capture.copying import check_model, deep_copy, make_ready, move_to_cpu
 from fxq.errors import ConfigError
 from fxq.nn.graph_module import fetch
 from fxq.nn.recurrent import INT8_CLASSES
-from fxq.nn.weight_use import Role, looks_inside, weight_use
+from fxq.nn.weight_use import Role, base_id, looks_inside, weight_use
 from fxq.passes.weight_plans import layer_name
 
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -63,16 +63,12 @@ def float_twin(float_model: nn.Module, quantized: nn.Module) -> nn.Module:
     return adapt_again(twin, saved["adapted"])
 
 
-def _base_id(tensor: Tensor) -> int:
-    return id(tensor if tensor._base is None else tensor._base)
-
-
 def _layer_call(func: Any, args: Any, kwargs: Any) -> tuple[Tensor, tuple[int, bool]] | None:
     """Its input, and a key of its weight and whether it is a lookup."""
     if func in _TRANSPOSED and len(args) > 1:
-        return args[0], (_base_id(args[1]), False)
+        return args[0], (base_id(args[1]), False)
     use = weight_use(func, args, kwargs)
-    return None if use is None else (use.input, (_base_id(use.weight), use.role is Role.TABLE))
+    return None if use is None else (use.input, (base_id(use.weight), use.role is Role.TABLE))
 
 
 def _in_floats_order(calls: Iterable[LayerCall]) -> Iterator[LayerCall]:
@@ -153,7 +149,7 @@ class Twins:
         self.weights = {}
         for layer in replayable(quantized):
             with contextlib.suppress(AttributeError):  # a constant of the graph's own
-                self.weights[layer] = _base_id(fetch(self.float, layer.source))
+                self.weights[layer] = base_id(fetch(self.float, layer.source))
         self._calls: list[LayerCall] = []
         self._sequences: list[tuple[str, float, Tensor]] = []
 

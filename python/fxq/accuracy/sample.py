@@ -7,13 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxq.calibration import Batches, Forward, first_call
 from fxq.capture.batch_copy import copy_of
-from fxq.errors import CalibrationError
+from fxq.distributed.calibration import from_all_ranks
 
 # A sample is full at whichever of these comes first. 2^22 values are 28 photos of 224x224.
 _BATCHES, _VALUES, _TOKENS = 128, 1 << 22, 1 << 13
@@ -68,15 +67,8 @@ class Sample:
             own = list(self._until_full(self.source.looking_ahead()))
         except Exception as error:
             failure = error
-        described = failure and f"{type(failure).__name__}: {failure}"
-        gathered: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(gathered, (tree_map_only(Tensor, Tensor.cpu, own), described))
-        if failure:
-            raise failure
-        for rank, (_, described) in enumerate(gathered):
-            if described:
-                raise CalibrationError(f"Calibration failed on rank {rank}, with {described}")
-        turns = itertools.zip_longest(*([[batch] for batch in part] for part, _ in gathered))
+        parts = from_all_ranks(tree_map_only(Tensor, Tensor.cpu, own), failure)
+        turns = itertools.zip_longest(*([[batch] for batch in part] for part in parts))
         taken = self._until_full(wrapped[0] for turn in turns for wrapped in turn if wrapped)
         device = next((tensor.device for tensor in _tensors(own)), "cpu")
         return tree_map_only(Tensor, lambda tensor: tensor.to(device), list(taken))

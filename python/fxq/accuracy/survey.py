@@ -15,7 +15,7 @@ from fxq.accuracy.statistics import Needs, Statistics
 from fxq.calibration import progress, run_batch
 from fxq.capture.state import undone
 from fxq.nn.graph_module import fetch, graphs_in
-from fxq.nn.weight_use import Role, WeightUse, looks_inside, weight_use
+from fxq.nn.weight_use import Role, WeightUse, base_id, looks_inside, weight_use
 
 
 class _Enough(BaseException):
@@ -27,12 +27,11 @@ class _Uses(TorchFunctionMode):
         super().__init__()
         self.note, self.layers = note, defaultdict[int, list[Layer]](list)
         for layer in layers:
-            base = layer.stored._base
-            self.layers[id(layer.stored if base is None else base)].append(layer)
+            self.layers[base_id(layer.stored)].append(layer)
 
     def _layers_in(self, use: WeightUse) -> Iterator[Layer]:
-        base, upright = use.weight._base, use.weight.mT if use.inputs_first else use.weight
-        for layer in self.layers.get(id(use.weight if base is None else base), ()):
+        upright = use.weight.mT if use.inputs_first else use.weight
+        for layer in self.layers.get(base_id(use.weight), ()):
             is_same = _geometry(upright) == _geometry(layer.weight)
             if is_same and use.options.get("groups", 1) == layer.groups:
                 yield layer

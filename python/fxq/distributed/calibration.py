@@ -24,13 +24,25 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def from_all_ranks(value: Any, failure: Exception | None) -> list[Any]:
+    """Each rank's value. If any rank has failed, all raise."""
+    pairs: list[Any] = [None] * dist.get_world_size()
+    described = f"{type(failure).__name__}: {failure}" if failure else None
+    dist.all_gather_object(pairs, (value, described))
+    if failure:
+        raise failure
+    for rank, (_, described) in enumerate(pairs):
+        if described:
+            raise CalibrationError(f"Calibration failed on rank {rank}, with {described}")
+    return [value for value, _ in pairs]
+
+
 @dataclass(frozen=True)
 class _Report:
     """What one rank's observers held, by their paths."""
 
     before: dict[str, State]
     after: dict[str, State]
-    failure: str | None
 
 
 def _observers(model: nn.Module) -> dict[str, nn.Module]:
@@ -106,12 +118,4 @@ def merging_ranks(model: nn.Module) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    reports: list[Any] = [None] * dist.get_world_size()
-    described = f"{type(failure).__name__}: {failure}" if failure else None
-    dist.all_gather_object(reports, _Report(before, _states(model), described))
-    if failure:
-        raise failure
-    for rank, report in enumerate(reports):
-        if report.failure:
-            raise CalibrationError(f"Calibration failed on rank {rank}, with {report.failure}")
-    _merge(model, reports)
+    _merge(model, from_all_ranks(_Report(before, _states(model)), failure))

@@ -35,6 +35,11 @@ class WeightUse:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
+def base_id(tensor: Tensor) -> int:
+    """The same for a weight and for its views, such as its transpose."""
+    return id(tensor if tensor._base is None else tensor._base)
+
+
 def is_transposing(function: Any, args: Any) -> bool:
     """Whether this call swaps the last two dimensions of a matrix, or of a stack of them."""
     if function in (torch.transpose, Tensor.transpose) and len(args) == 3:
