@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import fxq
-from bench.models import resnet18
+from bench.models import image_model
 from bench.peers import ao_prepare
 from bench.timing import in_turns
 
@@ -15,7 +15,7 @@ HEADER = ("ResNet-18 calibration pass", "float", "torch.ao", "fxq")
 
 def rows() -> Iterator[tuple[str, ...]]:
     for size, repeats in ((1, 5), (16, 1)):
-        model, x = resnet18(), torch.randn(size, 3, 224, 224)
+        model, x = image_model("ResNet-18"), torch.randn(size, 3, 224, 224)
         prepared = fxq.prepare_fx(model, fxq.get_default_qconfig_mapping(), (x,))
         models = {"float": model, "ao": ao_prepare(model, x), "fxq": prepared}
         times = in_turns({name: partial(m, x) for name, m in models.items()}, 12, repeats)

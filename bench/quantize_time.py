@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import fxq
-from bench.models import photos, resnet18
+from bench.models import image_model, photos
 from bench.peers import ao_quantize
 from bench.timing import in_turns
 
@@ -13,7 +13,7 @@ HEADER = ("Time to quantize", "One float pass", "torch.ao", "fxq")
 
 def rows(data: Path, models: Collection[str]) -> Iterator[tuple[str, ...]]:
     if "ResNet-18" in models:
-        model, (batches, _) = resnet18(), photos(data / "imagenet/calibration")
+        model, (batches, _) = image_model("ResNet-18"), photos(data / "imagenet/calibration")
         rivals = {
             "float": lambda: list(map(model, batches)),
             "ao": lambda: ao_quantize(model, batches),

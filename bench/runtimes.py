@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -87,5 +88,12 @@ def nncf_static(model: nn.Module, batches: list[Tensor]) -> Runner:
     data = nncf.Dataset([item.numpy() for batch in batches for item in batch.split(1)])
     kind = nncf.ModelType.TRANSFORMER if hasattr(model, "config") else None
     options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.compile_model(nncf.quantize(source, data, model_type=kind), "CPU", options)
-    return lambda x: torch.from_numpy(compiled(x.numpy())[0])
+    quantized = nncf.quantize(source, data, model_type=kind)
+
+    @cache
+    def compiled_for(shape: torch.Size) -> Any:
+        """It is fastest when it knows the shape."""
+        quantized.reshape(list(shape))
+        return openvino.compile_model(quantized, "CPU", options)
+
+    return lambda x: torch.from_numpy(compiled_for(x.shape)(x.numpy())[0])

@@ -34,12 +34,17 @@ def in_turns(
     repeats: int = 1,
     device: str = "cpu",
     warm_up: bool = True,
+    pause: float = 0,
 ) -> Timings:
-    """In each round, each rival runs once to warm up and then `repeats` times."""
+    """In each round, each rival runs once to warm up and then `repeats` times.
+
+    A `pause`, in seconds, lets the threads that one runtime leaves spinning go to sleep.
+    """
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for number in range(rounds):
         # Reversed every other round, so that no rival always inherits another's heap and caches.
         for name in list(rivals)[:: -1 if number % 2 else 1]:
+            time.sleep(pause)
             if warm_up:
                 rivals[name]()
             start = _now(device)

@@ -1,98 +1,131 @@
-#include "engines/depthwise.h"
-
-#include <ATen/Parallel.h>
-
-#include <algorithm>
-
-#include "engines/support.h"
+// Depthwise convs, a line of outputs at a time.
+#include "engines/blocks.h"
+#include "engines/methods.h"
+#include "engines/patches.h"
+#include "engines/sharing.h"
 #include "kernels/dispatch.h"
 
 namespace fxq::engines {
 namespace {
 
-using kernels::kChannelBlock;
+constexpr double kMacsPerThread = 1 << 16;
+constexpr int64_t kPieceBytes = 128 << 10;  // of input, for the second-level cache
+constexpr int64_t kWordsAtOnce = 4 << 10, kFewestPixels = 16;  // for the first
 
-constexpr int64_t kTileSums = 4096;  // half of a small L1
-constexpr int64_t kMacsPerThread = 1 << 16;
+// Taps that share a word: `lines` lines of the kernel, each at `shifts` neighbouring columns. The
+// same words serve every column of the kernel, and every pixel that a column reaches.
+struct Bundle {
+  int64_t first_line, lines, shifts, uses;
 
-// Points taps[pixel * stride + tap] at each pixel's window, or at `padding` outside the image.
-void locate_taps(const Call& call, int64_t first, int64_t pixels, const uint8_t* padding,
-                 const uint8_t** taps, int64_t stride) {
-  const auto [z, y, x] = call.windows.axes;
-  const int64_t channels = call.windows.channels;
-  const auto inside = [](int64_t at, const kernels::Axis& axis) {
-    return uint64_t(at) < uint64_t(axis.input);
-  };
-  for (int64_t done = 0; done < pixels;) {
-    const int64_t ox = (first + done) % x.output, line = (first + done) / x.output;
-    const int64_t oy = line % y.output, oz = line / y.output % z.output;
-    const int64_t n = line / y.output / z.output, count = std::min(pixels - done, x.output - ox);
-    const uint8_t** tap = taps + done * stride;
-    for (int64_t tz = 0; tz < z.kernel; ++tz) {
-      const int64_t iz = oz * z.stride - z.pad + tz * z.dilation;
-      for (int64_t ty = 0; ty < y.kernel; ++ty) {
-        const int64_t iy = oy * y.stride - y.pad + ty * y.dilation;
-        const bool present = inside(iz, z) && inside(iy, y);
-        const int64_t start = present ? ((n * z.input + iz) * y.input + iy) * x.input : 0;
-        for (int64_t tx = 0; tx < x.kernel; ++tx, ++tap) {
-          for (int64_t i = 0; i < count; ++i) {
-            const int64_t ix = (ox + i) * x.stride - x.pad + tx * x.dilation;
-            tap[i * stride] =
-                present && inside(ix, x) ? call.image + (start + ix) * channels : padding;
-          }
-        }
-      }
-    }
-    done += count;
+  int64_t line(int64_t slot) const { return first_line + slot % lines; }
+  int64_t shift(int64_t slot) const { return slot / lines; }
+  bool fills(int64_t slot) const { return slot < lines * shifts; }
+};
+
+std::vector<Bundle> bundles_of(const Weights& weights, int64_t size) {
+  const int64_t width = weights.kernel[2], lines = weights.taps() / width;
+  std::vector<Bundle> bundles;
+  for (int64_t first = 0; first < lines; first += size) {
+    const int64_t own = std::min(size, lines - first), shifts = std::min(size / own, width);
+    bundles.push_back({first, own, shifts, divide_up(width, shifts)});
   }
+  return bundles;
 }
 
 class DepthwiseConv final : public Conv {
  public:
   explicit DepthwiseConv(const Weights& weights)
-      : channels_(weights.outputs), taps_(round_up(weights.taps, 2)) {
-    int16_t* to = weights_.reserve(round_up(channels_, kChannelBlock) * taps_);
-    for (int64_t block = 0; block < channels_;
-         block += kChannelBlock, to += kChannelBlock * taps_) {
-      const int64_t first = std::max<int64_t>(0, std::min(block, channels_ - kChannelBlock));
-      for (int64_t c = 0; c < std::min<int64_t>(kChannelBlock, channels_); ++c) {
-        for (int64_t tap = 0; tap < weights.taps; ++tap) {
-          to[(tap / 2 * kChannelBlock + c) * 2 + tap % 2] =
-              weights.data[(first + c) * weights.taps + tap];
+      : kernels_(kernels::active()),
+        width_(weights.kernel[2]),
+        bundles_(bundles_of(weights, kernels_.tiling.bundle)),
+        panels_(panels_of(weights.outputs, kernels_.tiling.lanes, kernels_.tiling.vectors)) {
+    for (const Bundle& bundle : bundles_) uses_ += bundle.uses;
+    const int64_t lanes = kernels_.tiling.lanes;
+    int32_t* to = weights_.reserve(round_up(weights.outputs, lanes) * uses_);
+    for (const auto [first, count] : panels_) {
+      for (const Bundle& bundle : bundles_) {
+        for (int64_t use = 0; use < bundle.uses; ++use, to += round_up(count, lanes)) {
+          for (int64_t c = 0; c < count; ++c) {
+            to[c] = word_of(weights.data + (first + c) * weights.taps(), bundle, use);
+          }
         }
       }
     }
   }
 
   void run(const Call& call) const override {
-    const int64_t grain = divide_up(kMacsPerThread, channels_ * taps_);
-    at::parallel_for(0, call.pixels(), grain,
-                     [&](int64_t begin, int64_t end) { run_part(call, begin, end); });
+    const int64_t pixels = call.pixels(), channels = call.windows.channels;
+    const int64_t threads =
+        threads_for(double(pixels * channels) * double(uses_ * 2), kMacsPerThread);
+    const int64_t line = call.windows.axes[2].output,
+                  most = std::max(kPieceBytes / channels, std::min<int64_t>(4 * line, 512));
+    const Patches patches(call, std::min(pixels, most), Patches::Need::kNothing);
+    const int64_t fitting = std::max<int64_t>(1, most * channels / patches.bytes_per_pixel());
+    const int64_t unit = line <= fitting && pixels >= threads * line ? line : 1;
+    const Pieces pieces = pieces_of(pixels / unit, fitting / unit, threads);
+    const int64_t at_once = std::max(kFewestPixels, kWordsAtOnce / patches.step());
+    share(pieces.count, threads, [&](int64_t piece) {
+      const int64_t first = pieces.first(piece) * unit, count = pieces.size(piece) * unit;
+      const uint8_t* const* starts = patches.locate(first, count);
+      for (int64_t done = 0; done < count;) {
+        const int64_t rest = std::min(count - done, line - (first + done) % line);
+        const int64_t run = pieces_of(rest, at_once).size(0);
+        run_line(call, patches, starts[done], first + done, run);
+        done += run;
+      }
+    });
   }
 
  private:
-  void run_part(const Call& call, int64_t begin, int64_t end) const {
-    const int64_t stride = round_up(channels_, kChannelBlock), tile = divide_up(kTileSums, stride);
-    thread_local Buffer<int32_t> sums;
-    thread_local Buffer<uint8_t> zero_points;
-    thread_local Buffer<const uint8_t*> pointers;
-    int32_t* acc = sums.reserve(tile * stride + kernels::kPanelColumns);
-    uint8_t* padding = zero_points.reserve(channels_);
-    const uint8_t** taps = pointers.reserve(tile * taps_);
-    std::fill_n(padding, channels_, call.zero_point);
-    // An odd kernel has one more tap, with zero weights, that keeps pointing here.
-    std::fill_n(taps, tile * taps_, padding);
-    for (int64_t first = begin; first < end; first += tile) {
-      const int64_t pixels = std::min(tile, end - first);
-      locate_taps(call, first, pixels, padding, taps, taps_);
-      kernels::active().depthwise(
-          {taps, taps_ / 2, pixels, channels_, weights_.data(), acc, stride});
-      call.sink.write(acc, stride, first, pixels, 0, channels_);
+  // The last use ends with the kernel, so it may overlap the one before.
+  int64_t first_column(const Bundle& bundle, int64_t use) const {
+    return std::min(use * bundle.shifts, width_ - bundle.shifts);
+  }
+
+  int32_t word_of(const int8_t* taps, const Bundle& bundle, int64_t use) const {
+    const int bits = 32 / kernels_.tiling.bundle;
+    uint32_t word = 0;
+    for (int slot = 0; bundle.fills(slot); ++slot) {
+      const int64_t column = first_column(bundle, use) + bundle.shift(slot);
+      const int weight =
+          column < use * bundle.shifts ? 0 : taps[bundle.line(slot) * width_ + column];
+      word |= (uint32_t(weight) & ((1u << bits) - 1)) << slot * bits;
+    }
+    return int32_t(word);
+  }
+
+  void run_line(const Call& call, const Patches& patches, const uint8_t* start, int64_t first,
+                int64_t count) const {
+    thread_local Buffer<int32_t> bundled;
+    thread_local Buffer<int64_t> places;
+    const int64_t channels = call.windows.channels, across = patches.tap_stride(2);
+    const int64_t span = (count - 1) * patches.step() + channels;
+    const int64_t room = round_up(span + (width_ - 1) * across, kernels::kPanelColumns);
+    int32_t* words = bundled.reserve(std::ssize(bundles_) * room + kernels::kPanelColumns);
+    int64_t *taps = places.reserve(uses_), *tap = taps, at = 0;
+    for (const Bundle& bundle : bundles_) {
+      kernels::Bundling bundling{{}, span + (width_ - bundle.shifts) * across, words + at};
+      for (int slot = 0; slot < kernels_.tiling.bundle; ++slot) {
+        const int own = bundle.fills(slot) ? slot : 0;
+        bundling.from[slot] = start + patches.offset(bundle.line(own) * width_ + bundle.shift(own));
+      }
+      kernels_.bundle(bundling);
+      for (int64_t use = 0; use < bundle.uses; ++use)
+        *tap++ = at + first_column(bundle, use) * across;
+      at += room;
+    }
+    for (const auto [column, columns] : panels_) {
+      kernels_.depthwise({words + column, patches.step(), taps, uses_,
+                          weights_.data() + column * uses_,
+                          part_of(call.output, first, count, column, columns)});
     }
   }
 
-  int64_t channels_, taps_;
-  Buffer<int16_t> weights_;
+  const kernels::Kernels& kernels_;
+  int64_t width_, uses_ = 0;
+  std::vector<Bundle> bundles_;
+  std::vector<Columns> panels_;
+  Buffer<int32_t> weights_;
 };
 
 }  // namespace

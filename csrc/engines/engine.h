@@ -12,32 +12,41 @@
 
 namespace fxq::engines {
 
-// Weights as [output][tap][input of its group].
-struct Weights {
-  const int8_t* data;
+struct Shape {
   int64_t outputs;
-  int64_t taps;
   int64_t group_inputs;
   int64_t groups;
+  int64_t kernel[3] = {1, 1, 1};
 
-  int64_t depth() const { return taps * group_inputs; }
+  int64_t taps() const { return kernel[0] * kernel[1] * kernel[2]; }
+  int64_t depth() const { return taps() * group_inputs; }
   bool is_depthwise() const { return group_inputs == 1 && outputs == groups; }
 };
 
-// Where finished tiles of sum(x * w) go.
-struct Sink {
-  kernels::Epilogue epilogue;  // describes the whole output; the tile's own fields are unset
-  int32_t* raw = nullptr;      // if set, takes the sums in place of the epilogue
-
-  void write(const int32_t* acc, int64_t acc_stride, int64_t first_pixel, int64_t pixels,
-             int64_t first_output, int64_t outputs) const;
+struct Weights : Shape {
+  const int8_t* data;  // [output][tap][input of its group]
 };
+
+// The epilogue of one tile of a whole output.
+inline kernels::Epilogue part_of(kernels::Epilogue e, int64_t first_row, int64_t rows,
+                                 int64_t first_column, int64_t columns) {
+  const auto advance = [](int64_t by, auto*&... pointers) {
+    ((pointers = pointers ? pointers + by : nullptr), ...);
+  };
+  advance(first_column, e.offset, e.multiplier, e.float_bias);
+  advance(first_row, e.row_grids);
+  advance(first_row * e.stride + first_column, e.residual.data, e.float_residual, e.sums, e.bytes,
+          e.floats);
+  e.rows = rows;
+  e.columns = columns;
+  return e;
+}
 
 struct Call {
   kernels::Windows windows;
   const uint8_t* image;
   uint8_t zero_point;  // also the value of padding
-  Sink sink;
+  kernels::Epilogue output;
 
   int64_t pixels() const {
     const auto& [z, y, x] = windows.axes;
@@ -45,16 +54,19 @@ struct Call {
   }
 };
 
-// Weights packed for one engine. `run` is safe to call from several threads.
+// Weights packed for one method. `run` is safe to call from several threads.
 class Conv {
  public:
   virtual ~Conv() = default;
   virtual void run(const Call& call) const = 0;
 };
 
+using Method = std::unique_ptr<Conv> (*)(const Weights& weights);
+
 struct Engine {
   const char* name;
-  std::unique_ptr<Conv> (*pack)(const Weights& weights);
+  // The fastest way for this call on this CPU. All give the same sums.
+  Method (*choose)(const Shape& shape, const kernels::Windows& windows);
 };
 
 // The engines that this build and CPU can run, best first.

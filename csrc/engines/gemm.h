@@ -1,4 +1,4 @@
-// The one thing that the engines do differently: multiply two matrices.
+// What fxq asks of FBGEMM and QNNPACK: to multiply two matrices.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +19,7 @@ class Gemm {
 // `weights` is [columns][depth], with a depth that kDepthStep divides.
 using PackGemm = std::unique_ptr<Gemm> (*)(const int8_t* weights, int64_t columns, int64_t depth);
 
-// These two need weights that obey the pair limit.
-std::unique_ptr<Gemm> pack_native_gemm(const int8_t* weights, int64_t columns, int64_t depth);
+// This one needs weights that obey the pair limit.
 std::unique_ptr<Gemm> pack_fbgemm_gemm(const int8_t* weights, int64_t columns, int64_t depth);
 
 std::unique_ptr<Gemm> pack_qnnpack_gemm(const int8_t* weights, int64_t columns, int64_t depth);

@@ -1,11 +1,6 @@
 #include "engines/stored.h"
 
-#include <ATen/Parallel.h>
-
-#include <algorithm>
-#include <atomic>
-
-#include "engines/support.h"
+#include "engines/sharing.h"
 #include "kernels/dispatch.h"
 
 namespace fxq::engines {
@@ -20,20 +15,16 @@ struct Block {
   int64_t row, rows, column, columns;
 };
 
-// Threads take blocks as they come free. Those of the same weights come one after another.
+// Blocks of the same weights come one after another.
 template <typename Visit>
 void for_each_block(int64_t rows, int64_t columns, int64_t depth, const Visit& visit) {
   const int64_t down = divide_up(rows, kBlockRows),
                 count = down * divide_up(columns, kStoredColumns);
   const double macs = double(rows) * double(columns) * double(depth);
-  const auto threads = int64_t(std::clamp<double>(macs / kMacsPerThread, 1, at::get_num_threads()));
-  std::atomic<int64_t> next{0};
-  at::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
-    for (int64_t item; (item = next.fetch_add(1)) < count;) {
-      const int64_t row = item % down * kBlockRows, column = item / down * kStoredColumns;
-      visit(Block{row, std::min(kBlockRows, rows - row), column,
-                  std::min<int64_t>(kStoredColumns, columns - column)});
-    }
+  share(count, threads_for(macs, kMacsPerThread), [&](int64_t item) {
+    const int64_t row = item % down * kBlockRows, column = item / down * kStoredColumns;
+    visit(Block{row, std::min(kBlockRows, rows - row), column,
+                std::min<int64_t>(kStoredColumns, columns - column)});
   });
 }
 
@@ -50,7 +41,8 @@ class StoredLinear final : public Conv {
       kernels::active().stored_gemm({call.image + b.row * depth, depth, b.rows, depth,
                                      weights_.data + b.column * depth, sums_.data() + b.column,
                                      b.columns, acc, kStoredColumns});
-      call.sink.write(acc, kStoredColumns, b.row, b.rows, b.column, b.columns);
+      kernels::active().epilogue(part_of(call.output, b.row, b.rows, b.column, b.columns), acc,
+                                 kStoredColumns);
     });
   }
 
@@ -59,7 +51,7 @@ class StoredLinear final : public Conv {
   std::vector<int32_t> sums_;
 };
 
-kernels::WideProduct part_of(kernels::WideProduct p, Block b) {
+kernels::WideProduct block_of(kernels::WideProduct p, Block b) {
   p.x += b.row * p.depth;
   p.row_scales += b.row;
   p.bias = p.bias ? p.bias + b.column : nullptr;
@@ -77,7 +69,8 @@ std::unique_ptr<Conv> read_in_place(const Weights& weights, std::vector<int32_t>
 
 void weight_only_8(const kernels::WideProduct& p, const int8_t* weights, const float* scales) {
   for_each_block(p.rows, p.columns, p.depth, [&](Block b) {
-    kernels::active().weight_only_8(part_of(p, b), weights + b.column * p.depth, scales + b.column);
+    kernels::active().weight_only_8(block_of(p, b), weights + b.column * p.depth,
+                                    scales + b.column);
   });
 }
 
@@ -85,7 +78,7 @@ void weight_only_4(const kernels::WideProduct& p, const kernels::Nibbles& w) {
   const int64_t groups = p.depth / w.group_size;
   for_each_block(p.rows, p.columns, p.depth, [&](Block b) {
     kernels::active().weight_only_4(
-        part_of(p, b),
+        block_of(p, b),
         {w.codes + b.column * p.depth / 2, w.scales + b.column * groups,
          w.zero_points + b.column * groups, w.group_size, w.group_sums + b.row * groups});
   });

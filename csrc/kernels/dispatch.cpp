@@ -3,7 +3,9 @@
 #include <array>
 #include <atomic>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -17,6 +19,12 @@ extern const Kernels kTable;
 namespace avx2 {
 extern const Kernels kTable;
 }
+namespace avx_vnni {
+extern const Kernels kTable;
+}
+namespace avx512_vnni {
+extern const Kernels kTable;
+}
 namespace neon {
 extern const Kernels kTable;
 }
@@ -26,13 +34,49 @@ extern const Kernels kTable;
 
 namespace {
 
+#if defined(__x86_64__)
+bool has_avx512_vnni() {
+  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("bmi2");
+}
+
+// Not every compiler's __builtin_cpu_supports knows of it.
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
+}
+
+template <const Kernels& kOwn>
+const Kernels* completed_from_avx2() {
+  static const Kernels whole = [] {
+    Kernels table = kOwn;
+    for (int type = 0; type < kFloatTypes; ++type) {
+      const FloatKernels& from = avx2::kTable.of[type];
+      FloatKernels& to = table.of[type];
+      to.histogram = from.histogram;
+      to.fake_quantize = from.fake_quantize;
+      to.masked_gradient = from.masked_gradient;
+      to.learned_gradient = from.learned_gradient;
+      to.largest_pair_mean = from.largest_pair_mean;
+    }
+    return table;
+  }();
+  return &whole;
+}
+#endif
+
 struct Detected {
-  std::array<const Kernels*, 3> tables{};
+  std::array<const Kernels*, 4> tables{};
   std::size_t count = 0;
 
   Detected() {
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) tables[count++] = &avx2::kTable;
+    if (__builtin_cpu_supports("avx2")) {
+      if (has_avx512_vnni()) tables[count++] = completed_from_avx2<avx512_vnni::kTable>();
+      if (has_avx_vnni()) tables[count++] = completed_from_avx2<avx_vnni::kTable>();
+      tables[count++] = &avx2::kTable;
+    }
 #elif defined(__aarch64__)
 #if defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables[count++] = &neon_dot::kTable;

@@ -82,28 +82,15 @@ struct Gather {
   int64_t row_stride;
 };
 
-// The GEMM reads weights in panels of kPanelColumns output channels. A panel starts with one int32
-// per channel, 128 * sum(weights), for instruction sets that can only multiply signed bytes. Then
-// come the weights, as [depth / kDepthStep][kPanelColumns][kDepthStep].
+// No vector has more 32-bit lanes. The layout of 4-bit weights, which is saved, rests on it.
 inline constexpr int kPanelColumns = 16;
+// The bytes of one lane, which are multiplied and added up at once.
 inline constexpr int kDepthStep = 4;
-
-// acc = a * weights. Exact if every pair of weights 2k, 2k+1 of one sign sums to at most 128.
-struct Gemm {
-  const uint8_t* a;
-  int64_t a_stride;
-  int64_t rows;
-  int64_t depth;  // a multiple of kDepthStep
-  const int8_t* panels;
-  int64_t panel_count;
-  int32_t* acc;
-  int64_t acc_stride;
-};
 
 // The kernels that read weights as a model stores them take at most this many outputs at a time.
 inline constexpr int kStoredColumns = 64;
 
-// As Gemm, with weights as [column][depth], of any depth.
+// acc = a * weights, with weights as [column][depth] that obey the pair limit.
 struct StoredGemm {
   const uint8_t* a;
   int64_t a_stride;
@@ -146,20 +133,6 @@ struct Nibbles {
   const int32_t* group_sums;   // of the activations: [row][group]
 };
 
-// Depthwise weights are int16, as [channel block][tap pair][kChannelBlock][2]. When the channels do
-// not fill the last block it overlaps the one before, so that no load passes the end of a pixel.
-inline constexpr int kChannelBlock = 16;
-
-struct Depthwise {
-  const uint8_t* const* taps;  // [pixel][2 * tap_pairs]
-  int64_t tap_pairs;
-  int64_t pixels;
-  int64_t channels;
-  const int16_t* weights;
-  int32_t* acc;
-  int64_t acc_stride;  // at least kChannelBlock
-};
-
 // The grid of one dynamically quantized row.
 struct RowGrid {
   float scale;
@@ -172,8 +145,6 @@ struct RowGrid {
 // A row's own grid multiplies `offset` by its zero point, and `multiplier` by its scale.
 // `acc` and the per-column arrays must be readable for kPanelColumns past their last column.
 struct Epilogue {
-  const int32_t* acc;
-  int64_t acc_stride;
   int64_t rows;
   int64_t columns;
   int64_t stride;  // of the residual and the output
@@ -186,11 +157,95 @@ struct Epilogue {
   Operand residual;             // `data` is null unless the residual is 8-bit
   const float* float_residual;  // or null; scaled by residual.multiplier
 
-  uint8_t* bytes;  // exactly one of `bytes` and `floats` is set
+  int32_t* sums;  // takes `acc` as it is. Exactly one of `sums`, `bytes` and `floats` is set
+  uint8_t* bytes;
   Target target;
   float* floats;
   float float_min;
   float float_max;
+};
+
+// The three products below fill one panel: at most Tiling::vectors vectors of output channels. Its
+// width is `out.columns` rounded up to whole vectors.
+
+// Memory to fetch into the cache meanwhile.
+struct Upcoming {
+  const void* data;
+  int64_t bytes;
+};
+
+// Each output row is the product of the weights with some equally long segments of bytes.
+// Under Tiling::has_pair_limit, every pair of weights 2k, 2k+1 must sum to within 128.
+struct Dense {
+  const uint8_t* const* rows;
+  const int64_t* segments;  // where each starts, from rows[row] + first_input
+  int64_t first_input;
+  int64_t segment_count;
+  int64_t segment_depth;  // a multiple of kDepthStep
+  // One int32 for each column, 128 * sum(weights), for instruction sets that can only multiply
+  // signed bytes. Then [segment][segment_depth / kDepthStep][width][kDepthStep].
+  const int8_t* panel;
+  Upcoming upcoming;
+  Epilogue out;
+};
+
+// Puts the taps of a depthwise conv side by side, so that one instruction multiplies them all.
+// Word i gets from[0][i], from[1][i], ... as Tiling::bundle bytes or int16, the first lowest.
+struct Bundling {
+  const uint8_t* from[kDepthStep];
+  int64_t n;
+  int32_t* words;
+};
+
+// Column c of a row adds up words[row * step + taps[t] + c] times weights[t][c], which is a word of
+// the same form. It reads whole vectors of words.
+struct Depthwise {
+  const int32_t* words;
+  int64_t step;
+  const int64_t* taps;
+  int64_t tap_count;
+  const int32_t* weights;  // [tap][width]
+  Epilogue out;
+};
+
+// Winograd's F(4x4, 3x3) makes each tile of outputs from 36 products for each channel, not 144.
+inline constexpr int kTileSide = 4;
+inline constexpr int kPatchSide = 6;
+inline constexpr int kPatchPoints = kPatchSide * kPatchSide;
+// The weights' transform is scaled to whole numbers. loops/winograd.h undoes that, exactly for sums
+// below kWinogradLimit in magnitude.
+inline constexpr int kWeightTransform[kPatchSide][3] = {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4},
+                                                        {1, 2, 4}, {1, -2, 4},   {0, 0, 6}};
+inline constexpr int32_t kWinogradLimit = 1 << 25;
+
+struct WinogradInput {
+  const uint8_t* const* patches;  // the first pixel of each
+  int64_t count;
+  int64_t line_stride;
+  int64_t channels;  // whole vectors of int16 are read and written
+  int16_t* points;   // [point][patch][depth], with the next two strides
+  int64_t point_stride;
+  int64_t depth;
+};
+
+// The part of a tile that lies inside the output.
+struct TilePlace {
+  int64_t first_row;
+  int32_t height;
+  int32_t width;
+};
+
+struct Winograd {
+  const int16_t* points;
+  int64_t point_stride;
+  int64_t depth;
+  int64_t count;
+  const int16_t* panel;       // [point][depth / 2][width][2]
+  const int16_t* next_panel;  // whose start is fetched meanwhile
+  int32_t* scratch;           // for kPatchPoints * (count + 1) * width
+  const TilePlace* places;
+  int64_t line_rows;  // output rows from one line of a tile to the next
+  Epilogue out;
 };
 
 // The pixels under one pooling window.
@@ -260,8 +315,18 @@ struct FloatKernels {
   float (*largest_pair_mean)(const void* a, const void* b, const int32_t* paired, int64_t n);
 };
 
+// What weights must be packed for.
+struct Tiling {
+  int lanes;
+  int vectors;  // in a whole panel
+  int bundle;   // taps in a depthwise word: four bytes or two int16
+  bool has_pair_limit;
+  float wide_cost;  // the time to multiply a vector of int16, against one of bytes
+};
+
 struct Kernels {
   const char* name;
+  Tiling tiling;
   FloatKernels of[kFloatTypes];
   void (*dequantize)(Operand x, int64_t n, float* y);
   void (*add)(Operand a, Operand b, int64_t n, Target target, uint8_t* y);
@@ -274,14 +339,17 @@ struct Kernels {
   // Rounds float32(sum(x - zero_point)) * multiplier.
   void (*average_pool)(Taps taps, int32_t zero_point, float multiplier, Target target, uint8_t* y);
   void (*gather)(const Windows& windows, const Gather& gather);
-  void (*gemm)(const Gemm& gemm);
+  void (*dense)(const Dense& product);
+  void (*bundle)(const Bundling& bundling);
+  void (*depthwise)(const Depthwise& product);
+  void (*winograd_input)(const WinogradInput& input);
+  void (*winograd)(const Winograd& product);
   void (*stored_gemm)(const StoredGemm& gemm);
   // `weights` is [column][depth]. Each exact sum is rounded to float32, and then scaled.
   void (*weight_only_8)(const WideProduct& product, const int8_t* weights, const float* scales);
   // The same for each group, whose results are added in order.
   void (*weight_only_4)(const WideProduct& product, const Nibbles& weights);
-  void (*depthwise)(const Depthwise& depthwise);
-  void (*epilogue)(const Epilogue& epilogue);
+  void (*epilogue)(const Epilogue& epilogue, const int32_t* acc, int64_t acc_stride);
   // `driven` and `own` are the input's and the state's share of each gate in turn, n values each.
   void (*lstm_gates)(const float* driven, const float* own, int64_t n, float* cell, float* y);
   void (*gru_gates)(const float* driven, const float* own, int64_t n, float* state);

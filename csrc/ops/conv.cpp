@@ -74,7 +74,7 @@ Tensor conv(const Tensor& x, const Tensor& x_grid, const Tensor& weight, const T
     const int64_t outputs = slack / stride[d] + 1;
     windows.axes[3 - in.rank + d] = {size, outputs, kernel, stride[d], dilation[d], padding[2 * d]};
   }
-  const auto packed = packed_for(check, weight, groups, engine);
+  const auto packed = packed_for(check, weight, windows, engine);
   const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
                            in.grid, packed->sums);
   const Tensor image = output_for(windows, in.rank, weight.size(0), output.dtype());
@@ -135,7 +135,7 @@ Tensor conv_transpose(const Tensor& x, const Tensor& x_grid, const Tensor& weigh
       axis = phase_of(axis, phase, taps);
       rest /= count;
     }
-    const auto packed = packed_for(check, weight, groups, engine, taps);
+    const auto packed = packed_for(check, weight, windows, engine, taps);
     const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
                              in.grid, packed->sums);
     const Tensor part = output_for(windows, in.rank, weight.size(0), output.dtype());

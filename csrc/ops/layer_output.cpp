@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "kernels/dispatch.h"
 #include "ops/layout.h"
 
 namespace fxq::ops {
@@ -64,9 +65,10 @@ LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments,
   rows_ = std::move(rows);
 }
 
-engines::Sink LayerOutput::sink_for(const Tensor& y, const Tensor& residual) const {
+kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& residual) const {
   kernels::Epilogue e{};
-  e.stride = channels_;
+  e.rows = y.numel() / channels_;
+  e.columns = e.stride = channels_;
   e.offset = offset_.data();
   e.multiplier = multiplier_.data();
   e.float_bias = float_bias_.data();
@@ -85,7 +87,7 @@ engines::Sink LayerOutput::sink_for(const Tensor& y, const Tensor& residual) con
     e.float_min = activation_.min;
     e.float_max = activation_.max;
   }
-  return {e};
+  return e;
 }
 
 Tensor LayerOutput::compute(const engines::Conv& conv, engines::Call call, const Tensor& y,
@@ -95,7 +97,7 @@ Tensor LayerOutput::compute(const engines::Conv& conv, engines::Call call, const
   }
   if (y.numel() == 0) return y;
   const Tensor residual = residual_.defined() ? laid_out_like(residual_, y) : residual_;
-  call.sink = sink_for(y, residual);
+  call.output = epilogue_for(y, residual);
   conv.run(call);
   return y;
 }
@@ -105,8 +107,8 @@ Tensor LayerOutput::compute_broadcast(const engines::Conv& conv, engines::Call c
                                       const Tensor& y, int64_t channel_dim) const {
   const at::DimVector sizes = at::infer_size_dimvector(y.sizes(), residual_.sizes());
   const Tensor sums = at::empty_strided(y.sizes(), y.strides(), at::TensorOptions(at::kInt));
-  call.sink.epilogue.stride = channels_;
-  call.sink.raw = sums.mutable_data_ptr<int32_t>();
+  call.output.stride = channels_;
+  call.output.sums = sums.mutable_data_ptr<int32_t>();
   if (y.numel() > 0) conv.run(call);
 
   const int64_t dim = channel_dim - y.dim();
@@ -115,9 +117,8 @@ Tensor LayerOutput::compute_broadcast(const engines::Conv& conv, engines::Call c
   const Tensor spread = at::empty({result.numel() + kernels::kPanelColumns}, sums.options());
   spread.narrow(0, 0, result.numel()).view_as(result).copy_(sums.expand(sizes).movedim(dim, -1));
   // Rows of channels_ are right even if a single channel was broadcast: each row is then one value.
-  sink_for(result, residual)
-      .write(spread.const_data_ptr<int32_t>(), channels_, 0, result.numel() / channels_, 0,
-             channels_);
+  kernels::active().epilogue(epilogue_for(result, residual), spread.const_data_ptr<int32_t>(),
+                             channels_);
   return result.movedim(-1, dim);
 }
 

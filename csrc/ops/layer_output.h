@@ -40,7 +40,7 @@ class LayerOutput {
                  int64_t channel_dim) const;
 
  private:
-  engines::Sink sink_for(const Tensor& y, const Tensor& residual) const;
+  kernels::Epilogue epilogue_for(const Tensor& y, const Tensor& residual) const;
   Tensor compute_broadcast(const engines::Conv& conv, engines::Call call, const Tensor& y,
                            int64_t channel_dim) const;
 

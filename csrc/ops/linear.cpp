@@ -27,12 +27,17 @@ at::DimVector checked_sizes(const Check& check, const Tensor& x, const Tensor& w
   return sizes;
 }
 
+kernels::Windows rows_of(const Tensor& x) {
+  kernels::Windows windows{1, x.size(-1), {}};
+  windows.axes[2].input = windows.axes[2].output = x.numel() / x.size(-1);
+  return windows;
+}
+
 Tensor multiply(const Tensor& codes, int32_t zero_point, const Packed& packed,
                 const LayerOutput& output, at::IntArrayRef sizes) {
-  kernels::Windows windows{1, codes.size(-1), {}};
-  windows.axes[2].input = windows.axes[2].output = codes.numel() / codes.size(-1);
   const Tensor y = at::empty(sizes, at::TensorOptions(output.dtype()));
-  const engines::Call call{windows, codes.const_data_ptr<uint8_t>(), uint8_t(zero_point), {}};
+  const engines::Call call{
+      rows_of(codes), codes.const_data_ptr<uint8_t>(), uint8_t(zero_point), {}};
   return output.compute(*packed.conv, call, y, y.dim() - 1);
 }
 
@@ -44,7 +49,7 @@ Tensor linear(const Tensor& x, const Tensor& x_grid, const Tensor& weight,
   check.tensor("x", x, at::kByte);
   const at::DimVector sizes = checked_sizes(check, x, weight);
   const Grid from = check.grid("x_grid", x_grid);
-  const auto packed = packed_for(check, weight, /*groups=*/1, engine);
+  const auto packed = packed_for(check, weight, rows_of(x), engine);
   const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
                            from, packed->sums);
   return multiply(x.contiguous(), from.zero_point(), *packed, output, sizes);
@@ -80,7 +85,7 @@ Tensor dynamic_linear(const Tensor& input, const Tensor& weight, const Tensor& w
     }
   });
 
-  const auto packed = packed_for(check, weight, /*groups=*/1, engine);
+  const auto packed = packed_for(check, weight, rows_of(x), engine);
   const OptionalTensor none;
   const LayerOutput output(check, {weight_scale, bias, none, none, none, activation},
                            std::move(rows), packed->sums);

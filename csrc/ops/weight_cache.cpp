@@ -7,6 +7,7 @@
 
 #include "engines/gemm.h"
 #include "engines/stored.h"
+#include "kernels/dispatch.h"
 
 namespace fxq::ops {
 namespace {
@@ -16,7 +17,8 @@ struct Key {
   const void* data;
   at::DimVector sizes, strides, taps;
   int64_t groups;
-  const engines::Engine* engine;
+  engines::Method method;
+  const kernels::Kernels* kernels;
 
   bool operator==(const Key&) const = default;
 };
@@ -112,35 +114,42 @@ bool is_read_in_place(const Tensor& weight) {
          engines::obeys_pair_limit(weight.const_data_ptr<int8_t>(), weight.numel());
 }
 
-std::shared_ptr<const Packed> pack(const Check& check, const Tensor& whole, const Key& key) {
+std::shared_ptr<const Packed> pack(const Check& check, const Tensor& whole,
+                                   const engines::Shape& shape, const Key& key) {
   const Tensor weight = select_taps(whole, key.taps);
   const Tensor rows = weight.movedim(1, -1).contiguous();
-  const int64_t outputs = weight.size(0), inputs = weight.size(1);
-  const engines::Weights weights{rows.const_data_ptr<int8_t>(), outputs,
-                                 weight.numel() / outputs / inputs, inputs, key.groups};
+  const engines::Weights weights{shape, rows.const_data_ptr<int8_t>()};
   check.that(weights.depth() <= kMaxExtent / 128, "an output may have at most 2^23 weights");
   std::vector<int32_t> sums = checked_sums(check, weights);
   const bool in_place = is_read_in_place(whole);
-  auto conv = in_place ? engines::read_in_place(weights, sums) : key.engine->pack(weights);
+  auto conv = in_place ? engines::read_in_place(weights, sums) : key.method(weights);
   return std::make_shared<Packed>(Packed{std::move(conv), std::move(sums)});
 }
 
 }  // namespace
 
-std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight, int64_t groups,
-                                         std::string_view engine, at::IntArrayRef taps) {
+std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight,
+                                         const kernels::Windows& windows,
+                                         std::string_view engine_name, at::IntArrayRef taps) {
+  const engines::Engine* engine = engines::find(engine_name);
+  check.that(engine != nullptr, "there is no engine '", engine_name,
+             "' on this machine. fxq.engines() lists the usable ones");
+  const auto& [z, y, x] = windows.axes;
+  const engines::Shape shape{weight.size(0),
+                             weight.size(1),
+                             windows.channels / weight.size(1),
+                             {z.kernel, y.kernel, x.kernel}};
   const Key key{weight.const_data_ptr(),
                 at::DimVector(weight.sizes()),
                 at::DimVector(weight.strides()),
                 at::DimVector(taps),
-                groups,
-                engines::find(engine)};
-  check.that(key.engine != nullptr, "there is no engine '", engine,
-             "' on this machine. fxq.engines() lists the usable ones");
+                shape.groups,
+                engine->choose(shape, windows),
+                &kernels::active()};
   const int64_t version = weight.is_inference() ? 0 : weight._version();
   if (auto packed = cache().find(weight.storage(), key, version)) return packed;
   // Packing runs outside the lock. Threads that race here each pack, and get equal results.
-  auto packed = pack(check, weight, key);
+  auto packed = pack(check, weight, shape, key);
   cache().insert(weight.storage(), {key, version, packed});
   return packed;
 }

@@ -17,11 +17,12 @@ struct Packed {
   std::vector<int32_t> sums;  // of each output's weights
 };
 
-// `weight` is int8 [outputs, inputs / groups, kernel...], and `groups` divides its outputs.
+// `weight` is int8 [outputs, inputs / groups, kernel...], for a call with these windows.
 // With `taps`, only those are packed: for each axis the first tap, the step to the next, which may
 // be negative, and their count. An axis with none gives a kernel of one zero.
-std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight, int64_t groups,
-                                         std::string_view engine, at::IntArrayRef taps = {});
+std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weight,
+                                         const kernels::Windows& windows, std::string_view engine,
+                                         at::IntArrayRef taps = {});
 
 // Drops what was packed from the storage at this address, which is only compared.
 void forget_packed(uintptr_t storage);

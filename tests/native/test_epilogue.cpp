@@ -22,16 +22,16 @@ float draw_multiplier(Random& random, Values values, float typical) {
 
 Mix mix_for(Values values) { return values == kExtremeFloats ? kWild : kTame; }
 
-void set_sums(Epilogue& e, Trial& trial, Random& random, Values values) {
+// Returns the sums.
+const int32_t* set_terms(Epilogue& e, Trial& trial, Random& random, Values values, int64_t stride) {
   const bool wrapping = values == kWrappingSums;
   const auto sum = [&] { return wrapping ? int32_t(random.bits()) : random.between(-500, 500); };
   const auto multiplier = [&] {
     return draw_multiplier(random, values, wrapping ? 0x1p-24f : 0.125f);
   };
-  e.acc_stride = e.columns + random.pick({0, 7});
-  e.acc = trial.input(generate(Shape{e.rows, e.columns, e.acc_stride}.size() + kPanelColumns, sum));
   e.offset = trial.input(generate(e.columns + kPanelColumns, sum));
   e.multiplier = trial.input(generate(e.columns + kPanelColumns, multiplier));
+  return trial.input(generate(Shape{e.rows, e.columns, stride}.size() + kPanelColumns, sum));
 }
 
 void set_residual(Epilogue& e, Trial& trial, Random& random, Values values, Residual residual) {
@@ -69,10 +69,11 @@ void test_variant(Suite& suite, Residual residual, Output output, Values values)
                     e.rows = rows;
                     e.columns = columns;
                     e.stride = columns + random.pick({0, 3});
-                    set_sums(e, trial, random, values);
+                    const int64_t acc_stride = columns + random.pick({0, 7});
+                    const int32_t* acc = set_terms(e, trial, random, values, acc_stride);
                     set_residual(e, trial, random, values, residual);
                     set_output(e, trial, random, values, output);
-                    trial.call(trial.table.epilogue, e);
+                    trial.call(trial.table.epilogue, e, acc, acc_stride);
                   });
     }
   }

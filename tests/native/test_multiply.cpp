@@ -47,22 +47,36 @@ std::vector<int8_t> limited_weights(Random& random, int64_t columns, int64_t dep
   return weights;
 }
 
-std::vector<int8_t> pack_panels(const std::vector<int8_t>& weights, int64_t panels, int64_t depth) {
-  constexpr int64_t kHeader = kPanelColumns * sizeof(int32_t);
-  const int64_t panel_bytes = kHeader + kPanelColumns * depth;
-  std::vector<int8_t> packed(panels * panel_bytes);
-  for (int64_t column = 0; column < panels * kPanelColumns; ++column) {
-    const int8_t* from = &weights[column * depth];
-    int8_t* panel = &packed[column / kPanelColumns * panel_bytes];
-    const int64_t lane = column % kPanelColumns;
-    const int32_t header = 128 * std::accumulate(from, from + depth, 0);
-    std::memcpy(panel + lane * sizeof header, &header, sizeof header);
+int64_t width_of(const Trial& trial, int64_t columns) {
+  const int lanes = trial.table.tiling.lanes;
+  return (columns + lanes - 1) / lanes * lanes;
+}
+
+// Calls product(first column, epilogue) for each panel, and returns the sums that they leave.
+template <typename Product>
+const int32_t* sums_by_panel(Trial& trial, Shape out, Product product) {
+  int32_t* sums = trial.output<int32_t>(out);
+  const int64_t whole = trial.table.tiling.lanes * trial.table.tiling.vectors;
+  for (int64_t first = 0; first < out.columns; first += whole) {
+    Epilogue e{};
+    e.rows = out.rows, e.columns = std::min(whole, out.columns - first), e.stride = out.stride;
+    e.sums = sums + first;
+    product(first, e);
+  }
+  return sums;
+}
+
+std::vector<int8_t> dense_panel(const int8_t* weights, int64_t columns, int64_t width,
+                                int64_t depth) {
+  std::vector<int8_t> panel(width * (sizeof(int32_t) + depth));
+  for (int64_t column = 0; column < columns; ++column, weights += depth) {
+    const int32_t header = 128 * std::accumulate(weights, weights + depth, 0);
+    std::memcpy(&panel[column * sizeof header], &header, sizeof header);
     for (int64_t k = 0; k < depth; ++k) {
-      panel[kHeader + (k / kDepthStep * kPanelColumns + lane) * kDepthStep + k % kDepthStep] =
-          from[k];
+      panel[((1 + k / kDepthStep) * width + column) * kDepthStep + k % kDepthStep] = weights[k];
     }
   }
-  return packed;
+  return panel;
 }
 
 void expect_product(Trial& trial, const uint8_t* a, Shape in, const int8_t* weights,
@@ -78,17 +92,25 @@ void expect_product(Trial& trial, const uint8_t* a, Shape in, const int8_t* weig
   }
 }
 
-void test_gemm(Suite& suite, Scale scale, int64_t rows, int64_t depth, int64_t panels) {
-  suite.check("gemm", {scale, rows, depth, panels}, [&](Trial& trial, Random& random) {
-    const int64_t columns = panels * kPanelColumns;
+void test_dense(Suite& suite, Scale scale, int64_t rows, int64_t length, int64_t count,
+                int64_t columns) {
+  suite.check("dense", {scale, rows, length, count, columns}, [&](Trial& trial, Random& random) {
+    const int64_t depth = length * count, first_input = random.pick({0, 3});
     const Shape in{rows, depth, depth + random.pick({0, 1, 4})};
     const Shape out{rows, columns, columns + random.pick({0, 5})};
     const uint8_t* a = trial.input(activations(random, in.size(), scale));
     const auto weights = limited_weights(random, columns, depth, scale);
-    const int8_t* packed = trial.input(pack_panels(weights, panels, depth));
-    int32_t* acc = trial.output<int32_t>(out);
-    trial.call(trial.table.gemm, {a, in.stride, rows, depth, packed, panels, acc, out.stride});
-    expect_product(trial, a, in, weights.data(), acc, out);
+    int64_t row = 0, segment = 0;
+    const auto* starts = trial.input(generate(rows, [&] { return a + row++ * in.stride; }));
+    const auto* segments =
+        trial.input(generate(count, [&] { return segment++ * length - first_input; }));
+    const int32_t* sums = sums_by_panel(trial, out, [&](int64_t first, const Epilogue& e) {
+      const int8_t* panel = trial.input(
+          dense_panel(&weights[first * depth], e.columns, width_of(trial, e.columns), depth));
+      trial.call(trial.table.dense,
+                 {starts, segments, first_input, count, length, panel, {panel, depth}, e});
+    });
+    expect_product(trial, a, in, weights.data(), sums, out);
   });
 }
 
@@ -107,55 +129,113 @@ void test_stored_gemm(Suite& suite, Scale scale, int64_t rows, int64_t depth, in
   });
 }
 
-// [channel][tap]. Depthwise weights have no pair limit.
-std::vector<int8_t> depthwise_weights(Random& random, int64_t n, Scale scale) {
+// Depthwise and Winograd weights have no pair limit.
+std::vector<int8_t> any_weights(Random& random, int64_t n, Scale scale) {
   return generate(n, [&]() -> int8_t {
     if (scale == kLargestSum) return -128;
     return scale == kFullScale ? random.pick({-128, 127}) : random.between(-128, 127);
   });
 }
 
-std::vector<int16_t> pack_blocks(const std::vector<int8_t>& weights, int64_t channels,
-                                 int64_t taps) {
-  std::vector<int16_t> packed;
-  for (int64_t block = 0; block < channels; block += kChannelBlock) {
-    const int64_t first = std::max<int64_t>(0, std::min(block, channels - kChannelBlock));
-    for (int64_t pair = 0; pair < taps; pair += 2) {
-      for (int64_t c = first; c < first + kChannelBlock; ++c) {
-        for (const int64_t tap : {pair, pair + 1}) {
-          packed.push_back(c < channels ? weights[c * taps + tap] : 0);
-        }
-      }
+// `weights` is [channel][tap].
+std::vector<int32_t> depthwise_panel(const int8_t* weights, int64_t columns, int64_t width,
+                                     int64_t taps, int bundle) {
+  std::vector<int32_t> panel(taps / bundle * width);
+  const int bits = 32 / bundle;
+  for (int64_t c = 0; c < columns; ++c) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const uint32_t field = uint32_t(weights[c * taps + tap]) & ((1u << bits) - 1);
+      panel[tap / bundle * width + c] |= int32_t(field << tap % bundle * bits);
     }
   }
-  return packed;
+  return panel;
 }
 
-void test_depthwise(Suite& suite, Scale scale, int64_t channels, int64_t pairs) {
-  suite.check("depthwise", {scale, channels, pairs}, [&](Trial& trial, Random& random) {
-    constexpr int64_t kPixels = 3, kImagePixels = 5;
-    const int64_t taps = 2 * pairs;
-    const uint8_t* image = trial.input(activations(random, kImagePixels * channels, scale));
-    const auto pointers = generate(
-        kPixels * taps, [&] { return image + random.between(0, kImagePixels - 1) * channels; });
-    const auto weights = depthwise_weights(random, channels * taps, scale);
-    // A whole block is written even when there are fewer channels.
-    const int64_t written = std::max<int64_t>(channels, kChannelBlock);
-    const Shape out{kPixels, written, written + random.pick({0, 5})};
-    int32_t* acc = trial.output<int32_t>(out);
-    trial.call(trial.table.depthwise,
-               {trial.input(pointers), pairs, kPixels, channels,
-                trial.input(pack_blocks(weights, channels, taps)), acc, out.stride});
+// Each tap has a line of pixels of its own.
+void test_depthwise(Suite& suite, Scale scale, int64_t pixels, int64_t channels, int64_t taps) {
+  suite.check("depthwise", {scale, pixels, channels, taps}, [&](Trial& trial, Random& random) {
+    const int bundle = trial.table.tiling.bundle;
+    const int64_t n = pixels * channels;
+    const uint8_t* lines = trial.input(activations(random, taps * n, scale));
+    const auto weights = any_weights(random, channels * taps, scale);
+    std::vector<int32_t> words(taps / bundle * n + kPanelColumns);
+    std::vector<int64_t> places;
+    for (int64_t tap = 0; tap < taps; tap += bundle) {
+      Bundling bundling{{}, n, &words[places.emplace_back(tap / bundle * n)]};
+      for (int i = 0; i < bundle; ++i) bundling.from[i] = lines + (tap + i) * n;
+      trial.call(trial.table.bundle, bundling);
+    }
+    trial.expect(std::count(words.end() - kPanelColumns, words.end(), 0) == kPanelColumns,
+                 "writes past its words");
+    const int32_t* fenced = trial.input(words);
+    const Shape out{pixels, channels, channels + random.pick({0, 5})};
+    const int32_t* sums = sums_by_panel(trial, out, [&](int64_t first, const Epilogue& e) {
+      const auto panel = depthwise_panel(&weights[first * taps], e.columns,
+                                         width_of(trial, e.columns), taps, bundle);
+      trial.call(trial.table.depthwise,
+                 {fenced + first, channels, places.data(), std::ssize(places), panel.data(), e});
+    });
+    for (int64_t i = 0; i < n; ++i) {
+      int64_t sum = 0;
+      for (int64_t t = 0; t < taps; ++t) sum += lines[t * n + i] * weights[i % channels * taps + t];
+      trial.expect(sums[i / channels * out.stride + i % channels] == sum,
+                   "differs from the plain loop");
+    }
+  });
+}
 
-    for (int64_t pixel = 0; pixel < kPixels; ++pixel) {
-      for (int64_t c = 0; c < channels; ++c) {
-        int64_t sum = 0;
-        for (int64_t t = 0; t < taps; ++t) {
-          sum += pointers[pixel * taps + t][c] * weights[c * taps + t];
-        }
-        trial.expect(acc[pixel * out.stride + c] == sum, "differs from the plain loop");
+// `weights` is [column][tap][input].
+std::vector<int16_t> winograd_panel(const int8_t* weights, int64_t columns, int64_t width,
+                                    int64_t inputs, int64_t depth) {
+  std::vector<int16_t> panel(kPatchPoints * depth * width);
+  for (int64_t i = 0; i < columns * 9 * inputs; ++i) {
+    const int64_t input = i % inputs, tap = i / inputs % 9, column = i / inputs / 9;
+    for (int point = 0; point < kPatchPoints; ++point) {
+      panel[((point * depth + input) / 2 * width + column) * 2 + input % 2] +=
+          kWeightTransform[point / kPatchSide][tap / 3] *
+          kWeightTransform[point % kPatchSide][tap % 3] * weights[i];
+    }
+  }
+  return panel;
+}
+
+// One line of tiles, which the output's edges may cut.
+void test_winograd(Suite& suite, Scale scale, int64_t count, int64_t inputs, int64_t columns) {
+  suite.check("winograd", {scale, count, inputs, columns}, [&](Trial& trial, Random& random) {
+    const int64_t height = random.between(1, kTileSide),
+                  width = count * kTileSide - random.between(0, 3);
+    const int64_t line = (count * kTileSide + 2) * inputs, depth = inputs + inputs % 2;
+    const uint8_t* image =
+        trial.input(activations(random, kPatchSide * line + 2 * kPanelColumns, scale));
+    const auto weights = any_weights(random, columns * 9 * inputs, scale);
+    std::vector<const uint8_t*> patches;
+    std::vector<TilePlace> places;
+    for (int64_t x = 0; x < width; x += kTileSide) {
+      patches.push_back(image + x * inputs);
+      places.push_back({x, int32_t(height), int32_t(std::min<int64_t>(kTileSide, width - x))});
+    }
+    const int64_t stride = count * depth + 2 * kPanelColumns;
+    std::vector<int16_t> points(kPatchPoints * stride);
+    trial.call(trial.table.winograd_input,
+               {patches.data(), count, line, inputs, points.data(), stride, depth});
+    const Shape out{height * width, columns, columns + random.pick({0, 5})};
+    const int32_t* sums = sums_by_panel(trial, out, [&](int64_t first, const Epilogue& e) {
+      const int64_t whole = width_of(trial, e.columns);
+      const auto panel =
+          winograd_panel(&weights[first * 9 * inputs], e.columns, whole, inputs, depth);
+      std::vector<int32_t> scratch(kPatchPoints * (count + 1) * whole);
+      trial.call(trial.table.winograd, {points.data(), stride, depth, count, panel.data(),
+                                        panel.data(), scratch.data(), places.data(), width, e});
+    });
+    std::vector<uint8_t> windows;
+    for (int64_t pixel = 0; pixel < out.rows; ++pixel) {
+      for (int64_t y = 0; y < 3; ++y) {
+        const uint8_t* from = image + (pixel / width + y) * line + pixel % width * inputs;
+        windows.insert(windows.end(), from, from + 3 * inputs);
       }
     }
+    expect_product(trial, windows.data(), {out.rows, 9 * inputs, 9 * inputs}, weights.data(), sums,
+                   out);
   });
 }
 
@@ -163,13 +243,17 @@ void test_depthwise(Suite& suite, Scale scale, int64_t channels, int64_t pairs) 
 
 void test_multiply(Suite& suite) {
   for (const Scale scale : kScales) {
-    // Blocks are 2, 4 or 5 rows tall, and this leaves every remainder after one and after two.
-    for (int64_t rows = 1; rows <= 15; ++rows) {
-      for (const int64_t depth : {4, 8, 12, 16, 20, 32, 36, 148}) {
-        for (const int64_t panels : {1, 3}) test_gemm(suite, scale, rows, depth, panels);
+    // Tiles are up to 8 rows tall and 64 columns wide. This makes every size of them.
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 17, 43}) {
+      for (const int64_t columns : {1, 8, 16, 23, 48, 64, 71}) {
+        test_dense(suite, scale, rows, 4, 1, columns);
+        test_dense(suite, scale, rows, 12, 3, columns);
+        for (const int64_t taps : {4, 12}) test_depthwise(suite, scale, rows, columns, taps);
+        test_winograd(suite, scale, rows, rows < 4 ? 33 : 2, columns);
       }
     }
-    test_gemm(suite, scale, 7, 4608, 2);  // sums that pass 2^24
+    test_dense(suite, scale, 7, 1536, 3, 32);  // sums that pass 2^24
+    test_winograd(suite, scale, 2, kWinogradLimit / (9 * 255 * 128), 5);
     for (int64_t rows = 1; rows <= 9; ++rows) {
       for (const int64_t depth : {2, 16, 34, 96}) {
         for (const int64_t columns : {1, 7, kStoredColumns}) {
@@ -178,9 +262,6 @@ void test_multiply(Suite& suite) {
       }
     }
     test_stored_gemm(suite, scale, 5, 9002, 5);
-    for (const int64_t channels : kLengths) {
-      for (const int64_t pairs : {1, 2, 5, 13}) test_depthwise(suite, scale, channels, pairs);
-    }
   }
 }
 

@@ -8,9 +8,8 @@ namespace fxq::kernels::FXQ_ISA {
 template <typename T>
 void quantize(const void* data, int64_t n, float inverse_scale, Target target, uint8_t* y) {
   const T* x = static_cast<const T*>(data);
-  const Rounder round(target);
-  for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
-    store_bytes(y + i, round(zero_if_nan(load_floats(x + i, lanes) * inverse_scale)), lanes);
+  round_all(n, target, y, [&](int64_t i, int lanes) FXQ_INLINE {
+    return zero_if_nan(load_floats(x + i, lanes) * inverse_scale);
   });
 }
 
@@ -20,18 +19,16 @@ inline void dequantize(Operand x, int64_t n, float* y) {
 }
 
 inline void add(Operand a, Operand b, int64_t n, Target target, uint8_t* y) {
-  const Rounder round(target);
-  for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
-    store_bytes(y + i, round(load_operand(a, i, lanes) + load_operand(b, i, lanes)), lanes);
+  round_all(n, target, y, [&](int64_t i, int lanes) FXQ_INLINE {
+    return load_operand(a, i, lanes) + load_operand(b, i, lanes);
   });
 }
 
 inline void multiply(Operand a, Operand b, int64_t n, Target target, uint8_t* y) {
-  const Rounder round(target);
-  for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
+  round_all(n, target, y, [&](int64_t i, int lanes) FXQ_INLINE {
     const I32 product = (load_bytes(a.data + i, lanes) - a.zero_point) *
                         (load_bytes(b.data + i, lanes) - b.zero_point);
-    store_bytes(y + i, round(to_float(product) * a.multiplier), lanes);
+    return to_float(product) * a.multiplier;
   });
 }
 
@@ -39,7 +36,7 @@ inline void lookup(const uint8_t* x, int64_t n, const uint8_t* table, uint8_t* y
   const ByteTable vectors(table);
   int64_t i = 0;
   for (; i + kVectorBytes <= n; i += kVectorBytes) store(y + i, vectors(load<U8>(x + i)));
-  for (; i < n; ++i) y[i] = table[x[i]];
+  if (i < n) store_part(y + i, vectors(load_part(x + i, n - i)), n - i);
 }
 
 }  // namespace fxq::kernels::FXQ_ISA

@@ -1,4 +1,4 @@
-// What follows every conv and linear, on every engine, while the tile is still in cache.
+// What follows every conv and linear, on every engine, while the sums are still in cache.
 #pragma once
 
 #include "kernels/simd/simd.h"
@@ -7,46 +7,124 @@ namespace fxq::kernels::FXQ_ISA {
 
 enum class Residual { kNone, kBytes, kFloats };
 
-// `e` is a copy, so that the compiler knows that stores to the output do not change it.
-template <Residual kResidual, bool kFloatOutput, bool kRowGrids = false>
-void finish_tile(const Epilogue e) {
-  const Rounder round(e.target);
+// Sums for some rows of an Epilogue, in place of its own.
+struct SumRows {
+  const int32_t* acc;
+  int64_t acc_stride;
+  int64_t first;
+  int64_t count;
+};
+
+// Either term may have wrapped around; their sum has not.
+FXQ_INLINE inline F32 corrected(const int32_t* acc, U32 offset) {
+  return to_float((I32)(load<U32>(acc) + offset));
+}
+
+template <Residual kResidual>
+FXQ_INLINE inline F32 with_residual(F32 v, Operand bytes, const float* floats, int64_t at,
+                                    int lanes) {
+  if constexpr (kResidual == Residual::kBytes) v += load_operand(bytes, at, lanes);
+  if constexpr (kResidual == Residual::kFloats)
+    v += load_floats(floats + at, lanes) * bytes.multiplier;
+  return v;
+}
+
+// For up to four vectors of columns, whose terms stay in registers. Arguments are copied, so that
+// the compiler knows that stores to the output do not change them.
+template <int kVectors, bool kIsWhole, Residual kResidual>
+void finish_bytes(const Epilogue& e, const SumRows& arguments) {
+  const SumRows rows = arguments;
+  const Narrower narrow(e.target);
+  const int columns = kIsWhole ? kVectors * kLanes : int(e.columns);
+  const int64_t stride = e.stride;
+  const Operand residual = e.residual;
+  const float* float_residual = e.float_residual;
+  uint8_t* bytes = e.bytes;
+  U32 offset[kVectors];
+  F32 multiplier[kVectors];
+  FXQ_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    offset[v] = load<U32>(e.offset + v * kLanes);
+    multiplier[v] = load<F32>(e.multiplier + v * kLanes);
+  }
+  for (int64_t row = 0; row < rows.count; ++row) {
+    const int32_t* acc = rows.acc + row * rows.acc_stride;
+    const int64_t at = (rows.first + row) * stride;
+    const auto value = [&](int wanted) FXQ_INLINE {
+      const int v = wanted < kVectors ? wanted : wanted % 2 % kVectors;  // a repeat costs nothing
+      const int lanes = v + 1 < kVectors ? kLanes : columns - v * kLanes;
+      const F32 sum =
+          with_residual<kResidual>(corrected(acc + v * kLanes, offset[v]) * multiplier[v], residual,
+                                   float_residual, at + v * kLanes, lanes);
+      return kResidual == Residual::kFloats ? zero_if_nan(sum) : sum;
+    };
+    const U8 codes = narrow(value(0), value(1), value(2), value(3));
+    if constexpr (kIsWhole && kVectors != 3) {
+      __builtin_memcpy(bytes + at, &codes, kVectors * kLanes);
+    } else {
+      store_part(bytes + at, codes, columns);
+    }
+  }
+}
+
+template <bool kRowGrids, Residual kResidual>
+void finish_floats(const Epilogue& arguments, const SumRows& sums) {
+  const Epilogue e = arguments;
+  const SumRows rows = sums;
   const F32 low = splat(e.float_min), high = splat(e.float_max);
-  for (int64_t row = 0; row < e.rows; ++row) {
-    const int32_t* acc = e.acc + row * e.acc_stride;
+  for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
+    const int32_t* acc = rows.acc + (row - rows.first) * rows.acc_stride;
     const RowGrid own = kRowGrids ? e.row_grids[row] : RowGrid{1, 1};
     for_each_vector(e.columns, [&](int64_t c, int lanes) FXQ_INLINE {
       const int64_t at = row * e.stride + c;
-      // Either term may have wrapped around; their sum has not.
-      const I32 sum =
-          (I32)(load<U32>(acc + c) + load<U32>(e.offset + c) * uint32_t(own.zero_point));
-      F32 v = to_float(sum) * (load<F32>(e.multiplier + c) * own.scale);
-      if constexpr (kFloatOutput) v += load<F32>(e.float_bias + c);
-      if constexpr (kResidual == Residual::kBytes) v += load_operand(e.residual, at, lanes);
-      if constexpr (kResidual == Residual::kFloats) {
-        v += load_floats(e.float_residual + at, lanes) * e.residual.multiplier;
-        if constexpr (!kFloatOutput) v = zero_if_nan(v);
-      }
-      if constexpr (kFloatOutput) {
-        v = v < low ? low : v;  // not max(), so that NaN passes through as it does in float
-        store_floats(e.floats + at, v > high ? high : v, lanes);
-      } else {
-        store_bytes(e.bytes + at, round(v), lanes);
-      }
+      F32 v = corrected(acc + c, load<U32>(e.offset + c) * uint32_t(own.zero_point)) *
+              (load<F32>(e.multiplier + c) * own.scale);
+      v = with_residual<kResidual>(v + load<F32>(e.float_bias + c), e.residual, e.float_residual,
+                                   at, lanes);
+      v = v < low ? low : v;  // not max(), so that NaN passes through as it does in float
+      store_floats(e.floats + at, v > high ? high : v, lanes);
     });
   }
 }
 
-template <Residual kResidual>
-void finish_tile(const Epilogue& e) {
-  if (e.row_grids) return finish_tile<kResidual, true, true>(e);
-  e.floats ? finish_tile<kResidual, true>(e) : finish_tile<kResidual, false>(e);
+inline void copy_sums(const Epilogue& e, const SumRows& rows) {
+  for (int64_t row = 0; row < rows.count; ++row) {
+    __builtin_memcpy(e.sums + (rows.first + row) * e.stride, rows.acc + row * rows.acc_stride,
+                     e.columns * sizeof *e.sums);
+  }
 }
 
-inline void epilogue(const Epilogue& e) {
-  if (e.residual.data) return finish_tile<Residual::kBytes>(e);
-  if (e.float_residual) return finish_tile<Residual::kFloats>(e);
-  finish_tile<Residual::kNone>(e);
+using Finisher = void (*)(const Epilogue&, const SumRows&);
+
+template <int kVectors, Residual kResidual>
+Finisher finisher_with(const Epilogue& e) {
+  if (e.row_grids) return finish_floats<true, kResidual>;
+  if (e.floats) return finish_floats<false, kResidual>;
+  return e.columns == kVectors * kLanes ? finish_bytes<kVectors, true, kResidual>
+                                        : finish_bytes<kVectors, false, kResidual>;
+}
+
+// Byte output must end in vector number kVectors.
+template <int kVectors>
+Finisher finisher_for(const Epilogue& e) {
+  if (e.sums) return copy_sums;
+  if (e.residual.data) return finisher_with<kVectors, Residual::kBytes>(e);
+  if (e.float_residual) return finisher_with<kVectors, Residual::kFloats>(e);
+  return finisher_with<kVectors, Residual::kNone>(e);
+}
+
+inline void epilogue(const Epilogue& e, const int32_t* acc, int64_t acc_stride) {
+  if (!e.bytes) return finisher_for<1>(e)(e, {acc, acc_stride, 0, e.rows});
+  for (int64_t c = 0; c < e.columns; c += kVectorBytes) {
+    Epilogue part = e;
+    part.columns = lesser(kVectorBytes, e.columns - c);
+    part.offset += c, part.multiplier += c, part.bytes += c;
+    if (part.residual.data) part.residual.data += c;
+    if (part.float_residual) part.float_residual += c;
+    with_constant<4>((part.columns + kLanes - 1) / kLanes, [&](auto vectors) {
+      finisher_for<vectors.value>(part)(part, {acc + c, acc_stride, 0, e.rows});
+    });
+  }
 }
 
 }  // namespace fxq::kernels::FXQ_ISA

@@ -5,32 +5,14 @@
 
 namespace fxq::kernels::FXQ_ISA {
 
-template <int kBytes>
-FXQ_INLINE inline void copy_both_ends(uint8_t* to, const uint8_t* from, int64_t n) {
-  __builtin_memcpy(to, from, kBytes);
-  __builtin_memcpy(to + n - kBytes, from + n - kBytes, kBytes);
-}
-
-// Runs are often a few dozen bytes, where calling memcpy costs more than copying.
 FXQ_INLINE inline void copy_run(uint8_t* to, const uint8_t* from, int64_t n) {
-  if (n >= kVectorBytes) {
-    for (int64_t i = 0; i + kVectorBytes < n; i += kVectorBytes) {
-      U8 chunk = load<U8>(from + i);
-      asm("" : "+r"(i));  // or the compiler turns the loop back into a memcpy call
-      store(to + i, chunk);
-    }
-    store(to + n - kVectorBytes, load<U8>(from + n - kVectorBytes));
-  } else if (n >= 16) {
-    copy_both_ends<16>(to, from, n);
-  } else if (n >= 8) {
-    copy_both_ends<8>(to, from, n);
-  } else if (n >= 4) {
-    copy_both_ends<4>(to, from, n);
-  } else {
-    to[0] = from[0];
-    to[n / 2] = from[n / 2];
-    to[n - 1] = from[n - 1];
+  if (n < kVectorBytes) return copy_short<kVectorBytes / 2>(to, from, n);
+  for (int64_t i = 0; i + kVectorBytes < n; i += kVectorBytes) {
+    U8 chunk = load<U8>(from + i);
+    asm("" : "+r"(i));  // or the compiler turns the loop back into a memcpy call
+    store(to + i, chunk);
   }
+  store(to + n - kVectorBytes, load<U8>(from + n - kVectorBytes));
 }
 
 inline bool is_inside(int64_t position, const Axis& axis) {

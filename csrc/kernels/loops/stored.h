@@ -23,7 +23,6 @@ struct WideSteps {
   using Activation = int16_t;
   using Sums = PairSums;
   static constexpr int kStep = kVectorBytes / 2;
-  static constexpr int kShift = 0;
   // A quarter of these products, at 32767 * 128 each, just fits int32.
   static constexpr int64_t kChunk = 2048;
 
@@ -38,7 +37,9 @@ using BlockSums = double[kStoredColumns];
 
 template <typename Steps>
 struct StoredTile {
-  const typename Steps::Activation* a;
+  using Activation = typename Steps::Activation;
+
+  const Activation* a;
   int64_t a_stride;
   const int8_t* weights;
   int64_t depth;
@@ -48,31 +49,41 @@ struct StoredTile {
   FXQ_INLINE void add(int64_t column, int64_t begin, int64_t end, BlockSums* totals) const {
     typename Steps::Sums sums[kRows][kColumns] = {};
     const int8_t* w = weights + column * depth;
-    int64_t k = begin;
-    for (; k + Steps::kStep <= end; k += Steps::kStep) {
+    const auto step = [&](const auto& weights_of, const auto& activations_of) FXQ_INLINE {
       I32 loaded[kColumns];
       FXQ_UNROLL
-      for (int c = 0; c < kColumns; ++c) {
-        loaded[c] = Steps::weights(w + c * depth + k);
-        __builtin_prefetch(w + (c + kColumns) * depth + k);
-      }
+      for (int c = 0; c < kColumns; ++c) loaded[c] = weights_of(w + c * depth);
       FXQ_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const I32 x = Steps::activations(a + r * a_stride + k);
+        const I32 x = activations_of(a + r * a_stride);
         FXQ_UNROLL
         for (int c = 0; c < kColumns; ++c) sums[r][c] = Steps::add(sums[r][c], x, loaded[c]);
       }
+    };
+    int64_t k = begin;
+    for (; k + Steps::kStep <= end; k += Steps::kStep) {
+      step(
+          [&](const int8_t* column) FXQ_INLINE {
+            __builtin_prefetch(column + kColumns * depth + k);
+            return Steps::weights(column + k);
+          },
+          [&](const Activation* row) FXQ_INLINE { return Steps::activations(row + k); });
+    }
+    if (const int rest = int(end - k)) {
+      step(
+          [&](const int8_t* column) FXQ_INLINE {
+            const U8 part = load_part(column + k, rest);
+            return Steps::weights(reinterpret_cast<const int8_t*>(&part));
+          },
+          [&](const Activation* row) FXQ_INLINE {
+            const U8 part = load_part(row + k, rest * sizeof *row);
+            return Steps::activations(reinterpret_cast<const Activation*>(&part));
+          });
     }
     FXQ_UNROLL
     for (int r = 0; r < kRows; ++r) {
       FXQ_UNROLL
       for (int c = 0; c < kColumns; ++c) totals[r][column + c] += sum_of(Steps::lanes(sums[r][c]));
-    }
-    for (; k < end; ++k) {
-      for (int r = 0; r < kRows; ++r) {
-        const int x = a[r * a_stride + k] - Steps::kShift;
-        for (int c = 0; c < kColumns; ++c) totals[r][column + c] += x * w[c * depth + k];
-      }
     }
   }
 };
@@ -81,7 +92,7 @@ struct StoredTile {
 template <int kRows, typename Steps, typename Finish>
 void stored_rows(const StoredTile<Steps> all, int64_t row, int64_t rows, int64_t columns,
                  const Finish& finish) {
-  constexpr int kColumns = kRows > 2 ? 2 : 4;
+  constexpr int kColumns = kRows > 2 && kAccumulators < 24 ? 2 : 4;
   for (; row + kRows <= rows; row += kRows) {
     const StoredTile<Steps> tile{all.a + row * all.a_stride, all.a_stride, all.weights, all.depth};
     BlockSums totals[kRows] = {};

@@ -1,4 +1,4 @@
-// The primitives of portable.h for AVX2 and F16C.
+// The primitives of portable.h for AVX2 and F16C, with AVX-VNNI where it is compiled in.
 #pragma once
 
 #include <immintrin.h>
@@ -7,8 +7,14 @@
 
 namespace fxq::kernels::FXQ_ISA {
 
-// Ten accumulators leave registers for two weight vectors, the activations, a product and the ones.
-inline constexpr int kGemmRows = 5;
+#if defined(FXQ_ISA_avx_vnni)
+inline constexpr Tiling kTiling = {kLanes, 2, 4, false, 1};
+inline constexpr int kAccumulators = 12;
+#else
+inline constexpr Tiling kTiling = {kLanes, 2, 2, true, 0.65f};
+// This leaves registers for two weight vectors, the activations, a product and the ones.
+inline constexpr int kAccumulators = 10;
+#endif
 inline constexpr int kNibbleRows = 4;
 inline constexpr bool kDotIsSigned = false;
 
@@ -47,24 +53,61 @@ inline void store_bytes(uint8_t* y, I32 v) {
 inline I32 round_to_int(F32 v) { return (I32)_mm256_cvtps_epi32(v); }
 inline I32 truncate(F32 v) { return (I32)_mm256_cvttps_epi32(v); }
 
+class Narrower {
+ public:
+  explicit Narrower(Target target)
+      : high_(splat(float(target.max - target.zero_point))),
+        zero_point_(_mm256_set1_epi16(int16_t(target.zero_point))),
+        low_(_mm256_set1_epi8(char(target.min))) {}
+
+  U8 operator()(F32 a, F32 b, F32 c, F32 d) const {
+    const __m256i bytes = _mm256_max_epu8(_mm256_packus_epi16(pair(a, b), pair(c, d)), low_);
+    return (U8)_mm256_permutevar8x32_epi32(bytes, (__m256i)I32{0, 4, 1, 5, 2, 6, 3, 7});
+  }
+
+ private:
+  // NaN, and whatever is too low, converts to the lowest int32 and saturates from there.
+  __m256i whole(F32 v) const { return _mm256_cvtps_epi32(min(high_, v)); }
+  __m256i pair(F32 a, F32 b) const {
+    return _mm256_adds_epi16(_mm256_packs_epi32(whole(a), whole(b)), zero_point_);
+  }
+
+  F32 high_;
+  __m256i zero_point_, low_;
+};
+
 inline I32 load_quad(const uint8_t* a) { return splat(load<int32_t>(a)); }
 inline I32 load_quads(const uint8_t* a) { return load<I32>(a); }
 
-inline I32 dot4(I32 acc, I32 quad, I32 weights) {
-  // This is the saturating addition that the pair limit exists for.
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)quad, (__m256i)weights);
-  return acc + (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-}
-
 inline I32 load_widened(const int8_t* x) { return (I32)_mm256_cvtepi8_epi16(load<__m128i>(x)); }
+inline I32 load_widened(const uint8_t* x) { return (I32)_mm256_cvtepu8_epi16(load<__m128i>(x)); }
 
 using PairSums = I32;
+
+#if defined(FXQ_ISA_avx_vnni)
+// Given the intrinsics, GCC copies each accumulator on every step.
+inline I32 dot4(I32 acc, I32 quad, I32 weights) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(quad), "x"(weights));
+  return acc;
+}
 inline PairSums add_pairs(PairSums sums, I32 a, I32 b) {
-  sums += (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+}
+#else
+inline PairSums add_pairs(PairSums sums, I32 a, I32 b) {
+  sums = (I32)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
   // Otherwise GCC regroups a run of these additions into a tree, and spills its branches.
   asm("" : "+x"(sums));
   return sums;
 }
+inline I32 dot4(I32 acc, I32 quad, I32 weights) {
+  // This is the saturating addition that the pair limit exists for.
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)quad, (__m256i)weights);
+  return add_pairs(acc, (I32)pairs, splat(0x00010001));
+}
+#endif
+
 inline I32 pair_lanes(PairSums sums) { return sums; }
 
 inline double sum_of(I32 v) {
@@ -74,13 +117,30 @@ inline double sum_of(I32 v) {
   return two[0] + two[1];
 }
 
-inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
-  const __m128i first = load<__m128i>(a), second = load<__m128i>(b);
-  const __m256i low = _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(first, second));
-  const __m256i high = _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(first, second));
-  acc[0] += (I32)_mm256_madd_epi16(low, load<__m256i>(weights));
-  acc[1] += (I32)_mm256_madd_epi16(high, load<__m256i>(weights + 16));
+#if defined(FXQ_ISA_avx_vnni)
+inline constexpr int kBundledAtOnce = 32;
+inline void store_bundles(int32_t* words, const uint8_t* const* from, int64_t at) {
+  // Unpacking stays within each half, so the bytes are first dealt out to suit it.
+  const auto dealt = [&](int i) {
+    const I32 order{0, 2, 4, 6, 1, 3, 5, 7};
+    return _mm256_permutevar8x32_epi32(load<__m256i>(from[i] + at), (__m256i)order);
+  };
+  const __m256i a = dealt(0), b = dealt(1), c = dealt(2), d = dealt(3);
+  const __m256i ab[] = {_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)};
+  const __m256i cd[] = {_mm256_unpacklo_epi8(c, d), _mm256_unpackhi_epi8(c, d)};
+  for (int half = 0; half < 2; ++half, words += 2 * kLanes) {
+    store(words, _mm256_unpacklo_epi16(ab[half], cd[half]));
+    store(words + kLanes, _mm256_unpackhi_epi16(ab[half], cd[half]));
+  }
 }
+#else
+inline constexpr int kBundledAtOnce = 16;
+inline void store_bundles(int32_t* words, const uint8_t* const* from, int64_t at) {
+  const __m128i a = load<__m128i>(from[0] + at), b = load<__m128i>(from[1] + at);
+  store(words, _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(a, b)));
+  store(words + kLanes, _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(a, b)));
+}
+#endif
 
 // A shuffle reads 16 entries, and gives zero for a negative index. Counting the index down by 16
 // therefore hits every row up to the byte's own, and with rows stored as differences from the one

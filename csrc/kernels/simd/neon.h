@@ -7,7 +7,8 @@
 
 namespace fxq::kernels::FXQ_ISA {
 
-inline constexpr int kGemmRows = 4;
+inline constexpr Tiling kTiling = {kLanes, 4, 2, true, 4};
+inline constexpr int kAccumulators = 16;
 inline constexpr int kNibbleRows = 2;
 // NEON multiplies bytes of one signedness only, so activations are moved into -128..127.
 inline constexpr bool kDotIsSigned = true;
@@ -40,6 +41,29 @@ inline void store_bytes(uint8_t* y, I32 v) {
 }
 
 inline I32 round_to_int(F32 v) { return vcvtnq_s32_f32(v); }
+
+class Narrower {
+ public:
+  explicit Narrower(Target target)
+      : zero_point_(vdupq_n_s16(int16_t(target.zero_point))),
+        low_(vdupq_n_u8(uint8_t(target.min))),
+        high_(vdupq_n_u8(uint8_t(target.max))) {}
+
+  U8 operator()(F32 a, F32 b, F32 c, F32 d) const {
+    return vminq_u8(vmaxq_u8(vqmovun_high_s16(vqmovun_s16(pair(a, b)), pair(c, d)), low_), high_);
+  }
+
+ private:
+  // Conversion saturates, but would turn NaN into the zero point.
+  static I32 whole(F32 v) { return round_to_int(max(v, splat(-kFarAway))); }
+  int16x8_t pair(F32 a, F32 b) const {
+    return vqaddq_s16(vqmovn_high_s32(vqmovn_s32(whole(a)), whole(b)), zero_point_);
+  }
+
+  int16x8_t zero_point_;
+  uint8x16_t low_, high_;
+};
+
 inline I32 truncate(F32 v) { return vcvtq_s32_f32(min(v, splat(kFarAway))); }
 
 inline I32 load_quad(const uint8_t* a) { return (I32)((U8)splat(load<int32_t>(a)) ^ 0x80); }
@@ -56,6 +80,7 @@ inline I32 dot4(I32 acc, I32 quad, I32 weights) {
 }
 
 inline I32 load_widened(const int8_t* x) { return (I32)vmovl_s8(vld1_s8(x)); }
+inline I32 load_widened(const uint8_t* x) { return (I32)vmovl_u8(vld1_u8(x)); }
 
 // The two products of a pair stay apart until the end.
 struct PairSums {
@@ -69,16 +94,11 @@ inline I32 pair_lanes(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
 
 inline double sum_of(I32 v) { return double(vaddlvq_s32(v)); }
 
-inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
-  for (int half = 0; half < 2; ++half) {
-    const int16x8x2_t w = vld2q_s16(weights + 16 * half);
-    const int16x8_t x[2] = {(int16x8_t)vmovl_u8(vld1_u8(a + 8 * half)),
-                            (int16x8_t)vmovl_u8(vld1_u8(b + 8 * half))};
-    for (int tap = 0; tap < 2; ++tap) {
-      acc[2 * half] = vmlal_s16(acc[2 * half], vget_low_s16(x[tap]), vget_low_s16(w.val[tap]));
-      acc[2 * half + 1] = vmlal_high_s16(acc[2 * half + 1], x[tap], w.val[tap]);
-    }
-  }
+inline constexpr int kBundledAtOnce = 8;
+inline void store_bundles(int32_t* words, const uint8_t* const* from, int64_t at) {
+  const uint16x8_t a = vmovl_u8(vld1_u8(from[0] + at)), b = vmovl_u8(vld1_u8(from[1] + at));
+  store(words, vzip1q_u16(a, b));
+  store(words + kLanes, vzip2q_u16(a, b));
 }
 
 // One instruction reads 64 entries, and leaves the lanes whose index is past them.

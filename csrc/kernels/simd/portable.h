@@ -5,14 +5,13 @@
 
 namespace fxq::kernels::FXQ_ISA {
 
-// Rows that the GEMM and the 4-bit product keep in registers.
-inline constexpr int kGemmRows = 2;
+inline constexpr Tiling kTiling = {kLanes, 4, 2, true, 4};
+// Vectors of sums that a product keeps in registers, and rows that the 4-bit product does.
+inline constexpr int kAccumulators = 8;
 inline constexpr int kNibbleRows = 2;
 // Whether `dot4` sees activations less 128.
 inline constexpr bool kDotIsSigned = false;
 
-using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
-using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
 using FourBytes = uint8_t __attribute__((vector_size(kLanes)));
 using FourHalves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -71,6 +70,27 @@ inline I32 round_to_int(F32 v) {
   return (I32)(v + magic) - (I32)magic;
 }
 
+// Rounds four vectors onto a Target, as one vector of bytes. NaN gives the lowest code.
+class Narrower {
+ public:
+  explicit Narrower(Target target) : target_(target) {}
+
+  U8 operator()(F32 a, F32 b, F32 c, F32 d) const {
+    const auto [zero_point, low, high] = target_;
+    const F32 least = splat(float(low - zero_point)), most = splat(float(high - zero_point));
+    uint8_t bytes[kVectorBytes], *to = bytes;
+    const F32 parts[] = {a, b, c, d};
+    for (const F32 v : parts) {
+      store_bytes(to, round_to_int(min(max(v, least), most)) + zero_point);
+      to += kLanes;
+    }
+    return load<U8>(bytes);
+  }
+
+ private:
+  Target target_;
+};
+
 inline I32 truncate(F32 v) {
   return __builtin_convertvector(max(min(v, splat(kFarAway)), splat(-kFarAway)), I32);
 }
@@ -93,24 +113,27 @@ inline I32 load_widened(const int8_t* x) {
   using EightBytes = int8_t __attribute__((vector_size(kVectorBytes / 2)));
   return (I32) __builtin_convertvector(load<EightBytes>(x), I16);
 }
+inline I32 load_widened(const uint8_t* x) {
+  using EightBytes = uint8_t __attribute__((vector_size(kVectorBytes / 2)));
+  return (I32) __builtin_convertvector(load<EightBytes>(x), I16);
+}
 
 // Sums of the dot products of each lane's two int16, in whichever form suits the instruction set.
 using PairSums = I32;
 inline PairSums add_pairs(PairSums sums, I32 a, I32 b) {
   const auto low = [](I32 v) { return (I32)((U32)v << 16) >> 16; };
-  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
+  return (I32)((U32)sums + U32(low(a) * low(b)) + U32((a >> 16) * (b >> 16)));  // it may wrap
 }
 inline I32 pair_lanes(PairSums sums) { return sums; }
 
 // Exact if the lanes fit int32 after being added down to four.
 inline double sum_of(I32 v) { return double(int64_t{v[0]} + v[1] + v[2] + v[3]); }
 
-// Adds a[c] * weights[c][0] + b[c] * weights[c][1] to each of kChannelBlock channels.
-inline void add_tap_pair(I32* acc, const uint8_t* a, const uint8_t* b, const int16_t* weights) {
-  for (int v = 0; v < kChannelBlock / kLanes; ++v) {
-    const I32 x = load_bytes(a + v * kLanes) | load_bytes(b + v * kLanes) << 16;
-    const U32 products = (U32)((I16)x * load<I16>(weights + 2 * v * kLanes));
-    acc[v] += ((I32)(products << 16) >> 16) + ((I32)products >> 16);
+// Writes the words of a Bundling for this many bytes of each source.
+inline constexpr int kBundledAtOnce = 16;
+inline void store_bundles(int32_t* words, const uint8_t* const* from, int64_t at) {
+  for (int i = 0; i < kBundledAtOnce; i += kLanes) {
+    store(words + i, load_bytes(from[0] + at + i) | load_bytes(from[1] + at + i) << 16);
   }
 }
 

@@ -1,7 +1,9 @@
 // The primitives of the instruction set being compiled, and the helpers that all loops share.
 #pragma once
 
-#if defined(FXQ_ISA_avx2)
+#if defined(FXQ_ISA_avx512_vnni)
+#include "kernels/simd/avx512.h"
+#elif defined(FXQ_ISA_avx2) || defined(FXQ_ISA_avx_vnni)
 #include "kernels/simd/avx2.h"
 #elif defined(FXQ_ISA_neon) || defined(FXQ_ISA_neon_dot)
 #include "kernels/simd/neon.h"
@@ -10,6 +12,7 @@
 #endif
 
 #define FXQ_INLINE __attribute__((always_inline))
+#define FXQ_NOINLINE __attribute__((noinline))
 #define FXQ_UNROLL _Pragma("GCC unroll 16")
 
 namespace fxq::kernels::FXQ_ISA {
@@ -26,10 +29,52 @@ FXQ_INLINE inline void for_each_vector(int64_t n, Body body) {
   if (i < n) body(i, int(n - i));
 }
 
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls body(Constant<n>), for n from 1 to kMost.
+template <int kMost, typename Body>
+FXQ_INLINE inline void with_constant(int64_t n, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (n < kMost) return with_constant<kMost - 1>(n, body);
+  }
+  body(Constant<kMost>{});
+}
+
+// Short runs are common, and calling memcpy costs more than copying them. `n` is below 2 * kMost.
+template <int kMost>
+FXQ_INLINE inline void copy_short(void* to, const void* from, int64_t n) {
+  if (n >= kMost) {
+    __builtin_memcpy(to, from, kMost);
+    const int64_t rest = n & (kMost - 1);
+    __builtin_memcpy(static_cast<char*>(to) + rest, static_cast<const char*>(from) + rest, kMost);
+  } else if constexpr (kMost > 1) {
+    copy_short<kMost / 2>(to, from, n);
+  }
+}
+
+#if !defined(FXQ_HAS_MASKS)
+// Less than a whole vector. The rest is zero, and its memory is not touched.
+FXQ_INLINE inline U8 load_part(const void* x, int bytes) {
+  U8 part{};
+  copy_short<kVectorBytes / 2>(&part, x, bytes);
+  return part;
+}
+FXQ_INLINE inline void store_part(void* y, U8 v, int bytes) {
+  copy_short<kVectorBytes / 2>(y, &v, bytes);
+}
+#endif
+
 // Lanes past `lanes` are zero, and their memory is not touched.
 template <typename T>
 FXQ_INLINE inline F32 load_floats(const T* x, int lanes) {
   if (lanes == kLanes) return load_floats(x);
+  if constexpr (sizeof(T) <= sizeof(float)) {
+    const U8 part = load_part(x, lanes * sizeof(T));
+    return load_floats(reinterpret_cast<const T*>(&part));
+  }
   T part[kLanes] = {};
   for (int i = 0; i < lanes; ++i) part[i] = x[i];
   return load_floats(part);
@@ -37,9 +82,8 @@ FXQ_INLINE inline F32 load_floats(const T* x, int lanes) {
 
 FXQ_INLINE inline I32 load_bytes(const uint8_t* x, int lanes) {
   if (lanes == kLanes) return load_bytes(x);
-  uint8_t part[kLanes] = {};
-  for (int i = 0; i < lanes; ++i) part[i] = x[i];
-  return load_bytes(part);
+  const U8 part = load_part(x, lanes);
+  return load_bytes(reinterpret_cast<const uint8_t*>(&part));
 }
 
 inline void store_floats(float* y, F32 v) { store(y, v); }
@@ -56,6 +100,7 @@ inline void store_floats(BFloat16* y, F32 v) {
 template <typename T>
 FXQ_INLINE inline void store_floats(T* y, F32 v, int lanes) {
   if (lanes == kLanes) return store_floats(y, v);
+  if constexpr (sizeof(T) == sizeof(float)) return store_part(y, (U8)v, lanes * sizeof(T));
   T part[kLanes];
   store_floats(part, v);
   for (int i = 0; i < lanes; ++i) y[i] = part[i];
@@ -63,7 +108,9 @@ FXQ_INLINE inline void store_floats(T* y, F32 v, int lanes) {
 
 FXQ_INLINE inline void store_bytes(uint8_t* y, I32 v, int lanes) {
   if (lanes == kLanes) return store_bytes(y, v);
-  for (int i = 0; i < lanes; ++i) y[i] = uint8_t(v[i]);
+  U8 part{};
+  store_bytes(reinterpret_cast<uint8_t*>(&part), v);
+  store_part(y, part, lanes);
 }
 
 FXQ_INLINE inline F32 load_operand(const Operand& x, int64_t i, int lanes) {
@@ -94,5 +141,20 @@ class Rounder {
   F32 low_, high_;
   I32 zero_point_;
 };
+
+// Writes n codes, of value(i, lanes) for each vector.
+template <typename Value>
+FXQ_INLINE inline void round_all(int64_t n, Target target, uint8_t* y, const Value& value) {
+  const Narrower narrow(target);
+  int64_t i = 0;
+  for (; i + kVectorBytes <= n; i += kVectorBytes) {
+    const auto part = [&](int v) FXQ_INLINE { return value(i + v * kLanes, kLanes); };
+    store(y + i, narrow(part(0), part(1), part(2), part(3)));
+  }
+  const Rounder round(target);
+  for_each_vector(n - i, [&](int64_t rest, int lanes) FXQ_INLINE {
+    store_bytes(y + i + rest, round(value(i + rest, lanes)), lanes);
+  });
+}
 
 }  // namespace fxq::kernels::FXQ_ISA

@@ -6,7 +6,9 @@
 
 namespace fxq::kernels::FXQ_ISA {
 
-#if defined(FXQ_ISA_avx2)
+#if defined(FXQ_ISA_avx512_vnni)
+inline constexpr int kVectorBytes = 64;
+#elif defined(FXQ_ISA_avx2) || defined(FXQ_ISA_avx_vnni)
 inline constexpr int kVectorBytes = 32;
 #else
 inline constexpr int kVectorBytes = 16;
@@ -17,6 +19,8 @@ using F32 = float __attribute__((vector_size(kVectorBytes)));
 using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
 using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
 using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
+using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
 
 struct BFloat16 {
   uint16_t bits;
