@@ -12,7 +12,9 @@
 #include "engines/engine.h"
 #include "engines/stored.h"
 #include "kernels/dispatch.h"
+#include "ops/program.h"
 #include "ops/weight_cache.h"
+#include "snapshot.h"
 
 namespace {
 
@@ -48,4 +50,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("release_freed_memory", release_freed_memory, "Give it back to the system.");
   module.attr("LARGE_LAYER") = fxq::engines::kLargeLayer;
   module.def("packed_count", fxq::ops::packed_count, "How many live weights have a packed form.");
+  module.def("snapshot", fxq::snapshot, "What these dicts and lists now hold.");
+  module.def("matches", fxq::matches, "Whether they still hold the very objects of a snapshot.");
+
+  using fxq::ops::Program, fxq::ops::Step;
+  pybind11::class_<Step>(module, "Step")
+      .def(pybind11::init<std::string, std::string, decltype(Step::constants),
+                          decltype(Step::tensors), decltype(Step::tensor_lists)>());
+  pybind11::class_<Program>(module, "Program")
+      .def(pybind11::init<size_t, std::vector<Step>, std::vector<size_t>>())
+      .def_property_readonly("id", &Program::id);
 }

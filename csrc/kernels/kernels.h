@@ -139,6 +139,20 @@ struct RowGrid {
   int32_t zero_point;
 };
 
+// Makes the per-column arrays of an Epilogue, and writes whole vectors of them.
+struct Terms {
+  int64_t columns;
+  const float* weight_scale;
+  const int32_t* weight_sums;
+  const float* bias;  // or null
+  RowGrid input;
+  float output_scale;  // zero for float output, which leaves the bias out of the offset
+  int32_t* offset;
+  float* multiplier;
+  float* float_bias;
+};
+inline constexpr float kLargestBias = 0x1p30f;  // as an integer
+
 // Turns a tile of accumulators into output:
 //   v = float32(acc + offset) * multiplier [+ float_bias] [+ residual]
 // which is rounded onto `target` for bytes, or clamped to [float_min, float_max] for floats.
@@ -303,6 +317,7 @@ struct FloatKernels {
   // `counters` is [bins.count + 1][kCountersPerBin]. `range` is widened on the way, but is right
   // only if no value fell outside the bins.
   void (*histogram)(const void* x, int64_t n, Bins bins, uint32_t* counters, Range& range);
+  void (*scale)(const void* x, int64_t n, const float* factors, float* y);
   // NaN becomes the zero point.
   void (*quantize)(const void* x, int64_t n, float inverse_scale, Target target, uint8_t* y);
   void (*quantize_wide)(const void* x, int64_t n, float inverse_scale, int16_t* y);
@@ -349,6 +364,9 @@ struct Kernels {
   void (*weight_only_8)(const WideProduct& product, const int8_t* weights, const float* scales);
   // The same for each group, whose results are added in order.
   void (*weight_only_4)(const WideProduct& product, const Nibbles& weights);
+  // Returns how many columns are sound before the first that is not: one whose weight scale is not
+  // positive, whose multiplier is not finite, or whose bias is too large.
+  int64_t (*terms)(const Terms& terms);
   void (*epilogue)(const Epilogue& epilogue, const int32_t* acc, int64_t acc_stride);
   // `driven` and `own` are the input's and the state's share of each gate in turn, n values each.
   void (*lstm_gates)(const float* driven, const float* own, int64_t n, float* cell, float* y);

@@ -1,13 +1,13 @@
 // Ops that treat every element alike. Results keep the memory order of their input.
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
-#include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
 #include <cstring>
 
 #include "kernels/dispatch.h"
 #include "ops/layout.h"
+#include "ops/recycler.h"
 
 namespace fxq::ops {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kGrain = 1 << 15;
 
 Tensor empty_in_order_of(const Tensor& model, at::ScalarType dtype) {
-  return at::empty_strided(model.sizes(), model.strides(), at::TensorOptions(dtype));
+  return empty_recycled(model.sizes(), model.strides(), dtype);
 }
 
 Tensor quantize(const Tensor& input, const Tensor& grid) {

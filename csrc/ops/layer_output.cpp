@@ -6,41 +6,35 @@
 
 #include <cmath>
 
+#include "engines/support.h"
 #include "kernels/dispatch.h"
 #include "ops/layout.h"
 
 namespace fxq::ops {
-namespace {
-
-// Half to even, without a call to libm: past 2^52 a double has no fraction.
-double rounded(double value) { return (value + 0x1.8p52) - 0x1.8p52; }
-
-}  // namespace
 
 LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
                          std::span<const int32_t> weight_sums)
-    : channels_(std::ssize(weight_sums)),
-      activation_(check.activation(arguments.activation)),
-      offset_(channels_ + kernels::kPanelColumns),
-      multiplier_(offset_.size()),
-      float_bias_(offset_.size()) {
+    : channels_(std::ssize(weight_sums)), activation_(check.activation(arguments.activation)) {
   if (arguments.grid) grid_ = check.grid("grid", *arguments.grid);
   check.array("weight_scale", arguments.weight_scale, at::kFloat, channels_);
-  if (arguments.bias) {
-    check.array("bias", *arguments.bias, at::kFloat, channels_);
-    std::copy_n(arguments.bias->const_data_ptr<float>(), channels_, float_bias_.data());
-  }
-
-  const float* weight_scale = arguments.weight_scale.const_data_ptr<float>();
-  for (int64_t c = 0; c < channels_; ++c) {
-    const float scale = input.scale * weight_scale[c];
-    const float bias = grid_ && float_bias_[c] != 0 ? float_bias_[c] / scale : 0;
-    multiplier_[c] = grid_ ? scale / grid_->scale : scale;
-    check.that(weight_scale[c] > 0 && std::isfinite(multiplier_[c]), "weight_scale[", c, "] is ",
-               weight_scale[c], ". It must be positive, and keep the multiplier finite");
-    check.that(std::abs(bias) <= 0x1p30f, "bias[", c, "] is ", float_bias_[c],
+  thread_local Buffer<int32_t> offsets;
+  thread_local Buffer<float> multipliers, biases;
+  const int64_t room = channels_ + kernels::kPanelColumns;
+  terms_ = {channels_,
+            arguments.weight_scale.const_data_ptr<float>(),
+            weight_sums.data(),
+            check.optional_floats("bias", arguments.bias, channels_),
+            {input.scale, input.zero_point()},
+            grid_ ? grid_->scale : 0,
+            offsets.reserve(room),
+            multipliers.reserve(room),
+            biases.reserve(room)};
+  if (const int64_t c = kernels::active().terms(terms_); c < channels_) {
+    check.that(terms_.weight_scale[c] > 0 && std::isfinite(terms_.multiplier[c]), "weight_scale[",
+               c, "] is ", terms_.weight_scale[c],
+               ". It must be positive, and keep the multiplier finite");
+    check.that(false, "bias[", c, "] is ", terms_.float_bias[c],
                ", which is past 2^30 as an integer. Quantize the weights with a larger scale");
-    offset_[c] = int32_t(rounded(bias)) - input.zero_point() * weight_sums[c];
   }
 
   check.that(arguments.residual || !arguments.residual_grid, "residual_grid needs a residual");
@@ -69,9 +63,9 @@ kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& resid
   kernels::Epilogue e{};
   e.rows = y.numel() / channels_;
   e.columns = e.stride = channels_;
-  e.offset = offset_.data();
-  e.multiplier = multiplier_.data();
-  e.float_bias = float_bias_.data();
+  e.offset = terms_.offset;
+  e.multiplier = terms_.multiplier;
+  e.float_bias = terms_.float_bias;
   e.row_grids = rows_.empty() ? nullptr : rows_.data();
   e.residual = residual_terms_;
   if (residual.defined() && residual.scalar_type() == at::kByte) {

@@ -23,6 +23,7 @@ struct OutputArguments {
   std::string_view activation;
 };
 
+// It works in its thread's scratch memory, so a thread may have only one at a time.
 class LayerOutput {
  public:
   LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
@@ -47,8 +48,7 @@ class LayerOutput {
   int64_t channels_;
   std::optional<Grid> grid_;
   Activation activation_;
-  std::vector<int32_t> offset_;
-  std::vector<float> multiplier_, float_bias_;
+  kernels::Terms terms_;
   std::vector<kernels::RowGrid> rows_;
   Tensor residual_;
   kernels::Operand residual_terms_{nullptr, 0, 1};

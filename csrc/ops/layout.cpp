@@ -5,6 +5,7 @@
 
 #include "engines/support.h"
 #include "kernels/dispatch.h"
+#include "ops/recycler.h"
 
 namespace fxq::ops {
 namespace {
@@ -60,7 +61,7 @@ void transpose_images(const Tensor& from, const Tensor& to, bool to_channels_las
 }  // namespace
 
 Tensor empty_image(at::IntArrayRef sizes, at::ScalarType dtype, bool channels_last) {
-  return at::empty_strided(sizes, strides_for(sizes, channels_last), at::TensorOptions(dtype));
+  return empty_recycled(sizes, strides_for(sizes, channels_last), dtype);
 }
 
 Tensor in_layout(const Tensor& image, bool channels_last) {

@@ -2,7 +2,6 @@
 #include "ops/linear.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
@@ -12,6 +11,7 @@
 #include "kernels/dispatch.h"
 #include "ops/grids.h"
 #include "ops/layer_output.h"
+#include "ops/recycler.h"
 #include "ops/weight_cache.h"
 
 namespace fxq::ops {
@@ -33,11 +33,9 @@ kernels::Windows rows_of(const Tensor& x) {
   return windows;
 }
 
-Tensor multiply(const Tensor& codes, int32_t zero_point, const Packed& packed,
-                const LayerOutput& output, at::IntArrayRef sizes) {
-  const Tensor y = at::empty(sizes, at::TensorOptions(output.dtype()));
-  const engines::Call call{
-      rows_of(codes), codes.const_data_ptr<uint8_t>(), uint8_t(zero_point), {}};
+Tensor multiply(const engines::Call& call, const Packed& packed, const LayerOutput& output,
+                at::IntArrayRef sizes) {
+  const Tensor y = empty_recycled(sizes, output.dtype());
   return output.compute(*packed.conv, call, y, y.dim() - 1);
 }
 
@@ -52,7 +50,9 @@ Tensor linear(const Tensor& x, const Tensor& x_grid, const Tensor& weight,
   const auto packed = packed_for(check, weight, rows_of(x), engine);
   const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
                            from, packed->sums);
-  return multiply(x.contiguous(), from.zero_point(), *packed, output, sizes);
+  const Tensor codes = x.contiguous();
+  return multiply({rows_of(x), codes.const_data_ptr<uint8_t>(), uint8_t(from.zero_point()), {}},
+                  *packed, output, sizes);
 }
 
 // A row with NaN or infinity gets a scale of NaN, so that its results are NaN too.
@@ -60,43 +60,57 @@ kernels::RowGrid grid_for(kernels::Range range, int32_t quant_max) {
   return range.skipped > 0 ? kernels::RowGrid{std::nanf(""), 0} : grid_around(range, quant_max);
 }
 
-}  // namespace
-
-Tensor dynamic_linear(const Tensor& input, const Tensor& weight, const Tensor& weight_scale,
-                      const OptionalTensor& bias, std::string_view activation,
-                      std::string_view engine, int64_t quant_max) {
-  constexpr Check check("dynamic_linear");
-  const kernels::FloatKernels& kernel = kernels::active().of[check.floats("x", input)];
-  const at::DimVector sizes = checked_sizes(check, input, weight);
-  check.that(1 <= quant_max && quant_max <= 255, "quant_max must be from 1 to 255");
-
-  const Tensor x = input.contiguous(), codes = at::empty(x.sizes(), at::TensorOptions(at::kByte));
+// `factors`, unless it is null, multiplies each row first.
+std::vector<kernels::RowGrid> quantize_rows(const Tensor& x, kernels::FloatType type,
+                                            const float* factors, int32_t quant_max,
+                                            uint8_t* codes) {
+  const auto& of = kernels::active().of;
+  const kernels::FloatKernels& kernel = of[factors ? kernels::kFloat32 : type];
   const int64_t width = x.size(-1), row_bytes = width * int64_t(x.element_size());
   const auto* from = static_cast<const char*>(x.const_data_ptr());
-  uint8_t* to = codes.mutable_data_ptr<uint8_t>();
-  std::vector<kernels::RowGrid> rows(x.numel() / width);
-  at::parallel_for(0, std::ssize(rows), divide_up(1 << 14, width), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      kernels::Range range;
-      kernel.min_max(from + row * row_bytes, width, range);
-      const auto [scale, zero_point] = rows[row] = grid_for(range, int32_t(quant_max));
-      kernel.quantize(from + row * row_bytes, width, 1.0f / scale,
-                      {zero_point, 0, int32_t(quant_max)}, to + row * width);
-    }
-  });
+  std::vector<kernels::RowGrid> grids(x.numel() / width);
+  at::parallel_for(0, std::ssize(grids), divide_up(1 << 14, width),
+                   [&](int64_t begin, int64_t end) {
+                     thread_local Buffer<float> buffer;
+                     float* scaled = factors ? buffer.reserve(width) : nullptr;
+                     for (int64_t row = begin; row < end; ++row) {
+                       const void* values = from + row * row_bytes;
+                       if (factors) of[type].scale(values, width, factors, scaled), values = scaled;
+                       kernels::Range range;
+                       kernel.min_max(values, width, range);
+                       const auto [scale, zero_point] = grids[row] = grid_for(range, quant_max);
+                       kernel.quantize(values, width, 1.0f / scale, {zero_point, 0, quant_max},
+                                       codes + row * width);
+                     }
+                   });
+  return grids;
+}
 
+}  // namespace
+
+Tensor dynamic_linear(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
+                      const OptionalTensor& bias, std::string_view activation,
+                      std::string_view engine, int64_t quant_max, const OptionalTensor& smoothing) {
+  constexpr Check check("dynamic_linear");
+  const kernels::FloatType type = check.floats("x", x);
+  const at::DimVector sizes = checked_sizes(check, x, weight);
+  check.that(1 <= quant_max && quant_max <= 255, "quant_max must be from 1 to 255");
+  const float* factors = check.optional_floats("smoothing", smoothing, x.size(-1));
   const auto packed = packed_for(check, weight, rows_of(x), engine);
+  const c10::DataPtr memory = recycled_memory(x.numel());
+  auto* codes = static_cast<uint8_t*>(memory.get());
   const OptionalTensor none;
   const LayerOutput output(check, {weight_scale, bias, none, none, none, activation},
-                           std::move(rows), packed->sums);
-  return multiply(codes, 0, *packed, output, sizes);
+                           quantize_rows(x.contiguous(), type, factors, int32_t(quant_max), codes),
+                           packed->sums);
+  return multiply({rows_of(x), codes, 0, {}}, *packed, output, sizes);
 }
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def("linear(" FXQ_LAYER_ARGUMENTS ") -> Tensor");
   library.def(
       "dynamic_linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, str activation, "
-      "str engine, int quant_max) -> Tensor");
+      "str engine, int quant_max, Tensor? smoothing=None) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(fxq, CPU, library) {

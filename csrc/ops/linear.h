@@ -7,7 +7,7 @@ namespace fxq::ops {
 
 Tensor dynamic_linear(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                       const OptionalTensor& bias, std::string_view activation,
-                      std::string_view engine, int64_t quant_max);
+                      std::string_view engine, int64_t quant_max, const OptionalTensor& smoothing);
 
 Tensor weight_only_8(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                      const OptionalTensor& bias, std::string_view activation);

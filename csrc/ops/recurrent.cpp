@@ -35,7 +35,8 @@ class Product {
   Tensor operator()(const Tensor& x) const {
     Tensor y;
     if (how_.quant_max) {
-      y = dynamic_linear(x, weight_, scale_, bias_, "none", how_.engine, how_.quant_max);
+      y = dynamic_linear(x, weight_, scale_, bias_, "none", how_.engine, how_.quant_max,
+                         std::nullopt);
     } else if (zero_point_) {
       y = weight_only_4(x, weight_, scale_, *zero_point_, {outputs_, x.size(1)}, how_.group_size,
                         bias_, "none");

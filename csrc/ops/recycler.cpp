@@ -78,4 +78,11 @@ Tensor empty_recycled(at::IntArrayRef sizes, at::IntArrayRef strides, at::Scalar
                                            c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
 }
 
+Tensor empty_recycled(at::IntArrayRef sizes, at::ScalarType dtype) {
+  return at::detail::empty_generic(sizes, &Recycler::instance(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
+}
+
+c10::DataPtr recycled_memory(size_t bytes) { return Recycler::instance().allocate(bytes); }
+
 }  // namespace fxq::ops

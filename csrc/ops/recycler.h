@@ -13,5 +13,7 @@ inline constexpr size_t kLargestRecycled = 32 << 20;
 // An ordinary tensor. The last ones freed are kept for the next of their size, up to that many
 // bytes.
 Tensor empty_recycled(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
+Tensor empty_recycled(at::IntArrayRef sizes, at::ScalarType dtype);
+c10::DataPtr recycled_memory(size_t bytes);
 
 }  // namespace fxq::ops

@@ -1,6 +1,5 @@
 // Linear layers with 8-bit or 4-bit weights, on activations that keep 16 bits.
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
@@ -11,6 +10,7 @@
 #include "engines/support.h"
 #include "kernels/dispatch.h"
 #include "ops/linear.h"
+#include "ops/recycler.h"
 
 namespace fxq::ops {
 namespace {
@@ -29,7 +29,7 @@ class WideRows {
     const int64_t groups = group_size ? divide_up(inputs, group_size) : 0;
     sizes_ = x.sizes();
     depth_ = groups ? groups * group_size : inputs;
-    codes_ = at::empty({rows, depth_}, at::TensorOptions(at::kShort));
+    codes_ = empty_recycled({rows, depth_}, at::kShort);
     scales_.resize(rows);
     group_sums_.resize(rows * groups);
     const auto* from = static_cast<const char*>(x.const_data_ptr());
@@ -55,7 +55,7 @@ class WideRows {
   template <typename Run>
   Tensor times(int64_t outputs, const float* bias, Activation activation, const Run& run) {
     sizes_.back() = outputs;
-    const Tensor y = at::empty(sizes_, at::TensorOptions(at::kFloat));
+    const Tensor y = empty_recycled(sizes_, at::kFloat);
     run(kernels::WideProduct{codes_.const_data_ptr<int16_t>(), scales_.data(), std::ssize(scales_),
                              depth_, outputs, bias, activation.min, activation.max,
                              y.mutable_data_ptr<float>(), outputs});

@@ -6,6 +6,14 @@
 namespace fxq::kernels::FXQ_ISA {
 
 template <typename T>
+void scale(const void* data, int64_t n, const float* factors, float* y) {
+  const T* x = static_cast<const T*>(data);
+  for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
+    store_floats(y + i, load_floats(x + i, lanes) * load_floats(factors + i, lanes), lanes);
+  });
+}
+
+template <typename T>
 void quantize(const void* data, int64_t n, float inverse_scale, Target target, uint8_t* y) {
   const T* x = static_cast<const T*>(data);
   round_all(n, target, y, [&](int64_t i, int lanes) FXQ_INLINE {

@@ -5,6 +5,38 @@
 
 namespace fxq::kernels::FXQ_ISA {
 
+// Calls put(column, whether each is sound) for each vector.
+template <typename Put>
+FXQ_INLINE inline void make_terms(const Terms t, const Put& put) {
+  for_each_vector(t.columns, [&](int64_t c, int lanes) FXQ_INLINE {
+    const F32 weight_scale = load_floats(t.weight_scale + c, lanes);
+    const F32 bias = t.bias ? load_floats(t.bias + c, lanes) : F32{};
+    const F32 scale = t.input.scale * weight_scale;
+    F32 multiplier = scale, steps{};
+    if (t.output_scale != 0)
+      multiplier /= t.output_scale, steps = zero_unless(bias != 0, bias / scale);
+    const I32 fits = (steps >= -kLargestBias) & (steps <= kLargestBias);
+    const U32 sums = lanes == kLanes ? load<U32>(t.weight_sums + c)
+                                     : (U32)load_part(t.weight_sums + c, lanes * sizeof(int32_t));
+    store(t.offset + c,
+          (U32)round_to_int(zero_unless(fits, steps)) - uint32_t(t.input.zero_point) * sums);
+    store(t.multiplier + c, multiplier);
+    store(t.float_bias + c, bias);
+    put(c, (fits & (weight_scale > 0) & is_finite(multiplier)) | (lane_numbers() >= lanes));
+  });
+}
+
+inline int64_t terms(const Terms& t) {
+  I32 all = splat(-1);
+  make_terms(t, [&](int64_t, I32 sound) FXQ_INLINE { all &= sound; });
+  int64_t first = t.columns;
+  if (sum_of(all) == -kLanes) return first;
+  make_terms(t, [&](int64_t c, I32 sound) {
+    for (int i = 0; i < kLanes; ++i) first = sound[i] ? first : lesser(first, c + i);
+  });
+  return first;
+}
+
 enum class Residual { kNone, kBytes, kFloats };
 
 // Sums for some rows of an Epilogue, in place of its own.

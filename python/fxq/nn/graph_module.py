@@ -22,11 +22,19 @@ from fxq.errors import ConfigError, InputError, warn
 from fxq.nn.facts import Scope
 from fxq.nn.premises import Premise
 from fxq.nn.serialize import from_records, to_records
+from fxq.nn.shortcut import Shortcut
 
 PRIVATE = "_fxq"
 _REVERSAL = re.compile(r"\[slice\((?:None|([-\w]+)), (?:None|([-\w]+)), (-\d+)\)\]")
 ScopeAt = Callable[[str], Scope | None]
-_GENERATED = ("_graph", "_code", "_lineno_map", "_prologue_start", "_compiled_call_impl")
+_GENERATED = (
+    "_graph",
+    "_code",
+    "_lineno_map",
+    "_prologue_start",
+    "_compiled_call_impl",
+    "_fxq_shortcut",
+)
 
 
 def join(*parts: str) -> str:
@@ -114,6 +122,8 @@ class GraphModule(fx.GraphModule, _Traced):
                 "may compute in float. Make that change before quantizing."
             )
             return type(host).forward(host, *args, **kwargs)
+        if not torch.compiler.is_compiling() and (short := self._fxq_shortcut.forward_of(self)):
+            return short(self, *args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     @classmethod
@@ -222,6 +232,7 @@ class GraphModule(fx.GraphModule, _Traced):
 
     def recompile(self) -> Any:
         self.graph.on_generate_code(lambda _: _with_literal_reversals)
+        self._fxq_shortcut = Shortcut()
         return super().recompile()
 
     def _pop(self, path: str) -> nn.Module:

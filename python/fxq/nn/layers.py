@@ -130,11 +130,10 @@ class Int8Linear(Int8Layer):
     def _by_row(
         self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str
     ) -> Tensor:
-        rows = self.smoothed(x)
-        arguments = (rows, weight, scale, bias, activation, self.engine, self.row_quant_max)
+        arguments = (x, weight, scale, bias, activation, self.engine, self.row_quant_max)
         if self.debug:
-            return definitions.dynamic_linear(*arguments)
-        return torch.ops.fxq.dynamic_linear(*arguments)
+            return definitions.dynamic_linear(*arguments, self.smoothing)
+        return torch.ops.fxq.dynamic_linear(*arguments, self.smoothing)
 
     def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
         if use.role is not Role.LINEAR:

@@ -162,8 +162,9 @@ def dynamic_linear(
     activation: str,
     engine: str,
     quant_max: int,
+    smoothing: Tensor | None = None,
 ) -> Tensor:
-    centred, scale = quantize_rows(x, quant_max)
+    centred, scale = quantize_rows(x if smoothing is None else x.float() * smoothing, quant_max)
     y = F.linear(centred.double(), weight.double()).float() * (weight_scale * scale)
     return _with_bias(y, bias, activation)
 

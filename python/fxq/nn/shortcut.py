@@ -1,0 +1,197 @@
+"""Runs each stretch of int8 modules in a graph from one call, with no Python between its ops.
+
+The graph and its modules stay what the model is. A shortcut is made from them when they are called,
+is dropped when any of them changes, and is passed over whenever something may be watching.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.graph_module import _forward_from_src
+from torch.nn.modules import module as all_modules
+
+from fxq.nn.int8 import Int8Module
+from fxq.nn.recording import Symbol, UnrecordableError, on_symbols, program_of
+from fxq.ops import native
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(all_modules, f"_global{name}") for name in _HOOKS]
+_MODULE_CALL = nn.Module._wrapped_call_impl
+_run = torch.ops.fxq_private.run.default
+
+
+def _is_watched() -> bool:
+    """By a tracer or a mode, which must see each module and op, or by autocast."""
+    return bool(
+        torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.is_autocast_enabled("cpu")
+        or nn.Module.__call__ is not _MODULE_CALL
+    )
+
+
+def _is_as_made(module: nn.Module) -> bool:
+    state = vars(module)
+    has_own_code = any(hasattr(type(module), k) and callable(v) for k, v in state.items())
+    return not (has_own_code or any(state[name] for name in _HOOKS))
+
+
+def _is_int8(module: object) -> bool:
+    is_ours = isinstance(module, Int8Module) and type(module).__module__.startswith("fxq.")
+    return is_ours and not module.debug  # type: ignore[attr-defined]
+
+
+def _can_be_skipped(module: nn.Module) -> bool:
+    has_plain_buffers = all(
+        b is None or (type(b) is Tensor and b.is_cpu) for b in module._buffers.values()
+    )
+    is_known = _is_int8(module) or type(module) is nn.Flatten
+    return is_known and has_plain_buffers and not module._modules and _is_as_made(module)
+
+
+def _along(root: nn.Module, path: str) -> list[Any]:
+    """The modules from `root` to `path`, with None for those that are missing."""
+
+    def child(parent: Any, name: str) -> Any:
+        return None if parent is None else parent._modules.get(name)
+
+    return list(itertools.accumulate(path.split("."), child, initial=root))
+
+
+def _containers(module: nn.Module) -> Iterator[Any]:
+    yield (state := vars(module))
+    yield from (state[name] for name in ("_buffers", *_HOOKS))
+    yield from (value for value in state.values() if type(value) is list)
+
+
+class _Stretch:
+    """Neighbouring nodes that can be recorded."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[fx.Node, Symbol] = {}
+        self.made: dict[fx.Node, Any] = {}
+        self.callees: dict[fx.Node, Callable[..., Any]] = {}
+
+    def add(self, node: fx.Node, module: nn.Module | None) -> bool:
+        new = {
+            n: Symbol() for n in node.all_input_nodes if n not in self.made and n not in self.inputs
+        }
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs),
+            lambda n: next(d[n] for d in (self.made, self.inputs, new) if n in d),
+        )
+        unpacks = node.target is operator.getitem and type(args[0]) is tuple
+        if module is None and not (unpacks or node.target is torch.flatten):
+            return False
+        callee: Any = node.target if module is None else module
+        try:
+            self.made[node] = (callee if module is None else on_symbols(module).forward)(
+                *args, **kwargs
+            )
+        except (UnrecordableError, TypeError):  # the second is Python's word for the same
+            return False
+        self.inputs |= new
+        self.callees[node] = callee
+        return True
+
+    def results(self) -> list[fx.Node]:
+        return [node for node in self.made if any(user not in self.made for user in node.users)]
+
+    def function(self) -> Callable[..., Any] | None:
+        """From the values of its inputs to those of its results."""
+        results, inputs, callees = self.results(), list(self.inputs), self.callees
+        has_int8 = any(map(_is_int8, callees.values()))
+        if not has_int8 or not all(isinstance(self.made[node], Symbol) for node in results):
+            return None
+        made = [y for y in self.made.values() if isinstance(y, Symbol)]
+        program, buffers = program_of(
+            list(self.inputs.values()), made, [self.made[n] for n in results]
+        )
+
+        def node_by_node(given: tuple[Any, ...]) -> list[Any]:
+            values = dict(zip(inputs, given, strict=True))
+            for node, callee in callees.items():
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = callee(*args, **kwargs)
+            return [values[node] for node in results]
+
+        def int8_modules(*given: Any) -> Any:
+            for x in given:
+                if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
+                    return node_by_node(given)
+            return _run(program.id, [*given, *buffers])
+
+        return int8_modules
+
+
+def _stretches(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Iterator[_Stretch]:
+    stretch = _Stretch()
+    for node in graph.nodes:
+        if not stretch.add(node, modules.get(node)):
+            yield stretch
+            stretch = _Stretch()
+
+
+def _forward_of(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Callable[..., Any] | None:
+    functions = {s: f for s in _stretches(graph, modules) if (f := s.function()) is not None}
+    if not functions:
+        return None
+    short, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    owners = {node: stretch for stretch in functions for node in stretch.made}
+    for node in graph.nodes:
+        if (stretch := owners.get(node)) is None:
+            copies[node] = short.node_copy(node, copies.__getitem__)
+        elif node is next(iter(stretch.made)):
+            call = short.call_function(functions[stretch], tuple(copies[n] for n in stretch.inputs))
+            for index, result in enumerate(stretch.results()):
+                copies[result] = short.call_function(operator.getitem, (call, index))
+    code = short.python_code("self")
+    return _forward_from_src(code.src, code.globals)
+
+
+class Shortcut:
+    """One graph's, until it is recompiled."""
+
+    def __init__(self) -> None:
+        # The forward, the containers that it rests on and their snapshot. Threads swap all at once.
+        self._state: tuple[Any, list[Any], list[Any]] | None = None
+        self._calls = self._due = 0
+
+    def forward_of(self, root: fx.GraphModule) -> Callable[..., Any] | None:
+        """What can stand for a call of `root` just now, if anything."""
+        if _is_watched():
+            return None
+        if (state := self._state) is not None and native.matches(state[1], state[2]):
+            return state[0]
+        # A model that keeps changing waits ever longer, so that it does not pay on every call.
+        self._state, self._calls = None, self._calls + 1
+        if self._calls < self._due:
+            return None
+        self._due = 2 * self._calls
+        self._state = state = self._made_for(root)
+        return state[0]
+
+    def _made_for(self, root: fx.GraphModule) -> tuple[Any, list[Any], list[Any]]:
+        paths = {n: _along(root, str(n.target)) for n in root.graph.find_nodes(op="call_module")}
+        paths = {
+            n: path
+            for n, path in paths.items()
+            if _is_int8(path[-1]) or type(path[-1]) is nn.Flatten
+        }
+        if not any(_is_int8(path[-1]) for path in paths.values()):
+            return None, [], []
+        skipped = [root, *(path[-1] for path in paths.values())]
+        found = [*_GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
+        found += (parent._modules for path in paths.values() for parent in path[:-1])
+        containers = list({id(container): container for container in found}.values())
+        snapshot = native.snapshot(containers)
+        if any(_GLOBAL_HOOKS) or not _is_as_made(root):
+            return None, containers, snapshot
+        modules = {node: path[-1] for node, path in paths.items() if _can_be_skipped(path[-1])}
+        return _forward_of(root.graph, modules), containers, snapshot
