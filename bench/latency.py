@@ -15,6 +15,7 @@ _RUNTIMES = ("ONNX Runtime", "OpenVINO")
 _RIVALS = ("float", "torch.ao", *_RUNTIMES, "fxq")
 HEADER = ("Model", *_RIVALS, "Against the faster runtime")
 _ROUNDS, _PAUSE = 15, 0.1
+_Models = dict[str, Callable[..., object]]
 
 
 def _row(title: str, calls: dict[str, Callable[[], object]], repeats: int) -> tuple[str, ...]:
@@ -25,7 +26,7 @@ def _row(title: str, calls: dict[str, Callable[[], object]], repeats: int) -> tu
 
 def _image_rows(name: str) -> Iterator[tuple[str, ...]]:
     model, batches = image_model(name), [torch.randn(8, 3, 224, 224) for _ in range(2)]
-    models = {
+    models: _Models = {
         "float": model,
         "torch.ao": ao_quantize(model, batches),
         "ONNX Runtime": runtimes.ort_static(model, batches),
@@ -39,7 +40,7 @@ def _image_rows(name: str) -> Iterator[tuple[str, ...]]:
 
 def rows() -> Iterator[tuple[str, ...]]:
     model, text = distilbert(), tokens(128)
-    models = {
+    models: _Models = {
         "float": model,
         "torch.ao": ao_dynamic(model),
         "ONNX Runtime": runtimes.ort_dynamic(model, text),

@@ -2,6 +2,7 @@
 
 import copy
 import platform
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,15 @@ def ao_quantize(model: nn.Module, batches: list[Tensor]) -> nn.Module:
 def ao_dynamic(model: nn.Module) -> nn.Module:
     torch.backends.quantized.engine = ENGINE
     return ao.quantize_dynamic(model)
+
+
+def ao_gemm(rows: int, depth: int, columns: int) -> Callable[[], object]:
+    """One int8 product with packed weights, which is FBGEMM's on x86."""
+    torch.backends.quantized.engine = "fbgemm" if ENGINE == "x86" else ENGINE
+    x = torch.quantize_per_tensor(torch.rand(rows, depth), 0.01, 0, torch.quint8)
+    weight = torch.quantize_per_tensor(torch.randn(columns, depth), 0.1, 0, torch.qint8)
+    packed = torch.ops.quantized.linear_prepack(weight, None)
+    return lambda: torch.ops.quantized.linear(x, packed, 1.0, 128)
 
 
 def ao_prepare_qat(model: nn.Module, example: Tensor) -> nn.Module:

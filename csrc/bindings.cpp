@@ -50,6 +50,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("release_freed_memory", release_freed_memory, "Give it back to the system.");
   module.attr("LARGE_LAYER") = fxq::engines::kLargeLayer;
   module.def("packed_count", fxq::ops::packed_count, "How many live weights have a packed form.");
+  module.def("packed_methods", fxq::ops::packed_methods,
+             "How the storage at this address is packed.");
   module.def("snapshot", fxq::snapshot, "What these dicts and lists now hold.");
   module.def("matches", fxq::matches, "Whether they still hold the very objects of a snapshot.");
 

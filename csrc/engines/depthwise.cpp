@@ -53,6 +53,8 @@ class DepthwiseConv final : public Conv {
     }
   }
 
+  const char* method() const override { return "depthwise"; }
+
   void run(const Call& call) const override {
     const int64_t pixels = call.pixels(), channels = call.windows.channels;
     const int64_t threads =

@@ -43,6 +43,8 @@ class DirectConv final : public Conv {
     if (!pack(weights)) passes_ = 2, pack(weights);
   }
 
+  const char* method() const override { return "direct"; }
+
   void run(const Call& call) const override {
     const int64_t pixels = call.pixels(), panels = std::ssize(blocks_.all), bytes = starts_.back();
     const auto need = runs_.taps > 1               ? Patches::Need::kAdjacentTaps

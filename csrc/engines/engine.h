@@ -58,6 +58,7 @@ struct Call {
 class Conv {
  public:
   virtual ~Conv() = default;
+  virtual const char* method() const = 0;
   virtual void run(const Call& call) const = 0;
 };
 

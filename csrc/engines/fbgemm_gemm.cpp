@@ -35,6 +35,11 @@ class FbgemmGemm final : public Gemm {
 
 bool fbgemm_is_usable() { return fbgemm::fbgemmSupportedCPU(); }
 
+int fbgemm_lanes() {
+  static const int lanes = fbgemm::fbgemmHasAvx512Support() ? 16 : 8;
+  return lanes;
+}
+
 std::unique_ptr<Gemm> pack_fbgemm_gemm(const int8_t* weights, int64_t columns, int64_t depth) {
   return std::make_unique<FbgemmGemm>(weights, int32_t(columns), int32_t(depth));
 }

@@ -25,6 +25,8 @@ std::unique_ptr<Gemm> pack_fbgemm_gemm(const int8_t* weights, int64_t columns, i
 std::unique_ptr<Gemm> pack_qnnpack_gemm(const int8_t* weights, int64_t columns, int64_t depth);
 
 bool fbgemm_is_usable();
+// The int32 sums in one of its vectors, on this CPU.
+int fbgemm_lanes();
 bool qnnpack_is_usable();
 
 // `size` is even.

@@ -33,6 +33,8 @@ class StoredLinear final : public Conv {
   StoredLinear(const Weights& weights, std::vector<int32_t> sums)
       : weights_(weights), sums_(std::move(sums)) {}
 
+  const char* method() const override { return "stored"; }
+
   void run(const Call& call) const override {
     const int64_t depth = weights_.depth();
     for_each_block(call.pixels(), weights_.outputs, depth, [&](Block b) {

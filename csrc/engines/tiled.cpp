@@ -31,6 +31,8 @@ class TiledConv final : public Conv {
     });
   }
 
+  const char* method() const override { return "tiled"; }
+
   void run(const Call& call) const override {
     const int64_t pixels = call.pixels(), blocks = std::ssize(gemms_);
     const int64_t threads =

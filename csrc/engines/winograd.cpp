@@ -77,6 +77,8 @@ class WinogradConv final : public Conv {
           });
   }
 
+  const char* method() const override { return "winograd"; }
+
   void run(const Call& call) const override {
     const Call tiled{patches_of(call.windows), call.image, call.zero_point, {}};
     const int64_t tiles = tiled.pixels(), panels = std::ssize(panels_),

@@ -52,13 +52,22 @@ class Cache {
     sweep();
     const Slot empty{storage.getWeakStorageImpl(), {}};
     auto& entries = slots_.try_emplace(storage.unsafeGetStorageImpl(), empty).first->second.entries;
-    std::erase_if(entries, [&](const Entry& old) { return old.key == entry.key; });
+    std::erase_if(entries, [&](const Entry& old) {
+      const bool is_stale = old.key.data == entry.key.data && old.version != entry.version;
+      return is_stale || old.key == entry.key;
+    });
     entries.push_back(std::move(entry));
   }
 
   void forget(const c10::StorageImpl* storage) {
     const std::lock_guard lock(mutex_);
     slots_.erase(storage);
+  }
+
+  std::vector<Entry> entries_of(const c10::StorageImpl* storage) {
+    const std::lock_guard lock(mutex_);
+    const auto slot = slots_.find(storage);
+    return slot == slots_.end() ? std::vector<Entry>() : slot->second.entries;
   }
 
   int64_t size() {
@@ -152,6 +161,15 @@ std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weigh
   auto packed = pack(check, weight, shape, key);
   cache().insert(weight.storage(), {key, version, packed});
   return packed;
+}
+
+std::vector<std::string> packed_methods(uintptr_t storage) {
+  std::vector<std::string> names;
+  for (const Entry& entry :
+       cache().entries_of(reinterpret_cast<const c10::StorageImpl*>(storage))) {
+    names.emplace_back(entry.packed->conv->method());
+  }
+  return names;
 }
 
 int64_t packed_count() { return cache().size(); }

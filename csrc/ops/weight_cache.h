@@ -5,6 +5,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "engines/engine.h"
@@ -26,6 +27,9 @@ std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weigh
 
 // Drops what was packed from the storage at this address, which is only compared.
 void forget_packed(uintptr_t storage);
+
+// How the storage at this address is packed, oldest first.
+std::vector<std::string> packed_methods(uintptr_t storage);
 
 // How many live weights have a packed form.
 int64_t packed_count();

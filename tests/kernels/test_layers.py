@@ -136,6 +136,7 @@ def test_dynamic_linear(engine, data, x, quant_max, activation):
         activation,
         engine,
         quant_max,
+        data.draw(st.sampled_from([None, torch.rand(x.size(-1)) * 4 + 0.1])),
     )
     assert_same(ops.dynamic_linear(*arguments), definitions.dynamic_linear(*arguments))
 

@@ -22,6 +22,18 @@ void test_quantize(Suite& suite, int64_t n, bool extreme) {
   }
 }
 
+void test_scale(Suite& suite, int64_t n) {
+  for (const FloatType type : kTypes) {
+    for (const Mix mix : kMixes) {
+      suite.check("scale", {type, mix, n}, [&](Trial& trial, Random& random) {
+        const uint8_t* x = trial.input(random.encoded(type, n, mix));
+        const float* factors = trial.input(random.floats(n, mix));
+        trial.call(trial.table.of[type].scale, x, n, factors, trial.output<float>(n));
+      });
+    }
+  }
+}
+
 void test_quantize_every_pattern(Suite& suite, FloatType type) {
   for (const int exponent : {-120, -9, 0, 7, 20, 127}) {
     suite.check("quantize every pattern", {type, exponent}, [&](Trial& trial, Random&) {
@@ -85,6 +97,7 @@ void test_length(Suite& suite, int64_t n) {
     test_quantize(suite, n, extreme);
     test_dequantize(suite, n, extreme);
   }
+  test_scale(suite, n);
   test_lookup(suite, n);
 }
 

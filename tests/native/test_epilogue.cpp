@@ -79,9 +79,45 @@ void test_variant(Suite& suite, Residual residual, Output output, Values values)
   }
 }
 
+// With `has_fault`, one column has a weight scale or a bias that cannot be used.
+void test_terms(Suite& suite, int64_t columns, Output output, bool has_fault) {
+  suite.check("terms", {columns, output, has_fault}, [&](Trial& trial, Random& random) {
+    auto scales = generate(columns, [&] { return random.multiplier(0.01f); });
+    auto bias = generate(columns, [&] { return random.one_in(4) ? 0 : random.uniform(-9, 9); });
+    const auto sums = generate(columns, [&] { return int32_t(random.bits()); });
+    const int64_t sound = has_fault ? random.between(0, int32_t(columns) - 1) : columns;
+    const bool has_bias = !random.one_in(4);
+    if (has_fault && has_bias && output == kBytes && random.one_in(2)) {
+      bias[sound] = random.pick({1e20f, -kInfinity, kInfinity * 0});
+    } else if (has_fault) {
+      scales[sound] = random.pick({0.0f, -1.0f, kInfinity, kInfinity * 0});
+    }
+    std::vector<int32_t> offset(columns + kPanelColumns);
+    std::vector<float> multiplier(offset.size()), float_bias(offset.size());
+    const Terms terms{columns,
+                      trial.input(scales),
+                      trial.input(sums),
+                      has_bias ? trial.input(bias) : nullptr,
+                      {random.multiplier(0.1f), random.byte()},
+                      output == kBytes ? random.multiplier(0.1f) : 0,
+                      offset.data(),
+                      multiplier.data(),
+                      float_bias.data()};
+    trial.expect(trial.call(trial.table.terms, terms) == sound, "it names the wrong column");
+    // What lies past the last column depends on the width of a vector.
+    offset.resize(columns), multiplier.resize(columns), float_bias.resize(columns);
+    trial.output_from(offset), trial.output_from(multiplier), trial.output_from(float_bias);
+  });
+}
+
 }  // namespace
 
 void test_epilogue(Suite& suite) {
+  for (const int64_t columns : kLengths) {
+    for (const Output output : {kBytes, kFloats}) {
+      for (const bool has_fault : {false, true}) test_terms(suite, columns, output, has_fault);
+    }
+  }
   for (const Residual residual : {kNoResidual, kByteResidual, kFloatResidual}) {
     for (const Output output : {kBytes, kFloats, kFloatsOnRowGrids}) {
       for (const Values values : {kTypical, kWrappingSums, kExtremeFloats}) {

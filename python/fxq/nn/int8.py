@@ -13,10 +13,16 @@ from fxq.ops import definitions
 from fxq.ops.buffers import FixedDtypeModule
 
 
+def is_autocasting() -> bool:
+    if not torch.jit.is_scripting():  # TorchScript only skips a plain condition
+        return torch.is_autocast_enabled("cpu")
+    return False
+
+
 def under_autocast(dtype: torch.dtype) -> torch.dtype:
     """What a float conv or linear would now write, if it writes `dtype` otherwise."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript only skips a plain condition)
-        if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if is_autocasting() and dtype != torch.float64:
             return torch.get_autocast_dtype("cpu")
     return dtype
 

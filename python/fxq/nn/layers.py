@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fxq.errors import InputError
 from fxq.nn.holder import Rounded, WeightHolder
-from fxq.nn.int8 import FloatFormat, warn_of_lost_gradient
+from fxq.nn.int8 import FloatFormat, is_autocasting, warn_of_lost_gradient
 from fxq.nn.weight_use import Role, WeightUse
 from fxq.ops import definitions
 from fxq.ops.native import forget_packed
@@ -75,7 +75,8 @@ class Int8Layer(WeightHolder):
 
     def written(self, y: Tensor, residual: Tensor | None) -> Tensor:
         # Autocast leaves a sum as wide as its wider term.
-        return self.as_float_was(y, residual is None or residual.dtype != torch.float32)
+        narrows = is_autocasting() and (residual is None or residual.dtype != torch.float32)
+        return self.as_float_was(y, narrows)
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)

@@ -28,9 +28,14 @@ class Symbol:
     buffer: Tensor | None = None
     op: Any = None
     arguments: Sequence[Any] = ()
-    # It is None for an input. Layers only ask that of a residual, for the sake of autocast.
-    dtype: torch.dtype | None = None
+    known_dtype: torch.dtype | None = None
     requires_grad: bool = field(default=False, init=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.known_dtype is None:
+            raise UnrecordableError
+        return self.known_dtype
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> "Symbol":
@@ -57,7 +62,7 @@ class Symbol:
         return _call(_aten.flatten.using_ints, self, *dims)
 
     def contiguous(self) -> "Symbol":
-        return _call(_aten.contiguous.default, self, dtype=self.dtype)
+        return _call(_aten.contiguous.default, self, dtype=self.known_dtype)
 
     def to(self, dtype: torch.dtype) -> "Symbol":
         like = Symbol(torch.empty(0, dtype=dtype, device="cpu"))

@@ -6,6 +6,7 @@ is dropped when any of them changes, and is passed over whenever something may b
 
 import itertools
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,10 +83,8 @@ class _Stretch:
         new = {
             n: Symbol() for n in node.all_input_nodes if n not in self.made and n not in self.inputs
         }
-        args, kwargs = fx.map_arg(
-            (node.args, node.kwargs),
-            lambda n: next(d[n] for d in (self.made, self.inputs, new) if n in d),
-        )
+        known = ChainMap[fx.Node, Any](self.made, self.inputs, new)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
         unpacks = node.target is operator.getitem and type(args[0]) is tuple
         if module is None and not (unpacks or node.target is torch.flatten):
             return False

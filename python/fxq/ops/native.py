@@ -35,7 +35,9 @@ import fxq._C as _C  # noqa: E402
 LARGE_LAYER = _C.LARGE_LAYER  # from this many weights on, every engine leaves a linear to `native`
 active_instruction_set = _C.instruction_set
 release_freed_memory = _C.release_freed_memory
-snapshot, matches, Step, Program = _C.snapshot, _C.matches, _C.Step, _C.Program
+snapshot, matches = _C.snapshot, _C.matches
+Step = _C.Step
+Program = _C.Program
 
 
 def engines() -> list[str]:
