@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import fxq  # noqa: F401  (it registers the ops)
 from bench.timing import in_turns
 
 HEADER = ("Kind of layer", "Shapes", "Median", "Worst", "The worst shape", "Over 1.10x")

@@ -25,6 +25,7 @@ def valid_calls():
         "learned_gradient": (x, x, grids, 1, "none"),
         "weight_grid": (kernel.float(), *per_channel, on, on, 127, True, False, 1e-30),
         "quantize": (torch.randn(9), g),
+        "quantize_normalized": ([x[:, :1], x[:, 1:]], *per_channel, g, "relu"),
         "dequantize": (image, g),
         "add": (image, g, image, g, g, "relu"),
         "mul": (image, g, image[:, :, :1, :1], g, g, "none"),

@@ -70,6 +70,15 @@ class Speller(nn.Module):
         return self.out(self.lstm(self.encode(self.embed(ids)))[0])
 
 
+class NormFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.grow, self.norm, self.last = conv(), norm(8), conv(8)
+
+    def forward(self, x):
+        return self.last(F.relu(self.norm(torch.cat([x, self.grow(x)], 1))))
+
+
 def with_outliers():
     """Its channels differ so much that equalizing and smoothing both take place."""
     first, last = conv(), linear(256, 16)
@@ -119,6 +128,7 @@ def _partly_float(model, x):
 
 CASES = {
     "static": Case(EveryOp),
+    "norm_first": Case(NormFirst),
     "trained": Case(small_cnn, prepare=_trained),
     "partly_float": Case(small_cnn, prepare=_partly_float),
     "standalone": Case(lambda: chain(conv(), Block(), conv()), prepare=_standalone),

@@ -54,21 +54,24 @@ class DirectConv final : public Conv {
     const Segments segments = segments_in(patches, call.windows);
     const int64_t threads = threads_for(double(pixels + 8) * double(bytes), kMacsPerThread);
     const Pieces pieces = cut(pixels, patches.bytes_per_pixel(), threads);
-    const uint8_t* const* rows = nullptr;
-    share(pieces.count * panels, threads, [&, rows, located = int64_t{-1}](int64_t item) mutable {
-      const int64_t piece = item / panels, panel = item % panels, next = (panel + 1) % panels;
-      const int64_t first = pieces.first(piece), count = pieces.size(piece);
-      if (std::exchange(located, piece) != piece) rows = patches.locate(first, count);
-      const auto [first_input, columns] = blocks_.all[panel];
-      kernels_.dense({rows,
-                      segments.starts,
-                      first_input,
-                      segments.count,
-                      segments.depth,
-                      weights_.data() + starts_[panel],
-                      {weights_.data() + starts_[next], starts_[next + 1] - starts_[next]},
-                      part_of(call.output, first, count, columns.first, columns.count)});
-    });
+    kernels::Dense common{};
+    common.segments = segments.starts;
+    common.segment_count = segments.count, common.segment_depth = segments.depth;
+    share(pieces.count * panels, threads,
+          [&, product = common, located = int64_t{-1}](int64_t item) mutable {
+            const int64_t piece = item / panels, panel = item % panels, next = (panel + 1) % panels;
+            const int64_t first = pieces.first(piece), count = pieces.size(piece);
+            const auto [first_input, columns] = blocks_.all[panel];
+            product.first_input = first_input;
+            product.panel = weights_.data() + starts_[panel];
+            product.upcoming = {weights_.data() + starts_[next], starts_[next + 1] - starts_[next]};
+            product.out = part_of(call.output, first, count, columns.first, columns.count);
+            if (std::exchange(located, piece) != piece) {
+              product.rows = patches.locate(first, count);
+              product.marks = marks_for(product);
+            }
+            kernels_.dense(product);
+          });
   }
 
  private:
@@ -89,6 +92,15 @@ class DirectConv final : public Conv {
       starts[i] = patches.offset(run * runs_.taps) - runs_.lead(run);
     }
     return {starts, passes_ * count, joined * runs_.depth};
+  }
+
+  // They repay their making only if several panels read the same inputs.
+  const uint8_t* marks_for(const kernels::Dense& product) const {
+    if (blocks_.all.size() < 2 || blocks_.all.back().first_input != 0) return nullptr;
+    thread_local Buffer<uint8_t> buffer;
+    const int64_t steps = product.segment_count * product.segment_depth / kDepthStep;
+    uint8_t* marks = buffer.reserve(product.out.rows * steps);
+    return kernels_.mark_loud(product, marks) ? marks : nullptr;
   }
 
   // Threads divide whichever is larger, the pixels or the weights, and each reads all of the other.

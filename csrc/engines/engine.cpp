@@ -25,7 +25,6 @@ std::unique_ptr<Conv> pack_on_fbgemm(const Weights& weights) {
 // With vectors of one width, both reach the multipliers' limit, and the native kernels save the
 // copy of each window. So FBGEMM wins where its vectors are wider, on layers that fill them.
 Method choose_fbgemm(const Shape& shape, const kernels::Windows& windows) {
-  if (getenv("FB") && !shape.is_depthwise()) return pack_on_fbgemm;
   const bool fills = shape.depth() >= 32 && shape.outputs / shape.groups >= fbgemm_lanes();
   const bool is_wider = fbgemm_lanes() > kernels::active().tiling.lanes;
   return is_wider && fills && !shape.is_depthwise() ? pack_on_fbgemm

@@ -15,16 +15,12 @@ using kernels::kPatchSide;
 using kernels::kTileSide;
 
 constexpr double kMacsPerThread = 1 << 17;
-// Transformed weights are eight times as large, so larger layers keep to the direct method.
-constexpr int64_t kMostChannelPairs = 256 * 256;
+// Transformed weights are eight times as large, so large layers must gain much, and larger ones
+// keep to the direct method.
+constexpr int64_t kManyChannelPairs = 256 * 256, kMostChannelPairs = 512 * 512;
 // What transforms cost for each channel of a tile, and fetching a weight, in byte products.
 constexpr double kInputCost = 250, kOutputCost = 800, kFetchCost = 8;
-constexpr int64_t kSecondCache = 320 << 10;
-
-double tune(const char* name, double value) {
-  const char* s = getenv(name);
-  return s ? atof(s) : value;
-}
+constexpr int64_t kSecondCache = 320 << 10, kFewTiles = 15, kManyTiles = 30;
 
 kernels::Windows patches_of(kernels::Windows windows) {
   for (kernels::Axis* axis : {&windows.axes[1], &windows.axes[2]}) {
@@ -108,7 +104,7 @@ class WinogradConv final : public Conv {
   // Weights that stay in the cache are cheap to read again, and then small pieces stay there too.
   Pieces cut(int64_t tiles, int64_t outputs, int64_t threads) const {
     const bool weights_stay = kPatchPoints * depth_ * outputs * 2 <= kSecondCache;
-    const int64_t most = weights_stay ? tune("WA", 12) : tune("WB", 30);
+    const int64_t most = weights_stay ? kFewTiles : kManyTiles;
     const bool by_weights =
         !weights_stay && tiles < threads * most / 2 && std::ssize(panels_) >= threads;
     return pieces_of(tiles, most, by_weights ? 1 : threads);
@@ -155,8 +151,8 @@ bool suits_winograd(const Shape& shape, const kernels::Windows& windows) {
     return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
   };
   if (shape.groups != 1 || z.kernel != 1 || !is_plain(y) || !is_plain(x)) return false;
-  if (shape.group_inputs * shape.outputs > tune("WM", kMostChannelPairs)) return false;
-  if (tune("WF", -1) >= 0) return tune("WF", -1);
+  const int64_t pairs = shape.group_inputs * shape.outputs;
+  if (pairs > kMostChannelPairs) return false;
   const double inputs = double(shape.group_inputs), outputs = double(shape.outputs);
   const double tiles = double(Call{patches_of(windows), nullptr, 0, {}}.pixels());
   const double pixels = double(Call{windows, nullptr, 0, {}}.pixels());
@@ -164,7 +160,8 @@ bool suits_winograd(const Shape& shape, const kernels::Windows& windows) {
   const double cost = tiles * (products * kernels::active().tiling.wide_cost + inputs * kInputCost +
                                outputs * kOutputCost) +
                       products * kFetchCost;
-  return cost < 0.9 * (pixels + kFetchCost) * 9 * inputs * outputs;
+  return cost <
+         (pairs > kManyChannelPairs ? 0.6 : 0.9) * (pixels + kFetchCost) * 9 * inputs * outputs;
 }
 
 std::unique_ptr<Conv> pack_winograd(const Weights& weights) {

@@ -201,6 +201,7 @@ struct Dense {
   const int8_t* panel;
   Upcoming upcoming;
   Epilogue out;
+  const uint8_t* marks;  // null, or what `mark_loud` made of these very rows
 };
 
 // Puts the taps of a depthwise conv side by side, so that one instruction multiplies them all.
@@ -309,6 +310,19 @@ struct Output {
   bool bypasses_cache;
 };
 
+// Quantizes x * gain + shift, with those two given for each column. NaN becomes the zero point.
+struct Normalizing {
+  const void* x;
+  int64_t rows;
+  int64_t columns;
+  const float* gain;
+  const float* shift;
+  float inverse_scale;
+  Target target;
+  uint8_t* y;
+  int64_t y_stride;
+};
+
 struct FloatKernels {
   void (*min_max)(const void* x, int64_t n, Range& range);
   // Widens mins[c] and maxs[c] by column c, and returns how many values it skipped.
@@ -320,6 +334,7 @@ struct FloatKernels {
   void (*scale)(const void* x, int64_t n, const float* factors, float* y);
   // NaN becomes the zero point.
   void (*quantize)(const void* x, int64_t n, float inverse_scale, Target target, uint8_t* y);
+  void (*quantize_normalized)(const Normalizing& normalizing);
   void (*quantize_wide)(const void* x, int64_t n, float inverse_scale, int16_t* y);
   // `mask`, unless it is null, gets a one for each gradient that passes.
   void (*fake_quantize)(const Rounding& rounding, Output y, uint8_t* mask);
@@ -354,6 +369,9 @@ struct Kernels {
   // Rounds float32(sum(x - zero_point)) * multiplier.
   void (*average_pool)(Taps taps, int32_t zero_point, float multiplier, Target target, uint8_t* y);
   void (*gather)(const Windows& windows, const Gather& gather);
+  // Looks for large activations, which lets `dense` go faster over the rest. It needs no weights,
+  // and a byte of `marks` for each row and step. False if that would gain nothing.
+  bool (*mark_loud)(const Dense& product, uint8_t* marks);
   void (*dense)(const Dense& product);
   void (*bundle)(const Bundling& bundling);
   void (*depthwise)(const Depthwise& product);

@@ -2,9 +2,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include <numeric>
-
-#include "engines/support.h"
+#include "ops/conv_parts.h"
 #include "ops/layer_output.h"
 #include "ops/layout.h"
 #include "ops/weight_cache.h"
@@ -50,12 +48,49 @@ Operands checked(const Check& check, const Tensor& x, const Tensor& x_grid, cons
           check.grid("x_grid", x_grid)};
 }
 
-Tensor output_for(const kernels::Windows& windows, int64_t rank, int64_t channels,
-                  at::ScalarType dtype) {
-  at::DimVector sizes{windows.batch, channels};
-  for (int64_t d = 3 - rank; d < 3; ++d) sizes.push_back(windows.axes[d].output);
-  return empty_image(sizes, dtype, /*channels_last=*/true);
-}
+// A conv with all but its geometry settled.
+struct Layer {
+  const Check& check;
+  const Operands& in;
+  const Tensor& weight;
+  OutputArguments output;
+  std::string_view engine;
+
+  Tensor image_for(const kernels::Windows& windows) const {
+    at::DimVector sizes{windows.batch, weight.size(0)};
+    for (int64_t d = 3 - in.rank; d < 3; ++d) sizes.push_back(windows.axes[d].output);
+    const Tensor image =
+        empty_image(sizes, output.grid ? at::kByte : at::kFloat, /*channels_last=*/true);
+    return in.batched ? image : image.squeeze(0);
+  }
+
+  Tensor compute(const kernels::Windows& windows, at::IntArrayRef taps = {}) const {
+    const auto packed = packed_for(check, weight, windows, engine, taps);
+    return LayerOutput(check, output, in.grid, packed->sums)
+        .compute(*packed->conv, in.call(windows), image_for(windows), in.batched);
+  }
+
+  // There must be no residual.
+  Tensor compute_in_parts(const kernels::Windows& whole, const Parts& parts) const {
+    const Tensor y = image_for(whole);
+    int64_t count = 1;
+    for (const auto& choices : parts) count *= std::ssize(choices);
+    for (int64_t number = 0; number < count; ++number) {
+      kernels::Windows windows = whole;
+      std::vector<int64_t> taps;
+      Tensor place = y;
+      for (int64_t d = 0, rest = number; d < in.rank; rest /= std::ssize(parts[d++])) {
+        const Part& part = parts[d][rest % std::ssize(parts[d])];
+        const int64_t last = part.first_output + (part.axis.output - 1) * part.output_step;
+        place = place.slice(d - in.rank, part.first_output, last + 1, part.output_step);
+        windows.axes[3 - in.rank + d] = part.axis;
+        taps.insert(taps.end(), part.taps.begin(), part.taps.end());
+      }
+      place.copy_(compute(windows, taps));
+    }
+    return y;
+  }
+};
 
 Tensor conv(const Tensor& x, const Tensor& x_grid, const Tensor& weight, const Tensor& weight_scale,
             const OptionalTensor& bias, const OptionalTensor& residual,
@@ -74,30 +109,11 @@ Tensor conv(const Tensor& x, const Tensor& x_grid, const Tensor& weight, const T
     const int64_t outputs = slack / stride[d] + 1;
     windows.axes[3 - in.rank + d] = {size, outputs, kernel, stride[d], dilation[d], padding[2 * d]};
   }
-  const auto packed = packed_for(check, weight, windows, engine);
-  const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
-                           in.grid, packed->sums);
-  const Tensor image = output_for(windows, in.rank, weight.size(0), output.dtype());
-  const Tensor y = output.compute(*packed->conv, in.call(windows),
-                                  in.batched ? image : image.squeeze(0), in.batched);
+  const Layer layer{
+      check, in, weight, {weight_scale, bias, residual, residual_grid, grid, activation}, engine};
+  const Parts parts = residual ? Parts{} : without_padding(windows, in.rank);
+  const Tensor y = parts.empty() ? layer.compute(windows) : layer.compute_in_parts(windows, parts);
   return channels_last ? y : in_layout(y, /*channels_last=*/false);
-}
-
-// Input i and tap t of a transposed conv add to output i * stride - pad + t * dilation. The outputs
-// `phase`, `phase + stride`, ... all use the same few taps, and in reverse those are a plain conv.
-// Returns its axis, and appends the taps in the form that `packed_for` takes.
-kernels::Axis phase_of(const kernels::Axis& whole, int64_t phase, std::vector<int64_t>& taps) {
-  const int64_t common = std::gcd(whole.stride, whole.dilation), step = whole.stride / common;
-  const auto reach = [&](int64_t tap) { return phase + whole.pad - tap * whole.dilation; };
-  int64_t last = whole.kernel - 1;
-  while (last >= 0 && reach(last) % whole.stride != 0) --last;
-  const int64_t count = last < 0 ? 0 : last / step + 1;
-  taps.insert(taps.end(), {last, -step, count});
-  return {.input = whole.input,
-          .output = divide_up(whole.output - phase, whole.stride),
-          .kernel = std::max<int64_t>(count, 1),
-          .dilation = whole.dilation / common,
-          .pad = -reach(last) / whole.stride};
 }
 
 // Here `padding` is cut from the result, so output_padding is a smaller amount after.
@@ -123,26 +139,10 @@ Tensor conv_transpose(const Tensor& x, const Tensor& x_grid, const Tensor& weigh
     check.that(phases <= 1 << 16, "stride ", stride, " is too large");
   }
 
-  const Tensor y = output_for(whole, in.rank, weight.size(0), grid ? at::kByte : at::kFloat);
-  for (int64_t number = 0; number < phases; ++number) {
-    kernels::Windows windows = whole;
-    std::vector<int64_t> taps;
-    Tensor place = y;
-    for (int64_t d = 0, rest = number; d < in.rank; ++d) {
-      kernels::Axis& axis = windows.axes[3 - in.rank + d];
-      const int64_t count = std::min(axis.stride, axis.output), phase = rest % count;
-      place = place.slice(2 + d, phase, std::nullopt, axis.stride);
-      axis = phase_of(axis, phase, taps);
-      rest /= count;
-    }
-    const auto packed = packed_for(check, weight, windows, engine, taps);
-    const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
-                             in.grid, packed->sums);
-    const Tensor part = output_for(windows, in.rank, weight.size(0), output.dtype());
-    place.copy_(output.compute(*packed->conv, in.call(windows), part, /*channel_dim=*/1));
-  }
-  const Tensor result = channels_last ? y : in_layout(y, /*channels_last=*/false);
-  return in.batched ? result : result.squeeze(0);
+  const Layer layer{
+      check, in, weight, {weight_scale, bias, residual, residual_grid, grid, activation}, engine};
+  const Tensor y = layer.compute_in_parts(whole, phases_of(whole, in.rank));
+  return channels_last ? y : in_layout(y, /*channels_last=*/false);
 }
 
 }  // namespace

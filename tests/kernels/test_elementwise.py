@@ -86,3 +86,20 @@ def test_large_and_empty_tensors_and_memory_order():
     arguments = (q, grid(0.02, 100), q.contiguous(), grid(0.1, 3), grid(0.2, 9), "none")
     assert_same(ops.add(*arguments), definitions.add(*arguments))
     assert ops.quantize(torch.empty(0, 3), grid(1, 0)).shape == (0, 3)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@given(st.data(), float_tensors(min_dims=2), grids(), st.sampled_from(["none", "relu", "relu6"]))
+def test_quantize_normalized(data, x, onto, activation):
+    parts = x.tensor_split(data.draw(st.integers(1, 4)), 1)
+    arguments = (parts, *torch.randn(2, x.size(1)), onto, activation)
+    got = ops.quantize_normalized(*arguments)
+    assert_same(got, definitions.quantize_normalized(*arguments))
+    assert got.movedim(1, -1).is_contiguous()
+
+
+def test_quantize_normalized_is_the_float_ops_in_turn():
+    parts, gain, shift = torch.randn(3, 2, 40, 30, 30), torch.randn(120), torch.randn(120)
+    onto, x = grid(0.03, 5), torch.cat(list(parts), 1)
+    want = ops.quantize((x * gain.view(-1, 1, 1) + shift.view(-1, 1, 1)).clamp(0, 6), onto)
+    assert_same(ops.quantize_normalized(list(parts), gain, shift, onto, "relu6"), want)

@@ -87,7 +87,7 @@ def test_winograd_is_exact_up_to_its_limit_and_declines_past_it(avx2, inputs, va
         ((2, 20, 41, 37), (24, 20, 3, 3), 2, 1, 1, 1),  # from padded lines
         ((1, 3, 70, 66), (64, 3, 7, 7), 2, 3, 1, 1),  # runs of odd length, which split pairs
         ((1, 3, 64, 64), (24, 3, 16, 16), 16, 0, 1, 1),
-        ((1, 24, 20, 20), (17, 24, 3, 3), 1, 18, 18, 1),  # from gathered windows
+        ((1, 24, 20, 20), (17, 24, 3, 3), 1, 9, 9, 1),  # from gathered windows
         ((1, 5, 20, 20), (17, 5, 3, 3), 1, 2, 2, 1),
         ((1, 64, 20, 20), (64, 4, 3, 3), 1, 1, 1, 16),  # small groups side by side
         ((1, 600, 3, 3), (900, 600, 1, 1), 1, 0, 1, 1),  # threads divide the weights
@@ -97,6 +97,47 @@ def test_direct(x, weight, stride, padding, dilation, groups, limit):
     weight = weights(*weight, limit=limit)
     check_sums(codes(*x), weight, stride, padding, dilation, groups)
     assert methods(weight) == ["direct"]
+
+
+@pytest.mark.parametrize("loud", [0, 0.002, 0.02, 0.5])
+@pytest.mark.parametrize(("inputs", "kernel"), [(64, 1), (40, 1), (520, 1), (16, 3), (48, 5)])
+def test_activations_that_nearly_fill_int16(set_threads, inputs, kernel, loud):
+    """AVX2 adds up four products in int16 wherever the activations are small enough."""
+    set_threads(3)
+    x = torch.full((2, inputs, 23, 21), 127, dtype=torch.uint8)
+    x = torch.where(torch.rand(x.shape) < loud, codes(*x.shape) | 128, x)
+    weight = torch.full((40, inputs, kernel, kernel), 64, dtype=torch.int8)
+    weight[::2] *= -1
+    check_sums(x, weight, stride=1 + kernel // 3, padding=kernel // 2, zero=0)
+    assert methods(weight) == ["direct"]
+
+
+@pytest.mark.parametrize("engine", fxq.engines())
+@pytest.mark.parametrize("groups", [1, 3, 9])
+@pytest.mark.parametrize(
+    ("side", "stride", "padding", "dilation", "parts"),
+    [
+        (1, 1, 1, 1, 1),
+        (33, 1, 36, 36, 1),
+        (33, 1, 24, 24, 9),
+        (60, 2, 45, 41, 25),
+        (9, 1, 16, 1, 1),
+    ],
+)
+def test_taps_on_padding_are_left_out(engine, groups, side, stride, padding, dilation, parts):
+    weight = weights(9, 9 // groups, 3, 3)
+    check_sums(codes(2, 9, side, side), weight, stride, padding, dilation, groups, engine)
+    assert len(methods(weight)) == parts
+
+
+@given(st.data(), seeds())
+def test_convs_that_are_mostly_padding(data, seed):
+    draw = data.draw
+    side, kernel, stride, dilation = (draw(st.integers(1, most)) for most in (20, 4, 3, 20))
+    padding = (kernel - 1) * dilation // 2 + draw(st.integers(1, 12))
+    check_sums(
+        codes(9, 3, side, side + 1), weights(5, 3, kernel, kernel), stride, padding, dilation
+    )
 
 
 @pytest.mark.usefixtures("instruction_set")

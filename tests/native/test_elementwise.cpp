@@ -34,6 +34,22 @@ void test_scale(Suite& suite, int64_t n) {
   }
 }
 
+void test_quantize_normalized(Suite& suite, int64_t columns) {
+  for (const FloatType type : kTypes) {
+    for (const Mix mix : kMixes) {
+      suite.check("quantize normalized", {type, mix, columns}, [&](Trial& trial, Random& random) {
+        const Shape out{random.between(1, 3), columns, columns + random.pick({0, 5})};
+        const auto gain = generate(columns, [&] { return random.uniform(-2, 2); });
+        trial.call(
+            trial.table.of[type].quantize_normalized,
+            {trial.input(random.encoded(type, out.rows * columns, mix)), out.rows, columns,
+             trial.input(gain), trial.input(random.floats(columns, mix)), random.multiplier(0.5f),
+             random.target(), trial.output<uint8_t>(out), out.stride});
+      });
+    }
+  }
+}
+
 void test_quantize_every_pattern(Suite& suite, FloatType type) {
   for (const int exponent : {-120, -9, 0, 7, 20, 127}) {
     suite.check("quantize every pattern", {type, exponent}, [&](Trial& trial, Random&) {
@@ -98,6 +114,7 @@ void test_length(Suite& suite, int64_t n) {
     test_dequantize(suite, n, extreme);
   }
   test_scale(suite, n);
+  if (n > 0) test_quantize_normalized(suite, n);
   test_lookup(suite, n);
 }
 

@@ -11,18 +11,25 @@ enum Scale {
   kAnyValues,
   kFullScale,   // activations of 0 and 255, and weights at their limit
   kLargestSum,  // the same, with every product of a column pulling one way
+  kQuiet,       // such weights, and activations that may just be added in int16, or just not
 };
-constexpr Scale kScales[] = {kAnyValues, kFullScale, kLargestSum};
+constexpr Scale kScales[] = {kAnyValues, kFullScale, kLargestSum, kQuiet};
 
 std::vector<uint8_t> activations(Random& random, int64_t n, Scale scale) {
   if (scale == kAnyValues) return random.bytes(n);
+  if (scale == kQuiet) {
+    return generate(n, [&] {
+      return uint8_t(random.one_in(150) ? random.pick({128, 129, 130, 255})
+                                        : random.pick({127, 127, 127, 0}));
+    });
+  }
   return generate(n, [&] { return uint8_t(scale == kLargestSum ? 255 : random.pick({0, 255})); });
 }
 
 using Pair = std::array<int, 2>;
 
 Pair limited_pair(Random& random, Scale scale, int64_t column) {
-  if (scale == kLargestSum) return column % 2 ? Pair{64, 64} : Pair{-64, -64};
+  if (scale >= kLargestSum) return column % 2 ? Pair{64, 64} : Pair{-64, -64};
   if (scale == kFullScale) {
     return random.pick<Pair>({{127, 1},
                               {1, 127},
@@ -107,8 +114,11 @@ void test_dense(Suite& suite, Scale scale, int64_t rows, int64_t length, int64_t
     const int32_t* sums = sums_by_panel(trial, out, [&](int64_t first, const Epilogue& e) {
       const int8_t* panel = trial.input(
           dense_panel(&weights[first * depth], e.columns, width_of(trial, e.columns), depth));
-      trial.call(trial.table.dense,
-                 {starts, segments, first_input, count, length, panel, {panel, depth}, e});
+      Dense product{starts, segments,       first_input, count,  length,
+                    panel,  {panel, depth}, e,           nullptr};
+      std::vector<uint8_t> marks(rows * depth / kDepthStep);
+      if (trial.call(trial.table.mark_loud, product, marks.data())) product.marks = marks.data();
+      trial.call(trial.table.dense, product);
     });
     expect_product(trial, a, in, weights.data(), sums, out);
   });
@@ -248,6 +258,7 @@ void test_multiply(Suite& suite) {
       for (const int64_t columns : {1, 8, 16, 23, 48, 64, 71}) {
         test_dense(suite, scale, rows, 4, 1, columns);
         test_dense(suite, scale, rows, 12, 3, columns);
+        test_dense(suite, scale, rows, rows % 2 ? 32 : 72, 1 + rows % 3, columns);
         for (const int64_t taps : {4, 12}) test_depthwise(suite, scale, rows, columns, taps);
         test_winograd(suite, scale, rows, rows < 4 ? 33 : 2, columns);
       }

@@ -25,7 +25,7 @@ def run(path, *inputs, optimized_path=""):
     return [torch.from_numpy(y) for y in session.run(None, feed)]
 
 
-@pytest.mark.parametrize("name", ["static", "partly_float", "standalone", "in_place"])
+@pytest.mark.parametrize("name", ["static", "norm_first", "partly_float", "standalone", "in_place"])
 def test_the_runtime_agrees_at_any_batch_size(name, tmp_path):
     quantized, path = CASES[name].quantized(), tmp_path / "model.onnx"
     before = quantized(x := batch(size=9))

@@ -1,6 +1,7 @@
 // Conv and linear as a product that reads its windows where they lie.
 #pragma once
 
+#include "kernels/loops/quiet.h"
 #include "kernels/loops/tile.h"
 
 namespace fxq::kernels::FXQ_ISA {
@@ -29,6 +30,7 @@ FXQ_NOINLINE void dense_tile(const Dense& d, int64_t row, int32_t* to, Fetcher& 
 }
 
 inline void dense(const Dense& d) {
+  if (dense_by_marks(d)) return;
   with_vectors(d.out.columns, [&]<int kVectors>(Constant<kVectors>) {
     constexpr int kMost = kTileRows<kVectors>;
     const int64_t tiles = (d.out.rows + kMost - 1) / kMost;

@@ -21,6 +21,18 @@ void quantize(const void* data, int64_t n, float inverse_scale, Target target, u
   });
 }
 
+template <typename T>
+void quantize_normalized(const Normalizing& arguments) {
+  const Normalizing n = arguments;
+  for (int64_t row = 0; row < n.rows; ++row) {
+    const T* x = static_cast<const T*>(n.x) + row * n.columns;
+    round_all(n.columns, n.target, n.y + row * n.y_stride, [&](int64_t c, int lanes) FXQ_INLINE {
+      const F32 scaled = load_floats(x + c, lanes) * load_floats(n.gain + c, lanes);
+      return zero_if_nan((scaled + load_floats(n.shift + c, lanes)) * n.inverse_scale);
+    });
+  }
+}
+
 inline void dequantize(Operand x, int64_t n, float* y) {
   for_each_vector(n, [&](int64_t i, int lanes)
                          FXQ_INLINE { store_floats(y + i, load_operand(x, i, lanes), lanes); });

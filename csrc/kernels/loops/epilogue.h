@@ -61,6 +61,13 @@ FXQ_INLINE inline F32 with_residual(F32 v, Operand bytes, const float* floats, i
   return v;
 }
 
+// Each half of the vector is a row.
+FXQ_INLINE inline void store_rows(uint8_t* y, int64_t stride, U8 codes) {
+  __builtin_memcpy(y, &codes, kVectorBytes / 2);
+  __builtin_memcpy(y + stride, reinterpret_cast<char*>(&codes) + kVectorBytes / 2,
+                   kVectorBytes / 2);
+}
+
 // For up to four vectors of columns, whose terms stay in registers. Arguments are copied, so that
 // the compiler knows that stores to the output do not change them.
 template <int kVectors, bool kIsWhole, Residual kResidual>
@@ -79,18 +86,24 @@ void finish_bytes(const Epilogue& e, const SumRows& arguments) {
     offset[v] = load<U32>(e.offset + v * kLanes);
     multiplier[v] = load<F32>(e.multiplier + v * kLanes);
   }
-  for (int64_t row = 0; row < rows.count; ++row) {
-    const int32_t* acc = rows.acc + row * rows.acc_stride;
+  const auto value = [&](int64_t row, int wanted) FXQ_INLINE {
+    const int v = wanted < kVectors ? wanted : wanted % 2 % kVectors;  // a repeat costs nothing
+    const int lanes = v + 1 < kVectors ? kLanes : columns - v * kLanes;
+    const F32 product =
+        corrected(rows.acc + row * rows.acc_stride + v * kLanes, offset[v]) * multiplier[v];
+    const F32 sum = with_residual<kResidual>(product, residual, float_residual,
+                                             (rows.first + row) * stride + v * kLanes, lanes);
+    return kResidual == Residual::kFloats ? zero_if_nan(sum) : sum;
+  };
+  int64_t row = 0;
+  // Narrowing takes four vectors, which two such rows fill.
+  for (; kIsWhole && kVectors == 2 && row + 2 <= rows.count; row += 2) {
+    const U8 codes = narrow(value(row, 0), value(row, 1), value(row + 1, 0), value(row + 1, 1));
+    store_rows(bytes + (rows.first + row) * stride, stride, codes);
+  }
+  for (; row < rows.count; ++row) {
     const int64_t at = (rows.first + row) * stride;
-    const auto value = [&](int wanted) FXQ_INLINE {
-      const int v = wanted < kVectors ? wanted : wanted % 2 % kVectors;  // a repeat costs nothing
-      const int lanes = v + 1 < kVectors ? kLanes : columns - v * kLanes;
-      const F32 sum =
-          with_residual<kResidual>(corrected(acc + v * kLanes, offset[v]) * multiplier[v], residual,
-                                   float_residual, at + v * kLanes, lanes);
-      return kResidual == Residual::kFloats ? zero_if_nan(sum) : sum;
-    };
-    const U8 codes = narrow(value(0), value(1), value(2), value(3));
+    const U8 codes = narrow(value(row, 0), value(row, 1), value(row, 2), value(row, 3));
     if constexpr (kIsWhole && kVectors != 3) {
       __builtin_memcpy(bytes + at, &codes, kVectors * kLanes);
     } else {

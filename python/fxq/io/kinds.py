@@ -22,6 +22,7 @@ _PACKING = "is_packed shape group_size"
 _WINDOW = "kernel_size stride padding ceil_mode"
 _OPTIONS: dict[type[nn.Module], str] = {
     int8.Quantize: "",
+    int8.NormQuantize: "activation",
     int8.Dequantize: _WRITER,
     int8.Int8Add: "activation",
     int8.Int8Mul: "activation",

@@ -237,6 +237,17 @@ def _quantize(m: Module) -> nn.Module:
     return cls(lambda x: x if factors is None else x * factors, [], Grid(m.output_grid))
 
 
+def _norm_quantize(m: Module) -> nn.Module:
+    gain, shift = m.gain, m.shift
+
+    def normalized(*parts: Tensor) -> Tensor:
+        x = torch.cat(parts, 1)
+        shape = [-1] + [1] * (x.dim() - 2)
+        return x * gain.view(shape) + shift.view(shape)
+
+    return Between(normalized, [], Grid(m.output_grid, m.activation))
+
+
 def _pad(m: Module) -> nn.Module:
     zero = int(m.output_grid[1])
     return Between(lambda x, padding: F.pad(x, padding, "constant", zero), [], None)
@@ -253,6 +264,7 @@ SPELLINGS: dict[type, Callable[[Module], nn.Module]] = {
     int8.Quantize: _quantize,
     range_guards.FittedQuantize: _quantize,
     range_guards.CheckedQuantize: _quantize,
+    int8.NormQuantize: _norm_quantize,
     int8.Dequantize: lambda m: Between(lambda x: x.to(m.float_dtype), [m.input_grid], None),
     int8.Int8Add: _binary(torch.add),
     int8.Int8Mul: _binary(torch.mul),

@@ -140,6 +140,24 @@ class Quantize(Entry):
         return f"scale={self.output_grid[0]:.4g}, zero_point={self.output_grid[1]:.0f}"
 
 
+class NormQuantize(Int8Module):
+    """Joins floats by their channels, and applies a batch norm and an activation as it rounds."""
+
+    def __init__(
+        self, gain: Tensor, shift: Tensor, grid: Tensor, activation: str, debug: bool
+    ) -> None:
+        super().__init__(debug, gain=gain, shift=shift, output_grid=grid)
+        self.activation = activation
+
+    def forward(self, parts: list[Tensor]) -> Tensor:
+        for part in parts:
+            warn_of_lost_gradient(part)
+        arguments = (parts, self.gain, self.shift, self.output_grid, self.activation)
+        if self.debug:
+            return definitions.quantize_normalized(*arguments)
+        return torch.ops.fxq.quantize_normalized(*arguments)
+
+
 class _Binary(Int8Module):
     def __init__(self, a: Tensor, b: Tensor, output: Tensor, activation: str, debug: bool) -> None:
         super().__init__(debug, a_grid=a, b_grid=b, output_grid=output)

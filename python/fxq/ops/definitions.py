@@ -41,6 +41,13 @@ def activate(x: Tensor, grid: Tensor, activation: str) -> Tensor:
     return x.clamp(bounds[0], bounds[1])
 
 
+def quantize_normalized(
+    parts: list[Tensor], gain: Tensor, shift: Tensor, grid: Tensor, activation: str
+) -> Tensor:
+    x = torch.cat([part.float().movedim(1, -1) for part in parts], -1).contiguous()
+    return activate(quantize(x * gain + shift, grid), grid, activation).movedim(-1, 1)
+
+
 def add(
     a: Tensor, a_grid: Tensor, b: Tensor, b_grid: Tensor, grid: Tensor, activation: str
 ) -> Tensor:

@@ -19,6 +19,11 @@ def _image(x: Tensor, sizes: Sizes, rank: int, dtype: torch.dtype, channels_last
     return x.new_empty(order, dtype=dtype).movedim(-1, -rank - 1)
 
 
+def _joined(parts: list[Tensor], *_: Any) -> Tensor:
+    x = torch.cat(parts, 1)
+    return _image(x, x.shape, x.dim() - 2, torch.uint8, channels_last=True)
+
+
 def _dtype_for(grid: Tensor | None) -> torch.dtype:
     return torch.float32 if grid is None else torch.uint8
 
@@ -86,6 +91,7 @@ def _recurrent(driven: Tensor, counts: Sizes, h: Tensor, c: Any, *_: Any) -> tup
 
 _SHAPES: dict[str, Callable[..., Any]] = {
     "quantize": lambda x, _: torch.empty_like(x, dtype=torch.uint8),
+    "quantize_normalized": _joined,
     "dequantize": lambda x, _: torch.empty_like(x, dtype=torch.float32),
     "lookup": lambda x, _: torch.empty_like(x),
     "fitted_grid": lambda x, grid, _: torch.empty_like(grid),

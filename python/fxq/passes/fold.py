@@ -23,7 +23,7 @@ def _on_cpu(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.cpu()
 
 
-def _gain_and_shift(owner: nn.Module, norm: Op) -> tuple[Tensor, Tensor]:
+def gain_and_shift(owner: nn.Module, norm: Op) -> tuple[Tensor, Tensor]:
     mean, variance, weight, bias = (_on_cpu(norm.tensor(owner, name)) for name in norm.type.state)
     assert mean is not None and variance is not None
     gain = (variance.double() + norm.options["eps"]).rsqrt() * (1 if weight is None else weight)
@@ -52,7 +52,7 @@ def _stock_layer(owner: nn.Module, op: Op, weight: Tensor, bias: Tensor | None) 
 
 
 def _folded_layer(owner: nn.Module, layer: Op, norm: Op) -> Any:
-    gain, shift = _gain_and_shift(owner, norm)
+    gain, shift = gain_and_shift(owner, norm)
     weight, bias = layer.weight(owner).cpu(), _on_cpu(layer.tensor(owner, "bias"))
     shift = shift if bias is None else shift + bias * gain
     return _stock_layer(owner, layer, weight * per_output(gain, weight), shift)
@@ -75,7 +75,7 @@ def fold_planned_norms(graph_module: GraphModule) -> None:
             label = f"The input of '{facts.owner.module_path}'"
             with graph.inserting_before(head):
                 add_guard(graph, expect_rank, (x, 2, label), facts.scope)
-        step.weight.gain = _gain_and_shift(graph_module, norm)[0].float()
+        step.weight.gain = gain_and_shift(graph_module, norm)[0].float()
         node = replace_chain(
             graph_module, chain, _folded_layer(graph_module, layer, norm), (x,), at=head
         )
@@ -94,7 +94,7 @@ def fold_all_norms(graph_module: GraphModule) -> None:
         norm = ops.get(readers[0]) if len(readers) == 1 else None
         if not layer.can_fold_a_norm or norm is None or norm.type.kind is not Kind.NORM:
             continue
-        weight, (gain, shift) = layer.weight(graph_module), _gain_and_shift(graph_module, norm)
+        weight, (gain, shift) = layer.weight(graph_module), gain_and_shift(graph_module, norm)
         if len(gain) != len(weight):
             continue
         folded = _folded_layer(graph_module, layer, norm)
