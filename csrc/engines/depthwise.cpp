@@ -1,16 +1,13 @@
 // Depthwise convs, a line of outputs at a time.
 #include "engines/blocks.h"
+#include "engines/lines.h"
 #include "engines/methods.h"
-#include "engines/patches.h"
-#include "engines/sharing.h"
 #include "kernels/dispatch.h"
 
 namespace fxq::engines {
 namespace {
 
-constexpr double kMacsPerThread = 1 << 16;
-constexpr int64_t kPieceBytes = 128 << 10;  // of input, for the second-level cache
-constexpr int64_t kWordsAtOnce = 4 << 10, kFewestPixels = 16;  // for the first
+constexpr int64_t kWordsAtOnce = 4 << 10, kFewestPixels = 16;  // for the first-level cache
 
 // Taps that share a word: `lines` lines of the kernel, each at `shifts` neighbouring columns. The
 // same words serve every column of the kernel, and every pixel that a column reaches.
@@ -56,26 +53,15 @@ class DepthwiseConv final : public Conv {
   const char* method() const override { return "depthwise"; }
 
   void run(const Call& call) const override {
-    const int64_t pixels = call.pixels(), channels = call.windows.channels;
-    const int64_t threads =
-        threads_for(double(pixels * channels) * double(uses_ * 2), kMacsPerThread);
-    const int64_t line = call.windows.axes[2].output,
-                  most = std::max(kPieceBytes / channels, std::min<int64_t>(4 * line, 512));
-    const Patches patches(call, std::min(pixels, most), Patches::Need::kNothing);
-    const int64_t fitting = std::max<int64_t>(1, most * channels / patches.bytes_per_pixel());
-    const int64_t unit = line <= fitting && pixels >= threads * line ? line : 1;
-    const Pieces pieces = pieces_of(pixels / unit, fitting / unit, threads);
-    const int64_t at_once = std::max(kFewestPixels, kWordsAtOnce / patches.step());
-    share(pieces.count, threads, [&](int64_t piece) {
-      const int64_t first = pieces.first(piece) * unit, count = pieces.size(piece) * unit;
-      const uint8_t* const* starts = patches.locate(first, count);
-      for (int64_t done = 0; done < count;) {
-        const int64_t rest = std::min(count - done, line - (first + done) % line);
-        const int64_t run = pieces_of(rest, at_once).size(0);
-        run_line(call, patches, starts[done], first + done, run);
-        done += run;
-      }
-    });
+    for_each_line(call, 2 * uses_,
+                  [&](const Patches& patches, const uint8_t* start, int64_t first, int64_t count) {
+                    const Pieces runs =
+                        pieces_of(count, std::max(kFewestPixels, kWordsAtOnce / patches.step()));
+                    for (int64_t i = 0; i < runs.count; ++i) {
+                      run_line(call, patches, start + runs.first(i) * patches.step(),
+                               first + runs.first(i), runs.size(i));
+                    }
+                  });
   }
 
  private:

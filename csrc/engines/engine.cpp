@@ -11,7 +11,7 @@ namespace fxq::engines {
 namespace {
 
 Method choose_native(const Shape& shape, const kernels::Windows& windows) {
-  if (shape.is_depthwise()) return pack_depthwise;
+  if (shape.is_depthwise()) return suits_slide(shape, windows) ? pack_slide : pack_depthwise;
   return suits_winograd(shape, windows) ? pack_winograd : pack_direct;
 }
 

@@ -223,6 +223,24 @@ struct Depthwise {
   Epilogue out;
 };
 
+// A line of a depthwise conv with a square kernel of 3, 5 or 7 and a stride of 1 or 2, which writes
+// bytes and has no residual. It takes kSlideColumns channels at a time, and the last of those
+// blocks ends with the channels. A word of weights is two int16: a tap of two lines, or on the last
+// line two neighbouring taps.
+inline constexpr int kSlideColumns = 16;
+inline constexpr int kSlideOrder[kSlideColumns] = {0, 1, 2, 3, 8,  9,  10, 11,
+                                                   4, 5, 6, 7, 12, 13, 14, 15};
+
+struct Slide {
+  const uint8_t* image;  // the first window
+  int64_t down;          // from tap to tap
+  int64_t across;
+  int side;
+  int stride;              // in taps
+  const int32_t* weights;  // [block][word][kSlideOrder]
+  Epilogue out;
+};
+
 // Winograd's F(4x4, 3x3) makes each tile of outputs from 36 products for each channel, not 144.
 inline constexpr int kTileSide = 4;
 inline constexpr int kPatchSide = 6;
@@ -375,6 +393,7 @@ struct Kernels {
   void (*dense)(const Dense& product);
   void (*bundle)(const Bundling& bundling);
   void (*depthwise)(const Depthwise& product);
+  void (*slide)(const Slide& line);  // null where `depthwise` does as well
   void (*winograd_input)(const WinogradInput& input);
   void (*winograd)(const Winograd& product);
   void (*stored_gemm)(const StoredGemm& gemm);

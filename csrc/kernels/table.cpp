@@ -8,6 +8,7 @@
 #include "kernels/loops/gather.h"
 #include "kernels/loops/observe.h"
 #include "kernels/loops/pool.h"
+#include "kernels/loops/slide.h"
 #include "kernels/loops/stored.h"
 #include "kernels/loops/transpose.h"
 #include "kernels/loops/weight_only.h"
@@ -59,6 +60,7 @@ extern const Kernels kTable = {
     .dense = dense,
     .bundle = bundle,
     .depthwise = depthwise,
+    .slide = kSlide,
     .winograd_input = winograd_input,
     .winograd = winograd,
     .stored_gemm = stored_gemm,

@@ -156,8 +156,32 @@ def test_convs_that_are_mostly_padding(data, seed):
 )
 def test_depthwise(x, kernel, stride, dilation):
     weight = weights(x[1], 1, *kernel)
-    check_sums(codes(*x), weight, stride, kernel[0] // 2 * dilation, dilation, groups=x[1])
-    assert methods(weight) == ["depthwise"]
+    padding = kernel[0] // 2 * dilation
+    check_sums(codes(*x), weight, stride, padding, dilation, groups=x[1])
+    assert methods(weight) in (["depthwise"], ["slide"])
+
+
+@on_x86
+@settings(max_examples=150)
+@given(st.data(), seeds())
+def test_slide(avx2, set_threads, data, seed):
+    draw = data.draw
+    set_threads(draw(st.integers(1, 3)))
+    channels, side = (
+        draw(st.sampled_from([16, 17, 24, 32, 72, 1000])),
+        draw(st.sampled_from([3, 5, 7])),
+    )
+    stride, dilation = ([draw(st.integers(1, most)) for _ in "yx"] for most in (2, 3))
+    image = [(side - 1) * d + draw(st.integers(1, 14)) for d in dilation]
+    padding = [draw(st.integers(0, 3)) for _ in range(4)]
+    weight, x = weights(channels, 1, side, side), codes(draw(st.integers(1, 2)), channels, *image)
+    arguments = (
+        *(x, grid(0.1, draw(st.integers(0, 255))), weight, (torch.rand(channels) + 0.5) / 300),
+        *(torch.randn(channels), None, None, grid(0.05 * side, 100)),
+        *(draw(st.sampled_from(["none", "relu6"])), "", stride, padding, dilation, channels, True),
+    )
+    assert_same(ops.conv(*arguments), definitions.conv(*arguments))
+    assert methods(weight) == ["slide"]
 
 
 @pytest.mark.skipif("fbgemm" not in fxq.engines(), reason="needs FBGEMM")

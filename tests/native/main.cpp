@@ -35,6 +35,7 @@ int main(int argc, char** argv) {
   test_multiply(suite);
   test_observe(suite);
   test_pool(suite);
+  test_slide(suite);
   test_weight_only(suite);
   for (const std::string_view name : expected) suite.require_covered(name);
   return suite.report() ? 0 : 1;

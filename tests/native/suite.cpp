@@ -23,7 +23,9 @@ void report_crash(int) {
 // Walks the table's memory, so that an entry added to `Kernels` fails here until it has a test.
 std::string uncalled_entry(const Kernels& table, const Entries& called) {
   for (std::size_t at = offsetof(Kernels, of); at < sizeof table; at += sizeof table.dense) {
-    if (!called.contains(reinterpret_cast<const char*>(&table) + at)) {
+    const char* entry = reinterpret_cast<const char*>(&table) + at;
+    const bool is_absent = at == offsetof(Kernels, slide) && !table.slide;
+    if (!called.contains(entry) && !is_absent) {
       return "no case calls the entry at byte " + std::to_string(at) + " of Kernels";
     }
   }

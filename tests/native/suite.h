@@ -48,6 +48,7 @@ void test_layout(Suite& suite);
 void test_multiply(Suite& suite);
 void test_observe(Suite& suite);
 void test_pool(Suite& suite);
+void test_slide(Suite& suite);
 void test_weight_only(Suite& suite);
 
 }  // namespace fxq::tests

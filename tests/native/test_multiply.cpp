@@ -111,13 +111,26 @@ void test_dense(Suite& suite, Scale scale, int64_t rows, int64_t length, int64_t
     const auto* starts = trial.input(generate(rows, [&] { return a + row++ * in.stride; }));
     const auto* segments =
         trial.input(generate(count, [&] { return segment++ * length - first_input; }));
+    // Some instruction sets round a tile's sums without storing them, so bytes are compared too.
+    const int64_t room = columns + kPanelColumns;
+    const auto* offset = trial.input(generate(room, [&] { return random.between(-9000, 9000); }));
+    const auto* multiplier =
+        trial.input(generate(room, [&] { return random.multiplier(0.005f / depth); }));
+    const Operand residual{trial.input(random.bytes(out.size())), random.byte(), 0.3f};
+    const bool has_residual = random.one_in(2);
+    const Target target = random.target();
+    uint8_t* bytes = trial.output<uint8_t>(out);
     const int32_t* sums = sums_by_panel(trial, out, [&](int64_t first, const Epilogue& e) {
       const int8_t* panel = trial.input(
           dense_panel(&weights[first * depth], e.columns, width_of(trial, e.columns), depth));
-      Dense product{starts, segments,       first_input, count,  length,
-                    panel,  {panel, depth}, e,           nullptr};
+      Dense product{starts, segments, first_input, count, length, panel, {panel, depth}, e, {}};
       std::vector<uint8_t> marks(rows * depth / kDepthStep);
       if (trial.call(trial.table.mark_loud, product, marks.data())) product.marks = marks.data();
+      trial.call(trial.table.dense, product);
+      Epilogue& rounded = product.out;
+      rounded.offset = offset + first, rounded.multiplier = multiplier + first;
+      rounded.sums = nullptr, rounded.bytes = bytes + first, rounded.target = target;
+      if (has_residual) rounded.residual = residual, rounded.residual.data += first;
       trial.call(trial.table.dense, product);
     });
     expect_product(trial, a, in, weights.data(), sums, out);

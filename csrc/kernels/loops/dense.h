@@ -6,8 +6,9 @@
 
 namespace fxq::kernels::FXQ_ISA {
 
-template <int kRows, int kVectors>
-FXQ_NOINLINE void dense_tile(const Dense& d, int64_t row, int32_t* to, Fetcher& shared_fetcher) {
+template <int kRows, int kVectors, typename Finish>
+FXQ_NOINLINE void dense_tile(const Dense& d, int64_t row, const Finish& finish,
+                             Fetcher& shared_fetcher) {
   Fetcher fetcher = shared_fetcher;
   I32 sums[kRows][kVectors];
   const uint8_t* rows[kRows];
@@ -16,7 +17,7 @@ FXQ_NOINLINE void dense_tile(const Dense& d, int64_t row, int32_t* to, Fetcher& 
     rows[r] = d.rows[row + r];
     FXQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = kDotIsSigned ? load<I32>(d.panel + v * kVectorBytes) : I32{};
+      sums[r][v] = kDotIsSigned ? load<I32>(d.panel + v * kVectorBytes) : finish.start(v);
     }
   }
   const int8_t* weights = d.panel + kVectors * kVectorBytes;
@@ -25,8 +26,8 @@ FXQ_NOINLINE void dense_tile(const Dense& d, int64_t row, int32_t* to, Fetcher& 
     const int64_t begin = d.segments[segment] + d.first_input;
     accumulate<Quads>(sums, rows, begin, begin + d.segment_depth, weights, fetcher);
   } while (++segment < d.segment_count);
-  store_tile<Quads>(to, sums);
   shared_fetcher.next = fetcher.next;
+  finish(row, sums);
 }
 
 inline void dense(const Dense& d) {
@@ -35,8 +36,8 @@ inline void dense(const Dense& d) {
     constexpr int kMost = kTileRows<kVectors>;
     const int64_t tiles = (d.out.rows + kMost - 1) / kMost;
     Fetcher fetcher(d.upcoming, tiles * d.segment_count * d.segment_depth / kDepthStep);
-    for_each_tile<kMost, kVectors>(d.out, [&](auto height, int64_t row, int32_t* sums) {
-      dense_tile<height.value, kVectors>(d, row, sums, fetcher);
+    for_each_byte_tile<kMost, kVectors>(d.out, [&](auto height, int64_t row, const auto& finish) {
+      dense_tile<height.value, kVectors>(d, row, finish, fetcher);
     });
   });
 }

@@ -139,6 +139,38 @@ inline void copy_sums(const Epilogue& e, const SumRows& rows) {
   }
 }
 
+// Finishes a tile of two whole vectors in its registers, for byte output.
+template <Residual kResidual>
+class InRegisters {
+ public:
+  explicit InRegisters(const Epilogue& e) : e_(e), narrow_(e.target) {}
+
+  FXQ_INLINE I32 start(int v) const { return load<I32>(e_.offset + v * kLanes); }
+
+  template <int kRows>
+  FXQ_INLINE void operator()(int64_t first, const I32 (&sums)[kRows][2]) const {
+    const int64_t stride = e_.stride;
+    const Operand residual = e_.residual;
+    const F32 multiplier[] = {load<F32>(e_.multiplier), load<F32>(e_.multiplier + kLanes)};
+    uint8_t* bytes = e_.bytes;
+    const Narrower narrow = narrow_;
+    const auto value = [&](int row, int v) FXQ_INLINE {
+      return with_residual<kResidual>(to_float(sums[row][v]) * multiplier[v], residual, nullptr,
+                                      (first + row) * stride + v * kLanes, kLanes);
+    };
+    FXQ_UNROLL
+    for (int row = 0; row < kRows; row += 2) {
+      const int next = row + 1 < kRows ? row + 1 : row;
+      store_rows(bytes + (first + row) * stride, (next - row) * stride,
+                 narrow(value(row, 0), value(row, 1), value(next, 0), value(next, 1)));
+    }
+  }
+
+ private:
+  const Epilogue& e_;
+  Narrower narrow_;
+};
+
 using Finisher = void (*)(const Epilogue&, const SumRows&);
 
 template <int kVectors, Residual kResidual>

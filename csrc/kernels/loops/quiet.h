@@ -63,14 +63,17 @@ FXQ_INLINE inline I32 dot8(I32 acc, I32 a, I32 weights, I32 next_a, I32 next_wei
   return acc;
 }
 
-template <int kRows>
-FXQ_NOINLINE void quiet_tile(const Dense& d, int64_t row, const uint8_t* marks, int32_t* to,
-                             Fetcher& shared_fetcher) {
+template <int kRows, typename Finish>
+FXQ_NOINLINE void quiet_tile(const Dense& d, int64_t row, const uint8_t* marks,
+                             const Finish& finish, Fetcher& shared_fetcher) {
   Fetcher fetcher = shared_fetcher;
-  I32 sums[kRows][kQuietVectors] = {};
+  I32 sums[kRows][kQuietVectors];
   const uint8_t* rows[kRows];
   FXQ_UNROLL
-  for (int r = 0; r < kRows; ++r) rows[r] = d.rows[row + r];
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = d.rows[row + r];
+    sums[r][0] = finish.start(0), sums[r][1] = finish.start(1);
+  }
   const int8_t* weights = d.panel + kQuietVectors * kVectorBytes;
   int64_t segment = 0;
   do {
@@ -108,8 +111,8 @@ FXQ_NOINLINE void quiet_tile(const Dense& d, int64_t row, const uint8_t* marks, 
       weights += 2 * kQuietVectors * kVectorBytes;
     } while ((k += kTwoSteps) != end);
   } while (++segment < d.segment_count);
-  store_tile<Quads>(to, sums);
   shared_fetcher.next = fetcher.next;
+  finish(row, sums);
 }
 
 // False if it leaves the product to the usual way.
@@ -118,10 +121,11 @@ inline bool dense_by_marks(const Dense& d) {
   const int64_t per_tile = d.segment_count * d.segment_depth / kTwoSteps;
   Fetcher fetcher(d.upcoming, (d.out.rows + kQuietRows - 1) / kQuietRows * per_tile * 2);
   const uint8_t* marks = d.marks;
-  for_each_tile<kQuietRows, kQuietVectors>(d.out, [&](auto height, int64_t row, int32_t* sums) {
-    quiet_tile<height.value>(d, row, marks, sums, fetcher);
-    marks += per_tile;
-  });
+  for_each_byte_tile<kQuietRows, kQuietVectors>(
+      d.out, [&](auto height, int64_t row, const auto& finish) {
+        quiet_tile<height.value>(d, row, marks, finish, fetcher);
+        marks += per_tile;
+      });
   return true;
 }
 

@@ -89,6 +89,18 @@ FXQ_INLINE inline void store_tile(int32_t* to, const typename Lane::Sums (&sums)
   }
 }
 
+// Leaves a tile's sums in memory, as they are.
+struct InMemory {
+  FXQ_INLINE I32 start(int) const { return I32{}; }
+
+  template <int kRows, int kVectors>
+  FXQ_INLINE void operator()(int64_t, const I32 (&sums)[kRows][kVectors]) const {
+    store_tile<Quads>(to, sums);
+  }
+
+  int32_t* to;
+};
+
 // Calls multiply(Constant<height>, first row, sums) for each tile, and finishes its sums. They pass
 // through the first-level cache, since compilers spill a tile that is finished in its registers.
 template <int kMost, int kVectors, typename Multiply>
@@ -107,6 +119,24 @@ FXQ_INLINE inline void for_each_tile(const Epilogue& out, const Multiply& multip
       }
     }
   });
+}
+
+// The same, but it passes an InRegisters where that will do, and otherwise an InMemory.
+template <int kMost, int kVectors, typename Multiply>
+FXQ_INLINE inline void for_each_byte_tile(const Epilogue& out, const Multiply& multiply) {
+  if constexpr (kVectors == 2 && kTiling.vectors == 2 && !kDotIsSigned) {
+    const auto with = [&](const auto& finish) FXQ_INLINE {
+      for_each_height<kMost>(out.rows, [&](auto height, int64_t row, int64_t end) FXQ_INLINE {
+        for (; row < end; row += height.value) multiply(height, row, finish);
+      });
+    };
+    if (out.bytes && !out.float_residual && out.columns == kVectors * kLanes) {
+      return out.residual.data ? with(InRegisters<Residual::kBytes>(out))
+                               : with(InRegisters<Residual::kNone>(out));
+    }
+  }
+  for_each_tile<kMost, kVectors>(out, [&](auto height, int64_t row, int32_t* sums)
+                                          FXQ_INLINE { multiply(height, row, InMemory{sums}); });
 }
 
 }  // namespace fxq::kernels::FXQ_ISA

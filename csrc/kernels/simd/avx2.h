@@ -61,8 +61,13 @@ class Narrower {
         low_(_mm256_set1_epi8(char(target.min))) {}
 
   U8 operator()(F32 a, F32 b, F32 c, F32 d) const {
-    const __m256i bytes = _mm256_max_epu8(_mm256_packus_epi16(pair(a, b), pair(c, d)), low_);
-    return (U8)_mm256_permutevar8x32_epi32(bytes, (__m256i)I32{0, 4, 1, 5, 2, 6, 3, 7});
+    return (U8)_mm256_permutevar8x32_epi32(by_halves(a, b, c, d),
+                                           (__m256i)I32{0, 4, 1, 5, 2, 6, 3, 7});
+  }
+
+  // The low halves of all four, and then their high halves.
+  __m256i by_halves(F32 a, F32 b, F32 c, F32 d) const {
+    return _mm256_max_epu8(_mm256_packus_epi16(pair(a, b), pair(c, d)), low_);
   }
 
  private:
