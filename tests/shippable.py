@@ -136,6 +136,9 @@ CASES = {
     "in_place": Case(small_cnn, options={"inplace": True}),
     "smoothed": Case(with_outliers, lambda size: batch(size=4 * size), {"equalize": True}),
     "dynamic": Case(Speller, tokens, {"mode": "dynamic"}),
+    "gelu": Case(
+        lambda: chain(linear(8, 32), nn.GELU(), linear(32, 8)), options={"mode": "dynamic"}
+    ),
     "8_bits": Case(Speller, tokens, {"mode": "weight_only"}),
     "4_bits": Case(Speller, tokens, {"mode": "weight_only", "weight_bits": 4}),
 }

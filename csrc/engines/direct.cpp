@@ -7,6 +7,7 @@
 #include "engines/methods.h"
 #include "engines/patches.h"
 #include "engines/sharing.h"
+#include "engines/streams.h"
 #include "kernels/dispatch.h"
 
 namespace fxq::engines {
@@ -54,6 +55,7 @@ class DirectConv final : public Conv {
     const Segments segments = segments_in(patches, call.windows);
     const int64_t threads = threads_for(double(pixels + 8) * double(bytes), kMacsPerThread);
     const Pieces pieces = cut(pixels, patches.bytes_per_pixel(), threads);
+    const Streams streams(call);
     kernels::Dense common{};
     common.segments = segments.starts;
     common.segment_count = segments.count, common.segment_depth = segments.depth;
@@ -65,6 +67,7 @@ class DirectConv final : public Conv {
             product.first_input = first_input;
             product.panel = weights_.data() + starts_[panel];
             product.upcoming = {weights_.data() + starts_[next], starts_[next + 1] - starts_[next]};
+            streams.part(first + count, count, panel, panels, product.later);
             product.out = part_of(call.output, first, count, columns.first, columns.count);
             if (std::exchange(located, piece) != piece) {
               product.rows = patches.locate(first, count);

@@ -177,6 +177,7 @@ struct Epilogue {
   float* floats;
   float float_min;
   float float_max;
+  bool has_gelu;  // in place of that clamp; only with `row_grids` and no residual
 };
 
 // The three products below fill one panel: at most Tiling::vectors vectors of output channels. Its
@@ -187,6 +188,7 @@ struct Upcoming {
   const void* data;
   int64_t bytes;
 };
+inline constexpr int kRowStreams = 3;  // the input, residual and output of the rows that come next
 
 // Each output row is the product of the weights with some equally long segments of bytes.
 // Under Tiling::has_pair_limit, every pair of weights 2k, 2k+1 must sum to within 128.
@@ -202,6 +204,7 @@ struct Dense {
   Upcoming upcoming;
   Epilogue out;
   const uint8_t* marks;  // null, or what `mark_loud` made of these very rows
+  Upcoming later[kRowStreams] = {};
 };
 
 // Puts the taps of a depthwise conv side by side, so that one instruction multiplies them all.

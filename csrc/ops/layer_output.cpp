@@ -11,6 +11,14 @@
 #include "ops/layout.h"
 
 namespace fxq::ops {
+namespace {
+
+OutputArguments without_gelu(OutputArguments arguments) {
+  if (arguments.activation == "gelu") arguments.activation = "none";
+  return arguments;
+}
+
+}  // namespace
 
 LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
                          std::span<const int32_t> weight_sums)
@@ -55,8 +63,9 @@ LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, c
 // With a scale and a zero point of 1, the per-column terms are what each row's grid multiplies.
 LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments,
                          std::vector<kernels::RowGrid> rows, std::span<const int32_t> weight_sums)
-    : LayerOutput(check, arguments, Grid{1, {1, 0, 255}}, weight_sums) {
+    : LayerOutput(check, without_gelu(arguments), Grid{1, {1, 0, 255}}, weight_sums) {
   rows_ = std::move(rows);
+  has_gelu_ = arguments.activation == "gelu";
 }
 
 kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& residual) const {
@@ -80,6 +89,7 @@ kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& resid
     e.floats = y.mutable_data_ptr<float>();
     e.float_min = activation_.min;
     e.float_max = activation_.max;
+    e.has_gelu = has_gelu_;
   }
   return e;
 }

@@ -29,7 +29,7 @@ class LayerOutput {
   LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
               std::span<const int32_t> weight_sums);
 
-  // For inputs with a grid for each row. The output is float.
+  // For inputs with a grid for each row. The output is float, and the activation may be "gelu".
   LayerOutput(const Check& check, const OutputArguments& arguments,
               std::vector<kernels::RowGrid> rows, std::span<const int32_t> weight_sums);
 
@@ -48,6 +48,7 @@ class LayerOutput {
   int64_t channels_;
   std::optional<Grid> grid_;
   Activation activation_;
+  bool has_gelu_ = false;
   kernels::Terms terms_;
   std::vector<kernels::RowGrid> rows_;
   Tensor residual_;

@@ -124,7 +124,7 @@ def test_conv_transpose(engine, data, seed):
     st.data(),
     float_tensors(min_dims=1),
     st.sampled_from([255, 127]),
-    st.sampled_from(["none", "relu"]),
+    st.sampled_from(["none", "relu", "gelu"]),
 )
 def test_dynamic_linear(engine, data, x, quant_max, activation):
     weight = weights(data.draw, data.draw(st.sampled_from(SIZES)), x.size(-1))

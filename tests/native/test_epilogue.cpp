@@ -55,6 +55,7 @@ void set_output(Epilogue& e, Trial& trial, Random& random, Values values, Output
   e.float_min = random.pick({-kInfinity, 0.0f});
   e.float_max = random.pick({kInfinity, 6.0f});
   if (output == kFloatsOnRowGrids) {
+    e.has_gelu = !e.residual.data && !e.float_residual && random.one_in(2);
     e.row_grids = trial.input(generate(
         e.rows, [&] { return RowGrid{draw_multiplier(random, values, 0.1f), random.byte()}; }));
   }

@@ -36,7 +36,9 @@ inline void dense(const Dense& d) {
     constexpr int kMost = kTileRows<kVectors>;
     const int64_t tiles = (d.out.rows + kMost - 1) / kMost;
     Fetcher fetcher(d.upcoming, tiles * d.segment_count * d.segment_depth / kDepthStep);
+    RowFetcher rows(d.later, tiles);
     for_each_byte_tile<kMost, kVectors>(d.out, [&](auto height, int64_t row, const auto& finish) {
+      rows.advance();
       dense_tile<height.value, kVectors>(d, row, finish, fetcher);
     });
   });

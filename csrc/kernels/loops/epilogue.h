@@ -1,7 +1,7 @@
 // What follows every conv and linear, on every engine, while the sums are still in cache.
 #pragma once
 
-#include "kernels/simd/simd.h"
+#include "kernels/loops/gelu.h"
 
 namespace fxq::kernels::FXQ_ISA {
 
@@ -112,7 +112,7 @@ void finish_bytes(const Epilogue& e, const SumRows& arguments) {
   }
 }
 
-template <bool kRowGrids, Residual kResidual>
+template <bool kRowGrids, Residual kResidual, bool kHasGelu = false>
 void finish_floats(const Epilogue& arguments, const SumRows& sums) {
   const Epilogue e = arguments;
   const SumRows rows = sums;
@@ -126,6 +126,7 @@ void finish_floats(const Epilogue& arguments, const SumRows& sums) {
               (load<F32>(e.multiplier + c) * own.scale);
       v = with_residual<kResidual>(v + load<F32>(e.float_bias + c), e.residual, e.float_residual,
                                    at, lanes);
+      if constexpr (kHasGelu) return store_floats(e.floats + at, gelu(v), lanes);
       v = v < low ? low : v;  // not max(), so that NaN passes through as it does in float
       store_floats(e.floats + at, v > high ? high : v, lanes);
     });
@@ -185,6 +186,7 @@ Finisher finisher_with(const Epilogue& e) {
 template <int kVectors>
 Finisher finisher_for(const Epilogue& e) {
   if (e.sums) return copy_sums;
+  if (e.has_gelu) return finish_floats<true, Residual::kNone, true>;
   if (e.residual.data) return finisher_with<kVectors, Residual::kBytes>(e);
   if (e.float_residual) return finisher_with<kVectors, Residual::kFloats>(e);
   return finisher_with<kVectors, Residual::kNone>(e);

@@ -119,10 +119,13 @@ FXQ_NOINLINE void quiet_tile(const Dense& d, int64_t row, const uint8_t* marks,
 inline bool dense_by_marks(const Dense& d) {
   if (!d.marks || d.out.columns <= kLanes) return false;
   const int64_t per_tile = d.segment_count * d.segment_depth / kTwoSteps;
-  Fetcher fetcher(d.upcoming, (d.out.rows + kQuietRows - 1) / kQuietRows * per_tile * 2);
+  const int64_t tiles = (d.out.rows + kQuietRows - 1) / kQuietRows;
+  Fetcher fetcher(d.upcoming, tiles * per_tile * 2);
+  RowFetcher rows(d.later, tiles);
   const uint8_t* marks = d.marks;
   for_each_byte_tile<kQuietRows, kQuietVectors>(
       d.out, [&](auto height, int64_t row, const auto& finish) {
+        rows.advance();
         quiet_tile<height.value>(d, row, marks, finish, fetcher);
         marks += per_tile;
       });

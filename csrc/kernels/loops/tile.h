@@ -58,6 +58,34 @@ struct Fetcher {
   int64_t step;
 };
 
+// The same for activations, between tiles, since a step has no registers to spare for them.
+class RowFetcher {
+ public:
+  RowFetcher(const Upcoming (&later)[kRowStreams], int64_t tiles) {
+    for (const auto [data, bytes] : later) {
+      if (bytes > 0)
+        streams_[count_++] = {static_cast<const char*>(data), (bytes / 64 + tiles) / tiles};
+    }
+  }
+
+  FXQ_INLINE void advance() {
+    for (int i = 0; i < count_; ++i) {
+      auto [next, lines] = streams_[i];
+      for (; lines > 0; --lines, next += 64) __builtin_prefetch(next, 0, 2);
+      streams_[i].next = next;
+    }
+  }
+
+ private:
+  struct Stream {
+    const char* next;
+    int64_t lines;
+  };
+
+  Stream streams_[kRowStreams];
+  int count_ = 0;
+};
+
 // Adds the products of bytes `begin` to `end` of each row, and moves `weights` past them.
 template <typename Lane, int kRows, int kVectors>
 FXQ_INLINE inline void accumulate(typename Lane::Sums (&sums)[kRows][kVectors],

@@ -115,6 +115,8 @@ class GraphModule(fx.GraphModule, _Traced):
         return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (short := self._fxq_shortcut.forward_of(self)):
+            return short(self, *args, **kwargs)
         if self._fxq_premises and (breach := _breach_of(self)):
             host = self._fxq_premises[0].module
             warn(
@@ -122,8 +124,6 @@ class GraphModule(fx.GraphModule, _Traced):
                 "may compute in float. Make that change before quantizing."
             )
             return type(host).forward(host, *args, **kwargs)
-        if not torch.compiler.is_compiling() and (short := self._fxq_shortcut.forward_of(self)):
-            return short(self, *args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     @classmethod

@@ -14,6 +14,7 @@ from fxq.nn.stand_in import StandIn
 
 _PLAIN = (type(None), bool, int, float, str)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_MEMBERS = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -83,8 +84,13 @@ class Premise:
         changed = (k for k, value in self.settings.items() if now.get(k, now) != value)
         return next(changed, None) or min(self.defaults.intersection(state), default="")
 
+    def containers(self) -> list[dict[Any, Any]]:
+        """While these hold the same objects, `breach` gives the same answer."""
+        state = vars(self.module)
+        return [] if self.is_live else [state, *(state[name] for name in _MEMBERS)]
+
     def breach(self) -> str | None:
-        """What has changed. This runs on every call of the graph."""
+        """What has changed."""
         module, state = self.module, vars(self.module)
         if self.is_live:
             return None

@@ -1,7 +1,8 @@
 """Runs each stretch of int8 modules in a graph from one call, with no Python between its ops.
 
 The graph and its modules stay what the model is. A shortcut is made from them when they are called,
-is dropped when any of them changes, and is passed over whenever something may be watching.
+is dropped when they or the graph's premises change, and is passed over whenever something may be
+watching.
 """
 
 import itertools
@@ -176,7 +177,7 @@ class Shortcut:
         self._state = state = self._made_for(root)
         return state[0]
 
-    def _made_for(self, root: fx.GraphModule) -> tuple[Any, list[Any], list[Any]]:
+    def _made_for(self, root: Any) -> tuple[Any, list[Any], list[Any]]:
         paths = {n: _along(root, str(n.target)) for n in root.graph.find_nodes(op="call_module")}
         paths = {
             n: path
@@ -188,9 +189,10 @@ class Shortcut:
         skipped = [root, *(path[-1] for path in paths.values())]
         found = [*_GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
         found += (parent._modules for path in paths.values() for parent in path[:-1])
+        found += (item for premise in root._fxq_premises for item in premise.containers())
         containers = list({id(container): container for container in found}.values())
         snapshot = native.snapshot(containers)
-        if any(_GLOBAL_HOOKS) or not _is_as_made(root):
+        if any(_GLOBAL_HOOKS) or not _is_as_made(root) or root.breach():
             return None, containers, snapshot
         modules = {node: path[-1] for node, path in paths.items() if _can_be_skipped(path[-1])}
         return _forward_of(root.graph, modules), containers, snapshot

@@ -176,9 +176,27 @@ def dynamic_linear(
     return _with_bias(y, bias, activation)
 
 
+def _polynomial(x: Tensor, terms: list[float]) -> Tensor:
+    total = torch.full_like(x, terms[0])
+    for term in terms[1:]:
+        total = total * x + term
+    return total
+
+
+def gelu(x: Tensor) -> Tensor:
+    """Within 1e-6 of the true one, absolute or relative. torch's differs between machines."""
+    near = x.clamp(-5.5, 5.5)
+    square = near * near
+    terms = [1.11910765e-10, -2.2320839e-8, 3.3265633e-6, 1.7665046e-4, 4.546372e-3, 3.6492057e-2]
+    above = _polynomial(square, terms) * square + 0.398942
+    below = _polynomial(square, [6.4588916e-5, 1.8651655e-3, 2.9424222e-2, 0.25813523, 1.0])
+    return x.clamp(min=-5.5) * (near * above / below + 0.5)
+
+
 def _with_bias(y: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    y = y if bias is None else y + bias
     low, high = _activation_bounds(activation)
-    return (y if bias is None else y + bias).clamp(low, high)
+    return gelu(y) if activation == "gelu" else y.clamp(low, high)
 
 
 def _wide_rows(x: Tensor, limit: int = 32767) -> tuple[Tensor, Tensor]:

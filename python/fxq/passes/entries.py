@@ -5,20 +5,16 @@ would magnify any rounding. But one pass over those floats does for four and a t
 """
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from fxq.capture.normalise import Op, op_of
 from fxq.nn import int8
 from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule, fetch
+from fxq.nn.graph_module import GraphModule
 from fxq.nn.layers import Int8Conv
 from fxq.ops.vocabulary import Kind
 from fxq.passes.fold import gain_and_shift
-from fxq.passes.rewrite import replace_chain
-
-
-def _module_of(owner: GraphModule, node: fx.Node) -> nn.Module | None:
-    return fetch(owner, str(node.target)) if node.op == "call_module" else None
+from fxq.passes.rewrite import module_of, replace_chain
 
 
 def _feeding(owner: GraphModule, node: fx.Node, kind: Kind) -> Op | None:
@@ -54,7 +50,7 @@ def _write_channels_last(owner: GraphModule) -> None:
     gains: dict[fx.Node, bool] = {}  # for each value whose layout nothing can notice
 
     def reads(reader: fx.Node, value: fx.Node) -> bool | None:
-        module, op = _module_of(owner, reader), op_of(owner, reader)
+        module, op = module_of(owner, reader), op_of(owner, reader)
         if type(module) is int8.NormQuantize:
             return True
         if type(module) is Int8Conv and reader.args[1:2] == (value,):  # as its residual
@@ -66,15 +62,15 @@ def _write_channels_last(owner: GraphModule) -> None:
         verdicts = [reads(reader, node) for reader in node.users]
         if None not in verdicts:
             gains[node] = any(verdicts)
-        if gains.get(node) and type(conv := _module_of(owner, node)) is Int8Conv:
+        if gains.get(node) and type(conv := module_of(owner, node)) is Int8Conv:
             conv.channels_last = True
 
 
 def fuse_entry_norms(owner: GraphModule) -> None:
     for node in owner.graph.find_nodes(op="call_module"):
-        if not node._erased and type(module := _module_of(owner, node)) is int8.Quantize:
-            readers = (_module_of(owner, reader) for reader in node.users)
+        if not node._erased and type(module := module_of(owner, node)) is int8.Quantize:
+            readers = (module_of(owner, reader) for reader in node.users)
             if all(type(reader) is Int8Conv for reader in readers):
                 _fuse(owner, node, module)
-    if any(type(_module_of(owner, node)) is int8.NormQuantize for node in owner.graph.nodes):
+    if any(type(module_of(owner, node)) is int8.NormQuantize for node in owner.graph.nodes):
         _write_channels_last(owner)

@@ -16,6 +16,7 @@ from fxq.nn.range_guards import CheckedQuantize, FittedQuantize
 from fxq.passes.builders import Lowering, Site, build, float_format
 from fxq.passes.constants import drop_unread
 from fxq.passes.entries import fuse_entry_norms
+from fxq.passes.gelu import fuse_gelus
 from fxq.passes.match import outside_reads
 from fxq.passes.plan import Plan, Step
 from fxq.passes.ports import set_slot, slots_of
@@ -103,6 +104,7 @@ class _Int8Rewriter(Rewriter):
             self._lower(self.site(step))
         self.depart(sources_are_int8=True)
         fuse_entry_norms(self.owner)
+        fuse_gelus(self.owner)
         self.finish()
 
     def _can_take_any_grid(self, edge: int) -> bool:

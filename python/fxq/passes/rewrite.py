@@ -10,6 +10,10 @@ from fxq.nn.facts import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
 from fxq.nn.graph_module import GraphModule, fetch
 
 
+def module_of(owner: GraphModule, node: fx.Node) -> nn.Module | None:
+    return fetch(owner, str(node.target)) if node.op == "call_module" else None
+
+
 def call_new_module(
     graph_module: GraphModule, name: str, module: nn.Module, args: tuple[Any, ...], like: fx.Node
 ) -> fx.Node:
