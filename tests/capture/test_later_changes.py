@@ -80,10 +80,13 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", CHANGES)
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_python_takes_over_from_a_graph_that_is_out_of_date(name, copied):
+@pytest.mark.parametrize("has_its_shortcut", [False, True])
+def test_python_takes_over_from_a_graph_that_is_out_of_date(name, copied, has_its_shortcut):
     model, x = own_class(Block().eval()), batch()
     quantized = copied(fxq.quantize(model, [x]))
     assert "convolution" not in ops_run_by(quantized.train().eval().float(), x)
+    if has_its_shortcut:
+        quantized(x)
     CHANGES[name](model), CHANGES[name](quantized)
     with pytest.warns(fxq.FxqWarning, match=f"has (a new )?{name}"):
         assert_quantized_like(quantized(x), model(x))
