@@ -20,6 +20,7 @@ TIMED = (
     "generation",
     "operations",
     "shapes",
+    "engines",
     "recurrent",
     "weight-only",
     "large-model",

@@ -1,8 +1,10 @@
 """Other runtimes as peers, each with its own quantizer."""
 
+import io
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -88,7 +90,9 @@ def nncf_static(model: nn.Module, batches: list[Tensor]) -> Runner:
     data = nncf.Dataset([item.numpy() for batch in batches for item in batch.split(1)])
     kind = nncf.ModelType.TRANSFORMER if hasattr(model, "config") else None
     options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
-    quantized = nncf.quantize(source, data, model_type=kind)
+    nncf.disable_logging()
+    with redirect_stdout(io.StringIO()):  # its progress bars would land in the table
+        quantized = nncf.quantize(source, data, model_type=kind)
 
     @cache
     def compiled_for(shape: torch.Size) -> Any:

@@ -40,7 +40,7 @@ Sizes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     x: Sizes
     weight: Sizes
     geometry: tuple[Any, ...] = ()  # of a conv, as `torch.convolution` takes it
@@ -64,16 +64,16 @@ class _Layer:
 class _Layers(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.seen: dict[_Layer, None] = {}
+        self.seen: dict[Layer, None] = {}
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.convolution.default:
             rank = args[0].dim() - 2
             geometry = (tuple(v) * (rank // len(v)) if type(v) is list else v for v in args[3:])
-            self.seen[_Layer(args[0].shape, args[1].shape, tuple(geometry))] = None
+            self.seen[Layer(args[0].shape, args[1].shape, tuple(geometry))] = None
         elif func in (_aten.addmm.default, _aten.mm.default):
             for is_dynamic in (False, True):
-                self.seen[_Layer(args[-2].shape, args[-1].t().shape, (), is_dynamic)] = None
+                self.seen[Layer(args[-2].shape, args[-1].t().shape, (), is_dynamic)] = None
         return func(*args, **(kwargs or {}))
 
 
@@ -104,7 +104,7 @@ def _models() -> Iterator[tuple[nn.Module, Tensor]]:
     yield _decoder(), torch.empty(1, 100, 1, 1)
 
 
-def layers() -> list[_Layer]:
+def layers() -> list[Layer]:
     found = _Layers()
     for model, x in _models():
         with found:
@@ -116,7 +116,7 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def rivals_for(layer: _Layer) -> dict[str, Call]:
+def rivals_for(layer: Layer) -> dict[str, Call]:
     """Float runs in both layouts, and the faster counts."""
     x, weight = torch.randn(layer.x), torch.randn(layer.weight)
     codes = _channels_last(torch.randint(256, layer.x, dtype=torch.uint8))
@@ -143,7 +143,7 @@ def rivals_for(layer: _Layer) -> dict[str, Call]:
     }
 
 
-def ratio_to_float(layer: _Layer) -> float:
+def ratio_to_float(layer: Layer) -> float:
     rivals = rivals_for(layer)
     rivals["fxq"]()
     start = time.perf_counter()
@@ -153,7 +153,7 @@ def ratio_to_float(layer: _Layer) -> float:
 
 
 def rows() -> Iterator[tuple[str, ...]]:
-    kinds = defaultdict[str, dict[_Layer, float]](dict)
+    kinds = defaultdict[str, dict[Layer, float]](dict)
     for layer in layers():
         kinds[layer.kind()][layer] = ratio_to_float(layer)
     for kind, ratios in sorted(kinds.items()):
