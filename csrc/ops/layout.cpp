@@ -67,7 +67,8 @@ Tensor empty_image(at::IntArrayRef sizes, at::ScalarType dtype, bool channels_la
 Tensor in_layout(const Tensor& image, bool channels_last) {
   if (has_layout(image, channels_last)) return image;
   const Tensor result = empty_image(image.sizes(), image.scalar_type(), channels_last);
-  if (image.numel() > 0 && has_layout(image, !channels_last)) {
+  const bool has_kernel = image.element_size() == 1 || image.element_size() == sizeof(float);
+  if (has_kernel && image.numel() > 0 && has_layout(image, !channels_last)) {
     transpose_images(image, result, channels_last);
     return result;
   }

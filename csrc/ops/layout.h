@@ -7,7 +7,7 @@ namespace fxq::ops {
 
 Tensor empty_image(at::IntArrayRef sizes, at::ScalarType dtype, bool channels_last);
 
-// The same uint8 or float32 image, dense in the given layout. It copies only if it must.
+// The same image, dense in the given layout. It copies only if it must.
 Tensor in_layout(const Tensor& image, bool channels_last);
 
 // `x` itself if it is dense in some order of its dimensions, or else a copy that is.

@@ -117,3 +117,14 @@ def test_after_training():
     assert called(quantized).count("NormQuantize") == 2
     assert sqnr(quantized(x), prepared(x)) > 40
     assert_same(torch.jit.script(quantized)(x), quantized(x))
+
+
+def test_under_autocast():
+    def forward(self, x):
+        return self.last(F.relu(self.norm(x @ x)))
+
+    prepared, x = calibrated(module(forward, norm=norm(), last=conv())), batch()
+    quantized = fxq.convert_fx(prepared)
+    assert "NormQuantize" in called(quantized)
+    with torch.autocast("cpu"):
+        assert_same(quantized(x), fxq.convert_fx(prepared, debug=True)(x))

@@ -103,3 +103,9 @@ def test_quantize_normalized_is_the_float_ops_in_turn():
     onto, x = grid(0.03, 5), torch.cat(list(parts), 1)
     want = ops.quantize((x * gain.view(-1, 1, 1) + shift.view(-1, 1, 1)).clamp(0, 6), onto)
     assert_same(ops.quantize_normalized(list(parts), gain, shift, onto, "relu6"), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_quantize_normalized_transposes_every_float_type(dtype):
+    arguments = ([torch.randn(2, 8, 16, 16).to(dtype)], *torch.randn(2, 8), grid(0.03, 99), "none")
+    assert_same(ops.quantize_normalized(*arguments), definitions.quantize_normalized(*arguments))
