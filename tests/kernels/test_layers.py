@@ -210,3 +210,20 @@ def test_packed_weights_follow_their_storage():
     )
     del weight
     assert _C.packed_count() == before
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("power", [0, 12, 21, 22, 23, 24, 29])
+def test_a_bias_of_any_size_rounds_half_to_even(power):
+    """The products cancel the bias but for a few steps, so that each step shows in the output."""
+    steps = torch.arange(-8, 8) / 2 + 2.0**power
+    bias = torch.cat([steps, -steps])
+    count, rest = divmod(2**power, 128 * 64)
+    x = torch.tensor([[128] * count + [rest // 64, rest % 64]], dtype=torch.uint8)
+    row = torch.tensor([64] * (count + 1) + [1], dtype=torch.int8)
+    weight = torch.cat([-row.expand(16, -1), row.expand(16, -1)])
+    got = ops.linear(
+        x, grid(1, 0), weight, torch.ones(32), bias, None, None, grid(1, 128), "none", ""
+    )
+    want = bias.double().round() + x.double() @ weight.double().T + 128
+    assert_same(got, want.to(torch.uint8))

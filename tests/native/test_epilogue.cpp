@@ -84,7 +84,12 @@ void test_variant(Suite& suite, Residual residual, Output output, Values values)
 void test_terms(Suite& suite, int64_t columns, Output output, bool has_fault) {
   suite.check("terms", {columns, output, has_fault}, [&](Trial& trial, Random& random) {
     auto scales = generate(columns, [&] { return random.multiplier(0.01f); });
-    auto bias = generate(columns, [&] { return random.one_in(4) ? 0 : random.uniform(-9, 9); });
+    const RowGrid input{random.multiplier(0.1f), random.byte()};
+    std::vector<float> bias;
+    for (const float scale : scales) {
+      const float most = random.pick({0.0f, 9.0f, 1e4f, 0x1p24f, kLargestBias / 2});
+      bias.push_back(random.uniform(-1, 1) * most * input.scale * scale);
+    }
     const auto sums = generate(columns, [&] { return int32_t(random.bits()); });
     const int64_t sound = has_fault ? random.between(0, int32_t(columns) - 1) : columns;
     const bool has_bias = !random.one_in(4);
@@ -99,7 +104,7 @@ void test_terms(Suite& suite, int64_t columns, Output output, bool has_fault) {
                       trial.input(scales),
                       trial.input(sums),
                       has_bias ? trial.input(bias) : nullptr,
-                      {random.multiplier(0.1f), random.byte()},
+                      input,
                       output == kBytes ? random.multiplier(0.1f) : 0,
                       offset.data(),
                       multiplier.data(),

@@ -65,9 +65,16 @@ inline I32 load_bytes(const uint8_t* x) { return __builtin_convertvector(load<Fo
 inline void store_bytes(uint8_t* y, I32 v) { store(y, __builtin_convertvector(v, FourBytes)); }
 
 // Half to even, for |v| < 2^22: past 2^23 a float has no fraction, so the addition rounds.
-inline I32 round_to_int(F32 v) {
+inline I32 round_small(F32 v) {
   const F32 magic = splat(0x1.8p23f);
   return (I32)(v + magic) - (I32)magic;
+}
+
+// Half to even, for |v| <= 2^30. Taking off a multiple of 4096 is exact, and keeps ties as they
+// are.
+inline I32 round_to_int(F32 v) {
+  const U32 most = (U32)round_small(v * 0x1p-12f) << 12;
+  return (I32)(most + (U32)round_small(v - __builtin_convertvector((I32)most, F32)));
 }
 
 // Rounds four vectors onto a Target, as one vector of bytes. NaN gives the lowest code.
@@ -81,7 +88,7 @@ class Narrower {
     uint8_t bytes[kVectorBytes], *to = bytes;
     const F32 parts[] = {a, b, c, d};
     for (const F32 v : parts) {
-      store_bytes(to, round_to_int(min(max(v, least), most)) + zero_point);
+      store_bytes(to, round_small(min(max(v, least), most)) + zero_point);
       to += kLanes;
     }
     return load<U8>(bytes);
