@@ -61,11 +61,14 @@ FXQ_INLINE inline F32 with_residual(F32 v, Operand bytes, const float* floats, i
   return v;
 }
 
-// Each half of the vector is a row.
+// The vector holds kRows rows, end to end.
+template <int kRows>
 FXQ_INLINE inline void store_rows(uint8_t* y, int64_t stride, U8 codes) {
-  __builtin_memcpy(y, &codes, kVectorBytes / 2);
-  __builtin_memcpy(y + stride, reinterpret_cast<char*>(&codes) + kVectorBytes / 2,
-                   kVectorBytes / 2);
+  constexpr int kBytes = kVectorBytes / kRows;
+  FXQ_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    __builtin_memcpy(y + row * stride, reinterpret_cast<char*>(&codes) + row * kBytes, kBytes);
+  }
 }
 
 // For up to four vectors of columns, whose terms stay in registers. Arguments are copied, so that
@@ -96,10 +99,12 @@ void finish_bytes(const Epilogue& e, const SumRows& arguments) {
     return kResidual == Residual::kFloats ? zero_if_nan(sum) : sum;
   };
   int64_t row = 0;
-  // Narrowing takes four vectors, which two such rows fill.
-  for (; kIsWhole && kVectors == 2 && row + 2 <= rows.count; row += 2) {
-    const U8 codes = narrow(value(row, 0), value(row, 1), value(row + 1, 0), value(row + 1, 1));
-    store_rows(bytes + (rows.first + row) * stride, stride, codes);
+  // Narrowing takes four vectors, so short rows go through it together.
+  constexpr int kRows = kIsWhole ? 4 / kVectors : 1;
+  for (; kRows > 1 && row + kRows <= rows.count; row += kRows) {
+    const auto nth = [&](int i) FXQ_INLINE { return value(row + i / kVectors, i % kVectors); };
+    store_rows<kRows>(bytes + (rows.first + row) * stride, stride,
+                      narrow(nth(0), nth(1), nth(2), nth(3)));
   }
   for (; row < rows.count; ++row) {
     const int64_t at = (rows.first + row) * stride;
@@ -162,8 +167,8 @@ class InRegisters {
     FXQ_UNROLL
     for (int row = 0; row < kRows; row += 2) {
       const int next = row + 1 < kRows ? row + 1 : row;
-      store_rows(bytes + (first + row) * stride, (next - row) * stride,
-                 narrow(value(row, 0), value(row, 1), value(next, 0), value(next, 1)));
+      store_rows<2>(bytes + (first + row) * stride, (next - row) * stride,
+                    narrow(value(row, 0), value(row, 1), value(next, 0), value(next, 1)));
     }
   }
 

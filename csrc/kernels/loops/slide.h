@@ -90,8 +90,8 @@ FXQ_NOINLINE void slide_pixels(const Slide& s, const Narrower& narrow, int64_t f
                              FXQ_INLINE { return to_float(tile.sums[p][v]) * multiplier[v]; };
       const __m256i halves =
           narrow.by_halves(value(pixel, 0), value(pixel, 1), value(next, 0), value(next, 1));
-      store_rows(bytes + pixel * stride + c, (next - pixel) * stride,
-                 (U8)_mm256_permute4x64_epi64(halves, 0xd8));
+      store_rows<2>(bytes + pixel * stride + c, (next - pixel) * stride,
+                    (U8)_mm256_permute4x64_epi64(halves, 0xd8));
     }
   }
 }
