@@ -119,7 +119,10 @@ def test_a_unit_has_its_own_mapping_and_backend():
     assert called(quantized.unit) == ["Quantize", "Int8Conv", "Conv2d", "add"]
     backend = {"configs": [{"pattern": nn.Conv2d, "dtype_configs": [{}]}]}
     quantized = checked(parent(), prepare_custom_config=standalone(backend=backend))
-    assert "BatchNorm2d" in called(quantized.unit)
+    # The norm and ReLU are not part of the conv, which writes float for them.
+    assert called(quantized.unit) == ["Quantize", "Int8Conv", "NormQuantize", "Int8Conv", "add"]
+    first = quantized.unit.get_submodule("inner.0")
+    assert first.activation == "none" and first.output_grid is None
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -167,10 +167,17 @@ def test_switches():
 def test_a_relu_runs_inside_the_fake_quantizer_after_it():
     prepared = prepared_net()
     assert not {"ReLU6", "relu"} & set(called(prepared))
-    before_a_layer = qat(chain(norm(), nn.ReLU(), conv()))
-    assert "ReLU" not in called(before_a_layer)
-    before_a_layer(batch())
-    assert called(fxq.convert_fx(before_a_layer)) == ["BatchNorm2d", "relu", "Quantize", "Int8Conv"]
+
+    def converted(first):
+        before_a_layer = qat(chain(first, nn.ReLU(), conv()))
+        assert "ReLU" not in called(before_a_layer)
+        before_a_layer(batch())
+        return fxq.convert_fx(before_a_layer)
+
+    assert called(converted(nn.GroupNorm(2, 4))) == ["GroupNorm", "relu", "Quantize", "Int8Conv"]
+    fused = converted(norm())
+    assert called(fused) == ["NormQuantize", "Int8Conv"]
+    assert [m.activation for m in fused.modules() if hasattr(m, "gain")] == ["relu"]
 
 
 def test_a_relu_that_float_code_reads_stays():
