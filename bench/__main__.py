@@ -27,7 +27,18 @@ TIMED = (
     "scaling",
 )
 ON_DATA = ("accuracy", "perplexity", "ablation", "quantize-time", "onnx-export")
-MODELS = ("ResNet-18", "ResNet-50", "ViT-B", "DistilBERT", "GPT-2", "SmolLM2")
+MODELS = (
+    "ResNet-18",
+    "ResNet-50",
+    "MobileNetV3-S",
+    "EfficientNet-B0",
+    "ViT-B",
+    "DINOv2-S",
+    "DistilBERT",
+    "Flan-T5",
+    "GPT-2",
+    "SmolLM2",
+)
 
 
 def benchmark_named(name: str) -> ModuleType:

@@ -1,7 +1,7 @@
 """Pretrained models, each with its calibration data and a way to score it against float."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,12 @@ class Task:
     calibration: list[Any]
     batches: list[Any]
     labels: Tensor
+    output: str = ""  # the part of the result to score, if not the logits
 
     def logits(self, model: Callable[..., Any], batch: Any) -> Tensor:
         result = model(**batch) if isinstance(batch, dict) else model(batch)
+        if self.output:
+            return getattr(result, self.output, result)
         hidden = getattr(result, "last_hidden_state", None)
         return getattr(result, "logits", result if hidden is None else hidden.flatten(0, 1)).float()
 
@@ -51,6 +54,15 @@ class Task:
         shares = ((got.argmax(1) == c).double().mean() for c in (self.labels, wanted.argmax(1)))
         top1, agreement = map(float, shares)
         return top1, agreement, _sqnr(got, wanted)
+
+    def cosine(self, model: Callable[..., Any]) -> float:
+        return float(torch.cosine_similarity(*self._results(model)).mean())
+
+    def next_tokens(self, model: Callable[..., Any]) -> float:
+        """How often it picks float's token, after float's earlier ones."""
+        pairs = zip(self.batches, self.wanted, strict=True)
+        same = (self.logits(model, b).argmax(2) == wanted.argmax(2) for b, wanted in pairs)
+        return float(torch.cat(list(same), 1).double().mean())
 
     def text(self, model: Callable[..., Any]) -> tuple[float, float]:
         """Perplexity, and the KL divergence from float's predictions."""
@@ -78,13 +90,37 @@ def _vit(data: Path, every: int) -> Task:
     return _images(model, data, every, (0.5,) * 3, (0.5,) * 3)
 
 
+def _dinov2(data: Path, every: int) -> Task:
+    task = _images(transformers.AutoModel.from_pretrained("facebook/dinov2-small"), data, every)
+    return replace(task, output="pooler_output")
+
+
+def _labelled_sentences(path: Path) -> list[list[str]]:
+    rows = (line.split("\t") for line in path.read_text().splitlines())
+    return [row for row in rows if row[-1].isdigit()]
+
+
+def _translation(data: Path, every: int) -> Task:
+    """Into German. The float model's own translations are the decoder's inputs."""
+    name = "google/flan-t5-small"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, use_cache=False).eval()
+
+    def read(split: str, count: int) -> Iterator[dict[str, Tensor]]:
+        for text, _ in _labelled_sentences(data / f"sst2/{split}.tsv")[:count]:
+            ids = tokenizer(f"translate English to German: {text}", return_tensors="pt").input_ids
+            answer = model.generate(ids, max_new_tokens=48, use_cache=True)
+            yield {"input_ids": ids, "decoder_input_ids": answer[:, :-1]}
+
+    return Task(model, list(read("train", 64)), list(read("dev", 128 // every)), torch.empty(0))
+
+
 def _sst2(data: Path, every: int) -> Task:
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def read(split: str) -> tuple[list[Any], Tensor]:
-        rows = (line.split("\t") for line in (data / f"sst2/{split}.tsv").read_text().splitlines())
-        labelled = [row for row in rows if row[-1].isdigit()]
+        labelled = _labelled_sentences(data / f"sst2/{split}.tsv")
         encoded = (tokenizer(text, return_tensors="pt") for text, _ in labelled)
         batches = [{"input_ids": e.input_ids, "attention_mask": e.attention_mask} for e in encoded]
         return batches, torch.tensor([int(label) for _, label in labelled])
@@ -116,13 +152,18 @@ def _wikitext(name: str) -> Callable[[Path, int], Task]:
 TASKS: dict[str, Callable[[Path, int], Task]] = {
     "ResNet-18": _timm("resnet18.a1_in1k"),
     "ResNet-50": _timm("resnet50.a1_in1k"),
+    "MobileNetV3-S": _timm("mobilenetv3_small_100.lamb_in1k"),
+    "EfficientNet-B0": _timm("efficientnet_b0.ra_in1k"),
     "ViT-B": _vit,
+    "DINOv2-S": _dinov2,
+    "Flan-T5": _translation,
     "DistilBERT": _sst2,
     "GPT-2": _wikitext("openai-community/gpt2"),
     "SmolLM2": _wikitext("HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
 MODES: dict[str, dict[str, Any]] = {
-    "static": {},
+    "default": {},
+    "static": {"mode": "static"},
     "dynamic": {"mode": "dynamic"},
     "8-bit weights": {"mode": "weight_only"},
     "4-bit weights": {"mode": "weight_only", "weight_bits": 4},

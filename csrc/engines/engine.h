@@ -33,7 +33,7 @@ inline kernels::Epilogue part_of(kernels::Epilogue e, int64_t first_row, int64_t
   const auto advance = [](int64_t by, auto*&... pointers) {
     ((pointers = pointers ? pointers + by : nullptr), ...);
   };
-  advance(first_column, e.offset, e.multiplier, e.float_bias);
+  advance(first_column, e.offset, e.multiplier, e.float_bias, e.inverse_scale, e.zero_point);
   advance(first_row, e.row_grids);
   advance(first_row * e.stride + first_column, e.residual.data, e.float_residual, e.sums, e.bytes,
           e.floats);
@@ -47,6 +47,8 @@ struct Call {
   const uint8_t* image;
   uint8_t zero_point;  // also the value of padding
   kernels::Epilogue output;
+  // In place of `zero_point`, for each channel. Only where each group has one input.
+  const uint8_t* zero_points = nullptr;
 
   int64_t pixels() const {
     const auto& [z, y, x] = windows.axes;

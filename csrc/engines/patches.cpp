@@ -1,7 +1,6 @@
 #include "engines/patches.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "engines/support.h"
 #include "kernels/dispatch.h"
@@ -92,8 +91,9 @@ void Patches::copy_padded(int64_t begin, int64_t end, uint8_t* to) const {
   const uint8_t* const start = to;
   const auto pad_to = [&](int64_t pixel) {
     const int64_t bytes = start + (pixel - begin) * channels - to;
-    std::memset(to, call_.zero_point, bytes);
-    to += bytes;
+    if (!call_.zero_points) return void(to = std::fill_n(to, bytes, call_.zero_point));
+    for (const uint8_t* last = to + bytes; to < last;)
+      to = std::copy_n(call_.zero_points, channels, to);
   };
   for (int64_t left = line * width; left < end; left += width) {
     const int64_t iz = layer - z.pad, iy = row - y.pad;
@@ -119,8 +119,8 @@ const uint8_t* const* Patches::locate(int64_t first, int64_t count) const {
   const uint8_t** starts = pointers.reserve(count);
   if (way_ == Way::kGathered) {
     uint8_t* rows = copies.reserve(count * step + kSlack);
-    kernels::active().gather(windows,
-                             {call_.image, channels, call_.zero_point, first, count, rows, step});
+    kernels::active().gather(windows, {call_.image, channels, call_.zero_point, first, count, rows,
+                                       step, call_.zero_points});
     for (int64_t i = 0; i < count; ++i) starts[i] = rows + i * step;
     return starts;
   }

@@ -31,7 +31,8 @@ class SlidingConv final : public Conv {
 
   void run(const Call& call) const override {
     const kernels::Epilogue& out = call.output;
-    if (!out.bytes || out.residual.data || out.float_residual) return general_->run(call);
+    if (!out.bytes || out.residual.data || out.float_residual || out.zero_point)
+      return general_->run(call);
     const kernels::Axis& x = call.windows.axes[2];
     for_each_line(call, side_ * side_,
                   [&](const Patches& patches, const uint8_t* start, int64_t first, int64_t count) {

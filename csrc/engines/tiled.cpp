@@ -53,8 +53,9 @@ class TiledConv final : public Conv {
       const uint8_t* image = call.image + first_input;
       if (const Source own{first, first_input}; !in_place && std::exchange(in_tile, own) != own) {
         // Bytes between the window's end and depth_ are stale, and meet zero weights.
-        kernels::active().gather(
-            call.windows, {image, blocks_.inputs, call.zero_point, first, rows, tile, stride});
+        kernels::active().gather(call.windows,
+                                 {image, blocks_.inputs, call.zero_point, first, rows, tile, stride,
+                                  call.zero_points ? call.zero_points + first_input : nullptr});
       }
       gemms_[item % blocks]->multiply(in_place ? image + first * stride : tile, stride, rows, acc,
                                       kBlockColumns);

@@ -76,7 +76,7 @@ class WinogradConv final : public Conv {
   const char* method() const override { return "winograd"; }
 
   void run(const Call& call) const override {
-    const Call tiled{patches_of(call.windows), call.image, call.zero_point, {}};
+    const Call tiled{patches_of(call.windows), call.image, call.zero_point, {}, call.zero_points};
     const int64_t tiles = tiled.pixels(), panels = std::ssize(panels_),
                   outputs = call.output.stride;
     const int64_t threads =

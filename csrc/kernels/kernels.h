@@ -80,6 +80,7 @@ struct Gather {
   int64_t pixels;
   uint8_t* rows;
   int64_t row_stride;
+  const uint8_t* channel_padding = nullptr;  // in place of `padding`, for each channel wanted
 };
 
 // No vector has more 32-bit lanes. The layout of 4-bit weights, which is saved, rests on it.
@@ -139,6 +140,15 @@ struct RowGrid {
   int32_t zero_point;
 };
 
+// A scale and a zero point for each channel, or null.
+struct ChannelGrids {
+  const float* scale = nullptr;
+  const float* zero_point = nullptr;
+};
+
+// The activations that are no clamp.
+enum Curve { kNoCurve, kSilu, kHardswish, kGelu };
+
 // Makes the per-column arrays of an Epilogue, and writes whole vectors of them.
 struct Terms {
   int64_t columns;
@@ -150,6 +160,11 @@ struct Terms {
   int32_t* offset;
   float* multiplier;
   float* float_bias;
+  ChannelGrids inputs = {};   // in place of `input`
+  ChannelGrids outputs = {};  // in place of `output_scale`. They also fill the next two arrays
+  float* inverse_scale = nullptr;
+  float* zero_point = nullptr;
+  bool has_curve = false;  // the multiplier then stops at real values, short of `outputs`
 };
 inline constexpr float kLargestBias = 0x1p30f;  // as an integer
 
@@ -157,6 +172,8 @@ inline constexpr float kLargestBias = 0x1p30f;  // as an integer
 //   v = float32(acc + offset) * multiplier [+ float_bias] [+ residual]
 // which is rounded onto `target` for bytes, or clamped to [float_min, float_max] for floats.
 // A row's own grid multiplies `offset` by its zero point, and `multiplier` by its scale.
+// With `zero_point`, bytes are round(f(v)) + zero_point, clamped to `target`, whose own zero point
+// is 0. f is curve(v) * inverse_scale, or else a clamp to [float_min, float_max] * inverse_scale.
 // `acc` and the per-column arrays must be readable for kPanelColumns past their last column.
 struct Epilogue {
   int64_t rows;
@@ -177,7 +194,10 @@ struct Epilogue {
   float* floats;
   float float_min;
   float float_max;
-  bool has_gelu;  // in place of that clamp; only with `row_grids` and no residual
+  Curve curve;  // in place of that clamp, with no residual. Floats take kGelu, with `row_grids`
+
+  const float* inverse_scale;  // for each column, or null; only with bytes and no residual
+  const float* zero_point;
 };
 
 // The three products below fill one panel: at most Tiling::vectors vectors of output channels. Its
@@ -332,6 +352,7 @@ struct Output {
 };
 
 // Quantizes x * gain + shift, with those two given for each column. NaN becomes the zero point.
+// `range` is widened by those values and by zero. If some are not finite, its `skipped` rises.
 struct Normalizing {
   const void* x;
   int64_t rows;
@@ -342,6 +363,42 @@ struct Normalizing {
   Target target;
   uint8_t* y;
   int64_t y_stride;
+};
+
+// Quantizes each column with its own scale and zero point. That of `target` is 0.
+struct QuantizingColumns {
+  const void* x;
+  int64_t rows;
+  int64_t columns;
+  const float* inverse_scale;
+  const float* zero_point;
+  Target target;
+  uint8_t* y;
+};
+
+enum class GateFunction { kNone, kSigmoid, kHardsigmoid };
+
+// Rounds float32(x - zero_point) * (function(gate) * ratio), with those three for each column.
+struct Gating {
+  const uint8_t* x;
+  int64_t rows;
+  int64_t columns;
+  const float* zero_point;
+  const float* gate;
+  const float* ratio;
+  GateFunction function;
+  float* scratch;  // one for each column
+  Target target;
+  uint8_t* y;
+};
+
+// Rounds float32(sum(x - zero_point)) * (ratio / divisor).
+struct Averaging {
+  int32_t zero_point;
+  float ratio;
+  ChannelGrids channels;  // if it has any, its scales are the ratios
+  float divisor;
+  Target target;
 };
 
 struct FloatKernels {
@@ -355,7 +412,8 @@ struct FloatKernels {
   void (*scale)(const void* x, int64_t n, const float* factors, float* y);
   // NaN becomes the zero point.
   void (*quantize)(const void* x, int64_t n, float inverse_scale, Target target, uint8_t* y);
-  void (*quantize_normalized)(const Normalizing& normalizing);
+  void (*quantize_normalized)(const Normalizing& normalizing, Range& range);
+  void (*quantize_columns)(const QuantizingColumns& quantizing);
   void (*quantize_wide)(const void* x, int64_t n, float inverse_scale, int16_t* y);
   // `mask`, unless it is null, gets a one for each gradient that passes.
   void (*fake_quantize)(const Rounding& rounding, Output y, uint8_t* mask);
@@ -383,12 +441,12 @@ struct Kernels {
   void (*add)(Operand a, Operand b, int64_t n, Target target, uint8_t* y);
   // Rounds float32((a - a.zero_point) * (b - b.zero_point)) * a.multiplier.
   void (*multiply)(Operand a, Operand b, int64_t n, Target target, uint8_t* y);
+  void (*gate)(const Gating& gating);
   void (*lookup)(const uint8_t* x, int64_t n, const uint8_t* table, uint8_t* y);
   // Rounds the sum of pixel * weight, taken in order. The weights are positive, and sum to 1.
   void (*blend)(Taps taps, const float* weights, uint8_t* y);
   void (*max_pool)(Taps taps, uint8_t* y);
-  // Rounds float32(sum(x - zero_point)) * multiplier.
-  void (*average_pool)(Taps taps, int32_t zero_point, float multiplier, Target target, uint8_t* y);
+  void (*average_pool)(Taps taps, const Averaging& averaging, uint8_t* y);
   void (*gather)(const Windows& windows, const Gather& gather);
   // Looks for large activations, which lets `dense` go faster over the rest. It needs no weights,
   // and a byte of `marks` for each row and step. False if that would gain nothing.

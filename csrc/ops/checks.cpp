@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -79,6 +80,33 @@ Grid Check::grid(const char* name, const Tensor& value) const {
        name, " needs whole numbers with 0 <= quant_min <= zero_point <= quant_max <= 255, not ",
        low, ", ", zero_point, " and ", high);
   return {scale, {int32_t(zero_point), int32_t(low), int32_t(high)}};
+}
+
+Grid Check::grid(const char* name, const Tensor& value, int64_t channels, int64_t rank) const {
+  if (!value.defined() || value.dim() < 2) return grid(name, value);
+  array(name, value, at::kFloat, 4 * channels);
+  that(channels > 0 && value.dim() == rank + 2 && value.size(0) == 4 && value.size(1) == channels,
+       name, " must have 4 rows of ", channels, " channels and ", rank, " more dimensions, not ",
+       value.sizes());
+  const float *scale = value.const_data_ptr<float>(), *zero_point = scale + channels;
+  const float *lows = zero_point + channels, *highs = lows + channels, low = *lows, high = *highs;
+  const auto whole = [](float x) { return (x + 0x1p23f) - 0x1p23f == x; };
+  // It runs on every call, so it has no branches, and compares scales by their bits.
+  int32_t sound = whole(low) && whole(high) && 0 <= low && high <= 255, shares = 1, largest = 0;
+  for (int64_t c = 0; c < channels; ++c) {
+    const auto bits = std::bit_cast<int32_t>(scale[c]);
+    const float zero = zero_point[c];
+    sound &= (bits >= 0x00800000) & (bits < 0x7f800000) & (lows[c] == low) & (highs[c] == high) &
+             (low <= zero) & (zero <= high) & whole(zero);
+    shares &= zero == *zero_point;
+    largest = std::max(largest, bits);
+  }
+  that(sound, name, " needs positive, finite scales, and whole zero points within one range of ",
+       "codes from 0 to 255");
+  return {std::bit_cast<float>(largest),
+          {int32_t(*zero_point), int32_t(low), int32_t(high)},
+          {scale, zero_point},
+          shares != 0};
 }
 
 Activation Check::activation(std::string_view name) const {

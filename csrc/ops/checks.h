@@ -19,9 +19,12 @@ inline constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
 // What uint8 codes mean: (code - zero_point) * scale. Ops take it as a float32 tensor of
 // [scale, zero_point, quant_min, quant_max], so that it travels in a state_dict.
+// A per-channel grid has the shape [4, channels, 1...], so that its rows broadcast against images.
 struct Grid {
-  float scale;
-  kernels::Target target;
+  float scale;             // the largest, if there are several
+  kernels::Target target;  // with the first zero point
+  kernels::ChannelGrids channels = {};
+  bool shares_zero_point = true;
 
   float inverse_scale() const { return 1.0f / scale; }
   int32_t zero_point() const { return target.zero_point; }
@@ -57,6 +60,8 @@ class Check {
   // The float32 values of an argument that may be None, which gives null.
   const float* optional_floats(const char* name, const OptionalTensor& value, int64_t size) const;
   Grid grid(const char* name, const Tensor& value) const;
+  // Per-tensor, or else per-channel for images of this many channels and spatial dimensions.
+  Grid grid(const char* name, const Tensor& value, int64_t channels, int64_t rank) const;
   Activation activation(std::string_view name) const;
   void sizes(const char* name, at::IntArrayRef values, int64_t count, int64_t least) const;
   void features(const Tensor& x, int64_t count) const;

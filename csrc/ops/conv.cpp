@@ -14,12 +14,29 @@ struct Operands {
   int64_t rank;
   bool batched;
   Tensor image;  // batched, and channels-last
-  Grid grid;
+  Grid grid;     // if it is per-channel, with an entry for each output
+  Tensor repeated_grid = {};
+  std::vector<uint8_t> zero_points = {};  // of each input, if they differ
 
   engines::Call call(const kernels::Windows& windows) const {
-    return {windows, image.const_data_ptr<uint8_t>(), uint8_t(grid.zero_point()), {}};
+    return {windows,
+            image.const_data_ptr<uint8_t>(),
+            uint8_t(grid.zero_point()),
+            {},
+            zero_points.empty() ? nullptr : zero_points.data()};
   }
 };
+
+void take_channel_grids(const Check& check, Operands& in, const Tensor& x_grid,
+                        const Tensor& weight) {
+  check.that(weight.size(1) == 1, "only a depthwise conv takes a per-channel x_grid");
+  const int64_t channels = in.image.size(1), outputs = weight.size(0);
+  const float* zero_points = in.grid.channels.zero_point;
+  if (!in.grid.shares_zero_point) in.zero_points.assign(zero_points, zero_points + channels);
+  if (outputs == channels) return;
+  in.repeated_grid = x_grid.repeat_interleave(outputs / channels, 1).contiguous();
+  in.grid = check.grid("x_grid", in.repeated_grid, outputs, in.rank);
+}
 
 // `padding` holds the amounts before and after each axis in turn.
 struct Geometry {
@@ -44,8 +61,10 @@ Operands checked(const Check& check, const Tensor& x, const Tensor& x_grid, cons
   check.sizes("stride", geometry.stride, rank, 1);
   check.sizes("padding", geometry.padding, 2 * rank, least_padding);
   check.sizes("dilation", geometry.dilation, rank, 1);
-  return {rank, batched, in_layout(batched ? x : x.unsqueeze(0), /*channels_last=*/true),
-          check.grid("x_grid", x_grid)};
+  Operands in{rank, batched, in_layout(batched ? x : x.unsqueeze(0), /*channels_last=*/true),
+              check.grid("x_grid", x_grid, x.size(batched), rank)};
+  if (in.grid.channels.scale) take_channel_grids(check, in, x_grid, weight);
+  return in;
 }
 
 // A conv with all but its geometry settled.
@@ -109,8 +128,11 @@ Tensor conv(const Tensor& x, const Tensor& x_grid, const Tensor& weight, const T
     const int64_t outputs = slack / stride[d] + 1;
     windows.axes[3 - in.rank + d] = {size, outputs, kernel, stride[d], dilation[d], padding[2 * d]};
   }
-  const Layer layer{
-      check, in, weight, {weight_scale, bias, residual, residual_grid, grid, activation}, engine};
+  const Layer layer{check,
+                    in,
+                    weight,
+                    {weight_scale, bias, residual, residual_grid, grid, activation, in.rank},
+                    engine};
   const Parts parts = residual ? Parts{} : without_padding(windows, in.rank);
   const Tensor y = parts.empty() ? layer.compute(windows) : layer.compute_in_parts(windows, parts);
   return channels_last ? y : in_layout(y, /*channels_last=*/false);
@@ -139,8 +161,11 @@ Tensor conv_transpose(const Tensor& x, const Tensor& x_grid, const Tensor& weigh
     check.that(phases <= 1 << 16, "stride ", stride, " is too large");
   }
 
-  const Layer layer{
-      check, in, weight, {weight_scale, bias, residual, residual_grid, grid, activation}, engine};
+  const Layer layer{check,
+                    in,
+                    weight,
+                    {weight_scale, bias, residual, residual_grid, grid, activation, in.rank},
+                    engine};
   const Tensor y = layer.compute_in_parts(whole, phases_of(whole, in.rank));
   return channels_last ? y : in_layout(y, /*channels_last=*/false);
 }

@@ -18,8 +18,36 @@ Tensor empty_in_order_of(const Tensor& model, at::ScalarType dtype) {
   return empty_recycled(model.sizes(), model.strides(), dtype);
 }
 
+// Its readers are depthwise convs, so the result is channels-last.
+Tensor quantize_channels(const Check& check, const Tensor& input, const Tensor& grid) {
+  const auto kernel = kernels::active().of[check.floats("x", input)].quantize_columns;
+  const int64_t rank = grid.dim() - 2;
+  check.that(input.dim() == rank + 1 || input.dim() == rank + 2, "a grid of shape ", grid.sizes(),
+             " does not fit x of shape ", input.sizes());
+  const bool batched = input.dim() == rank + 2;
+  const int64_t channels = input.size(batched);
+  const Grid to = check.grid("grid", grid, channels, rank);
+  const Tensor x = in_layout(batched ? input : input.unsqueeze(0), /*channels_last=*/true);
+  const Tensor y = empty_image(x.sizes(), at::kByte, /*channels_last=*/true);
+  std::vector<float> inverse(channels);
+  for (int64_t c = 0; c < channels; ++c) inverse[c] = 1.0f / to.channels.scale[c];
+  const auto* from = static_cast<const char*>(x.const_data_ptr());
+  uint8_t* codes = y.mutable_data_ptr<uint8_t>();
+  at::parallel_for(0, x.numel() / channels, kGrain / channels + 1, [&](int64_t begin, int64_t end) {
+    kernel({from + begin * channels * x.element_size(),
+            end - begin,
+            channels,
+            inverse.data(),
+            to.channels.zero_point,
+            {0, to.target.min, to.target.max},
+            codes + begin * channels});
+  });
+  return batched ? y : y.squeeze(0);
+}
+
 Tensor quantize(const Tensor& input, const Tensor& grid) {
   constexpr Check check("quantize");
+  if (grid.defined() && grid.dim() > 1) return quantize_channels(check, input, grid);
   const auto kernel = kernels::active().of[check.floats("x", input)].quantize;
   const Grid to = check.grid("grid", grid);
   const Tensor x = dense(input), y = empty_in_order_of(x, at::kByte);
@@ -110,6 +138,55 @@ Tensor arithmetic(const Tensor& a, const Tensor& a_grid, const Tensor& b, const 
                 check.activation(activation).onto(to));
 }
 
+kernels::GateFunction gate_function(const Check& check, std::string_view name) {
+  if (name == "sigmoid") return kernels::GateFunction::kSigmoid;
+  if (name == "hardsigmoid") return kernels::GateFunction::kHardsigmoid;
+  check.that(name == "none", "function must be 'none', 'sigmoid' or 'hardsigmoid', not '", name,
+             "'");
+  return kernels::GateFunction::kNone;
+}
+
+Tensor gate(const Tensor& input, const Tensor& x_grid, const Tensor& values, const Tensor& grid,
+            std::string_view function, std::string_view activation) {
+  constexpr Check check("gate");
+  check.tensor("x", input, at::kByte);
+  check.floats("values", values);
+  const int64_t rank = x_grid.defined() ? x_grid.dim() - 2 : 0;
+  check.that(1 <= rank && rank <= 3 && (input.dim() == rank + 1 || input.dim() == rank + 2),
+             "x_grid must be a per-channel grid for x of shape ", input.sizes());
+  const bool batched = input.dim() == rank + 2;
+  const Tensor x = in_layout(batched ? input : input.unsqueeze(0), /*channels_last=*/true);
+  const int64_t channels = x.size(1);
+  at::DimVector wanted(input.sizes());
+  std::fill(wanted.end() - rank, wanted.end(), 1);
+  check.that(values.sizes() == at::IntArrayRef(wanted), "values must have shape ",
+             at::IntArrayRef(wanted), ", not ", values.sizes());
+  const Grid from = check.grid("x_grid", x_grid, channels, rank), to = check.grid("grid", grid);
+  check.multiplier(from.scale / to.scale);
+  std::vector<float> ratios(channels);
+  for (int64_t c = 0; c < channels; ++c) ratios[c] = from.channels.scale[c] / to.scale;
+  const kernels::GateFunction kind = gate_function(check, function);
+  const kernels::Target target = check.activation(activation).onto(to);
+
+  const Tensor gates = values.to(at::kFloat).contiguous();
+  const Tensor y = empty_image(x.sizes(), at::kByte, /*channels_last=*/true);
+  const int64_t rows = x.numel() / channels, pixels = rows ? rows / x.size(0) : 0;
+  const uint8_t* codes = x.const_data_ptr<uint8_t>();
+  const float* gate_values = gates.const_data_ptr<float>();
+  uint8_t* result = y.mutable_data_ptr<uint8_t>();
+  at::parallel_for(0, rows, kGrain / channels + 1, [&](int64_t row, int64_t end) {
+    std::vector<float> scratch(channels);
+    while (row < end) {
+      const int64_t item = row / pixels, count = std::min(end, (item + 1) * pixels) - row;
+      kernels::active().gate({codes + row * channels, count, channels, from.channels.zero_point,
+                              gate_values + item * channels, ratios.data(), kind, scratch.data(),
+                              target, result + row * channels});
+      row += count;
+    }
+  });
+  return batched ? y : y.squeeze(0);
+}
+
 }  // namespace
 
 #define FXQ_BINARY_SIGNATURE \
@@ -121,6 +198,9 @@ TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def("lookup(Tensor x, Tensor table) -> Tensor");
   library.def("add" FXQ_BINARY_SIGNATURE);
   library.def("mul" FXQ_BINARY_SIGNATURE);
+  library.def(
+      "gate(Tensor x, Tensor x_grid, Tensor values, Tensor grid, str function, str activation) "
+      "-> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(fxq, CPU, library) {
@@ -129,6 +209,7 @@ TORCH_LIBRARY_IMPL(fxq, CPU, library) {
   library.impl("lookup", lookup);
   library.impl("add", arithmetic<false>);
   library.impl("mul", arithmetic<true>);
+  library.impl("gate", gate);
 }
 
 }  // namespace fxq::ops

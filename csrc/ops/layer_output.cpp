@@ -13,6 +13,12 @@
 namespace fxq::ops {
 namespace {
 
+kernels::Curve curve_named(std::string_view name) {
+  if (name == "silu") return kernels::kSilu;
+  if (name == "hardswish") return kernels::kHardswish;
+  return name == "gelu" ? kernels::kGelu : kernels::kNoCurve;
+}
+
 OutputArguments without_gelu(OutputArguments arguments) {
   if (arguments.activation == "gelu") arguments.activation = "none";
   return arguments;
@@ -22,11 +28,19 @@ OutputArguments without_gelu(OutputArguments arguments) {
 
 LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
                          std::span<const int32_t> weight_sums)
-    : channels_(std::ssize(weight_sums)), activation_(check.activation(arguments.activation)) {
-  if (arguments.grid) grid_ = check.grid("grid", *arguments.grid);
+    : channels_(std::ssize(weight_sums)),
+      curve_(curve_named(arguments.activation)),
+      activation_(check.activation(curve_ ? "none" : arguments.activation)) {
+  if (arguments.grid) {
+    grid_ = arguments.rank ? check.grid("grid", *arguments.grid, channels_, arguments.rank)
+                           : check.grid("grid", *arguments.grid);
+  }
+  const kernels::ChannelGrids outputs = grid_ ? grid_->channels : kernels::ChannelGrids{};
+  check.that(outputs.scale || !curve_, "'", arguments.activation, "' needs a per-channel grid");
+  check.that(!outputs.scale || !arguments.residual, "a per-channel grid takes no residual");
   check.array("weight_scale", arguments.weight_scale, at::kFloat, channels_);
   thread_local Buffer<int32_t> offsets;
-  thread_local Buffer<float> multipliers, biases;
+  thread_local Buffer<float> multipliers, biases, inverse_scales, zero_points;
   const int64_t room = channels_ + kernels::kPanelColumns;
   terms_ = {channels_,
             arguments.weight_scale.const_data_ptr<float>(),
@@ -36,7 +50,12 @@ LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, c
             grid_ ? grid_->scale : 0,
             offsets.reserve(room),
             multipliers.reserve(room),
-            biases.reserve(room)};
+            biases.reserve(room),
+            input.channels,
+            outputs,
+            inverse_scales.reserve(room),
+            zero_points.reserve(room),
+            curve_ != kernels::kNoCurve};
   if (const int64_t c = kernels::active().terms(terms_); c < channels_) {
     check.that(terms_.weight_scale[c] > 0 && std::isfinite(terms_.multiplier[c]), "weight_scale[",
                c, "] is ", terms_.weight_scale[c],
@@ -65,7 +84,13 @@ LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments,
                          std::vector<kernels::RowGrid> rows, std::span<const int32_t> weight_sums)
     : LayerOutput(check, without_gelu(arguments), Grid{1, {1, 0, 255}}, weight_sums) {
   rows_ = std::move(rows);
-  has_gelu_ = arguments.activation == "gelu";
+  curve_ = curve_named(arguments.activation);
+}
+
+bool LayerOutput::rounds_by_channel() const {
+  // The largest scale is the first to be stopped short of its last code.
+  const bool is_clamped = activation_.onto(*grid_).max < grid_->target.max;
+  return grid_->channels.scale && (curve_ || !grid_->shares_zero_point || is_clamped);
 }
 
 kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& residual) const {
@@ -82,14 +107,19 @@ kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& resid
   } else if (residual.defined()) {
     e.float_residual = residual.const_data_ptr<float>();
   }
-  if (grid_) {
-    e.bytes = y.mutable_data_ptr<uint8_t>();
-    e.target = activation_.onto(*grid_);
-  } else {
+  e.float_min = activation_.min;
+  e.float_max = activation_.max;
+  e.curve = curve_;
+  if (!grid_) {
     e.floats = y.mutable_data_ptr<float>();
-    e.float_min = activation_.min;
-    e.float_max = activation_.max;
-    e.has_gelu = has_gelu_;
+    return e;
+  }
+  e.bytes = y.mutable_data_ptr<uint8_t>();
+  e.target = activation_.onto(*grid_);
+  if (rounds_by_channel()) {
+    e.target = {0, grid_->target.min, grid_->target.max};
+    e.inverse_scale = terms_.inverse_scale;
+    e.zero_point = terms_.zero_point;
   }
   return e;
 }

@@ -21,11 +21,13 @@ struct OutputArguments {
   const OptionalTensor& residual_grid;  // absent for a float residual
   const OptionalTensor& grid;           // absent for float output
   std::string_view activation;
+  int64_t rank = 0;  // of a conv, whose grid may be per-channel
 };
 
 // It works in its thread's scratch memory, so a thread may have only one at a time.
 class LayerOutput {
  public:
+  // A per-channel `input` has an entry for each output.
   LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
               std::span<const int32_t> weight_sums);
 
@@ -45,10 +47,13 @@ class LayerOutput {
   Tensor compute_broadcast(const engines::Conv& conv, engines::Call call, const Tensor& y,
                            int64_t channel_dim) const;
 
+  // Whether the multipliers alone cannot tell the channels' grids apart.
+  bool rounds_by_channel() const;
+
   int64_t channels_;
   std::optional<Grid> grid_;
+  kernels::Curve curve_;
   Activation activation_;
-  bool has_gelu_ = false;
   kernels::Terms terms_;
   std::vector<kernels::RowGrid> rows_;
   Tensor residual_;

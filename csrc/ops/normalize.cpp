@@ -1,9 +1,13 @@
 // Cat, batch norm, activation and quantize in one pass over the floats.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <torch/library.h>
 
 #include "engines/sharing.h"
 #include "kernels/dispatch.h"
+#include "ops/bounds.h"
 #include "ops/layout.h"
+#include "ops/statistics.h"
 
 namespace fxq::ops {
 namespace {
@@ -28,7 +32,8 @@ at::DimVector checked_sizes(at::TensorList parts) {
 }
 
 Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tensor& shift,
-                           const Tensor& grid, std::string_view activation) {
+                           const Tensor& grid, std::string_view activation,
+                           const OptionalTensor& bounds) {
   const at::DimVector sizes = checked_sizes(parts);
   const int64_t channels = sizes[1];
   check.that(gain.numel() == channels, "the norm has ", gain.numel(),
@@ -36,7 +41,8 @@ Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tenso
   check.array("gain", gain, at::kFloat, channels);
   check.array("shift", shift, at::kFloat, channels);
   const Grid to = check.grid("grid", grid);
-  const kernels::Target target = check.activation(activation).onto(to);
+  const Activation clamp = check.activation(activation);
+  const kernels::Target target = clamp.onto(to);
   const Tensor y = empty_image(sizes, at::kByte, /*channels_last=*/true);
   if (y.numel() == 0) return y;
 
@@ -49,6 +55,7 @@ Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tenso
   const int64_t threads = engines::threads_for(double(y.numel()), kGrain);
   const auto pieces =
       engines::pieces_of(y.numel() / channels, divide_up(kPieceBytes, channels), threads);
+  std::vector<kernels::Range> ranges(pieces.count);
   engines::share(pieces.count, threads, [&](int64_t piece) {
     const int64_t first = pieces.first(piece);
     int64_t c = 0;
@@ -57,10 +64,19 @@ Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tenso
       kernels::active().of[type].quantize_normalized(
           {static_cast<const char*>(image.const_data_ptr()) + start, pieces.size(piece), own,
            gain.const_data_ptr<float>() + c, shift.const_data_ptr<float>() + c, to.inverse_scale(),
-           target, codes + first * channels + c, channels});
+           target, codes + first * channels + c, channels},
+          ranges[piece]);
       c += own;
     }
   });
+  kernels::Range all;
+  for (const kernels::Range& range : ranges) all = joined(all, range);
+  all.min = std::max(all.min, clamp.min), all.max = std::min(all.max, clamp.max);
+  const auto normalized = [&] {
+    const Tensor joined = at::cat(parts, 1).to(at::kFloat).movedim(1, -1);
+    return (joined * gain.flatten() + shift.flatten()).clamp(clamp.min, clamp.max);
+  };
+  if (bounds) check_bounds(check, *bounds, all, normalized);
   return y;
 }
 
@@ -68,8 +84,8 @@ Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tenso
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def(
-      "quantize_normalized(Tensor[] parts, Tensor gain, Tensor shift, Tensor grid, str activation) "
-      "-> Tensor");
+      "quantize_normalized(Tensor[] parts, Tensor gain, Tensor shift, Tensor grid, str activation, "
+      "Tensor? bounds=None) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(fxq, CPU, library) { library.impl("quantize_normalized", quantize_normalized); }

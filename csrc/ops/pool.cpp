@@ -153,12 +153,17 @@ Tensor maximum(const Check& check, const Tensor& x, Axes axes) {
 
 Tensor average(const Check& check, const Tensor& x, const Tensor& x_grid, const Tensor& grid,
                Axes axes, std::optional<int64_t> divisor_override) {
-  const Grid from = check.grid("x_grid", x_grid), to = check.grid("grid", grid);
-  const float multiplier = check.multiplier(from.scale / to.scale);
+  const int64_t rank = std::ssize(axes), channels = x.size(-rank - 1);
+  const Grid from = check.grid("x_grid", x_grid, channels, rank), to = check.grid("grid", grid);
+  const float ratio = check.multiplier(from.scale / to.scale);
+  std::vector<float> ratios(from.channels.scale ? channels : 0);
+  for (size_t c = 0; c < ratios.size(); ++c) ratios[c] = from.channels.scale[c] / to.scale;
+  const kernels::ChannelGrids each{ratios.empty() ? nullptr : ratios.data(),
+                                   from.channels.zero_point};
   const auto kernel = kernels::active().average_pool;
-  return pool(check, x, std::move(axes), [=](kernels::Taps taps, double divisor, uint8_t* y) {
+  return pool(check, x, std::move(axes), [&](kernels::Taps taps, double divisor, uint8_t* y) {
     const float by = divisor_override ? float(*divisor_override) : float(divisor);
-    kernel(taps, from.zero_point(), multiplier / by, to.target, y);
+    kernel(taps, {from.zero_point(), ratio, each, by, to.target}, y);
   });
 }
 

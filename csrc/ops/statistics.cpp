@@ -99,11 +99,11 @@ void widen(const kernels::FloatKernels& kernel, const Sheet& sheet, ChannelRange
   }
 }
 
+}  // namespace
+
 kernels::Range joined(kernels::Range a, kernels::Range b) {
   return {std::min(a.min, b.min), std::max(a.max, b.max), a.skipped + b.skipped};
 }
-
-}  // namespace
 
 ChannelRanges::ChannelRanges(int64_t channels)
     : mins(channels, kernels::Range{}.min), maxs(channels, kernels::Range{}.max) {}

@@ -14,6 +14,8 @@ struct ChannelRanges {
   explicit ChannelRanges(int64_t channels);
 };
 
+kernels::Range joined(kernels::Range a, kernels::Range b);
+
 kernels::Range range_of(const Tensor& x, kernels::FloatType type);
 
 ChannelRanges channel_ranges_of(const Tensor& x, kernels::FloatType type, int64_t axis);

@@ -12,7 +12,6 @@ from fxq.api import (
     fuse_fx,
     prepare_fx,
     prepare_qat_fx,
-    quantize,
 )
 from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig, ObservationType
 from fxq.backends.native import get_native_backend_config, get_native_backend_config_dict
@@ -65,6 +64,7 @@ from fxq.observers import (
     PerChannelMinMaxObserver,
 )
 from fxq.ops.native import engines
+from fxq.quantizing import quantize
 from fxq.report import summary
 from fxq.shipping import export_onnx, load, save
 from fxq.training import (

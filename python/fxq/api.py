@@ -1,64 +1,59 @@
 """The verbs. None changes the model that it is given, unless it is asked to with `inplace`."""
 
 import contextlib
-import gc
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxq.accuracy.sample import Sample
-from fxq.accuracy.techniques import Techniques, apply
 from fxq.backends.config import BackendConfig
-from fxq.calibration import BATCH_FORMS, Batches, Forward, first_call, run_batches
+from fxq.calibration import observe
 from fxq.capture.adapters import adapt, sharing_parameters
 from fxq.capture.architecture import architecture_of, record
-from fxq.capture.calls import Call, example_call
+from fxq.capture.calls import Example, example_call
 from fxq.capture.context import Context
 from fxq.capture.copying import (
-    check_model,
     deep_copy,
     make_ready,
-    move_to_cpu,
-    restored_on_failure,
     working_copy,
 )
 from fxq.capture.model import capture
 from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig, dict_form
 from fxq.config.mapping import QConfigMapping, as_mapping
-from fxq.config.qconfig import (
-    default_dynamic_qconfig,
-    default_qconfig,
-    get_weight_only_qconfig,
-)
 from fxq.config.request import check_attributes, read_request
+from fxq.data.batches import Batches
+from fxq.data.running import Forward
 from fxq.distributed.calibration import has_other_ranks, merging_ranks
 from fxq.distributed.training import share_ranges_under_ddp
-from fxq.errors import CaptureError, ConfigError, check_choice
+from fxq.errors import ConfigError, check_choice
 from fxq.nn.deferred import Deferred, check_built
 from fxq.nn.finishing import finished
 from fxq.nn.graph_module import GraphModule, graphs_in, recompiled
 from fxq.nn.module_index import ModuleIndex
 from fxq.nn.qat import warn_of_bypass
 from fxq.nn.scripting import allow_scripting
-from fxq.ops.native import engines, release_freed_memory
+from fxq.observers.steps import start_step
+from fxq.ops.native import engines
 from fxq.passes import pipeline
 from fxq.passes.builders import Lowering
 from fxq.passes.custom_modules import convert_custom_modules
 from fxq.passes.fold import fold_all_norms
-from fxq.passes.weights import check_convertible
 from fxq.report import warn_of_low_coverage
-from fxq.training import add_norm_switches, calibrating, remove_training_aids
+from fxq.training import add_norm_switches, remove_training_aids
 
 Config = Mapping[str, Any]  # any config's dict form
-_LARGE_BATCH = 1 << 20  # values
+
+
+def without_autocast() -> Any:
+    """The dtypes that fxq sees become part of the model."""
+    return torch._C._DisableAutocast()
 
 
 @contextlib.contextmanager
 def ordinary_tensors() -> Iterator[None]:
     """Results hold tensors that can be loaded into later, whatever mode the caller is in."""
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), without_autocast():
         yield
 
 
@@ -76,9 +71,9 @@ def check_prepared(verb: str, model: nn.Module) -> None:
         )
 
 
-def _prepared(
+def make_prepared(
     model: nn.Module,
-    example: Call,
+    example: Example,
     mapping: Any,
     configs: tuple[Any, Any] = (None, None),
     training: bool = False,
@@ -113,7 +108,7 @@ def prepare_fx(
     show which values are floating-point tensors, and do not count as calibration data.
     """
     example = example_call(example_inputs, example_kwargs)
-    return _prepared(model, example, qconfig_mapping, (prepare_custom_config, backend_config))
+    return make_prepared(model, example, qconfig_mapping, (prepare_custom_config, backend_config))
 
 
 @ordinary_tensors()
@@ -131,7 +126,7 @@ def prepare_qat_fx(
     The copy is in the model's mode, and has parameters of its own: make the optimizer from it.
     """
     example = example_call(example_inputs, example_kwargs)
-    prepared = _prepared(
+    prepared = make_prepared(
         model, example, qconfig_mapping, (prepare_custom_config, backend_config), training=True
     )
     modes = {path: module.training for path, module in model.named_modules()}
@@ -161,16 +156,12 @@ def _converted(prepared: nn.Module, custom: Any, lowering: Lowering, reference: 
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)
     model = deep_copy(prepared, to_cpu=True)
-    remove_training_aids(model, share_ranges_under_ddp, warn_of_bypass)
+    remove_training_aids(model, share_ranges_under_ddp, start_step, warn_of_bypass)
     model.eval()
     if isinstance(model, GraphModule):
         model._fxq_preserved += config.preserved_attributes
     pipeline.convert(model, pipeline.read_calibration(model), lowering, reference)
     convert_custom_modules(model, config)
-    return _finished(model)
-
-
-def _finished(model: nn.Module) -> nn.Module:
     warn_of_low_coverage(model)
     return finished(model)
 
@@ -228,13 +219,15 @@ def calibrate(
     batches: Iterable[Any],
     *,
     forward: Forward | None = None,
+    tokenizer: Any = None,
     merge_ranks: bool = True,
 ) -> None:
     """Runs `batches` through a prepared model, so that its observers learn their ranges.
 
-    A batch is a tensor, a tuple or list of arguments, a mapping of keyword arguments, or an
-    `(inputs, labels)` pair if `forward` takes one input. `forward(model, batch)` covers the rest.
-    A model that is prepared for training runs in eval mode and without rounding while this lasts.
+    A batch is a tensor, a tuple of arguments, a mapping of keyword arguments or an `(inputs,
+    labels)` pair, with or without a batch dimension, and of tensors, arrays or lists. With a
+    `tokenizer` it is text. `forward(model, batch)` covers the rest. A model that is prepared for
+    training runs in eval mode and without rounding while this lasts.
 
     Under `torch.distributed` every rank must call this, with its own shard, and all end with the
     ranges of all the data. With `merge_ranks=False`, a rank calibrates alone.
@@ -242,99 +235,6 @@ def calibrate(
     if not isinstance(prepared, Deferred):
         check_prepared("calibrate", prepared)
     is_shard = merge_ranks and has_other_ranks()
-    with merging_ranks(prepared) if is_shard else contextlib.nullcontext(), calibrating(prepared):
-        data = batches if isinstance(batches, Batches) else Batches(batches, may_be_empty=is_shard)
-        run_batches(prepared, data, forward)
-
-
-def mapping_for(mode: str, weight_bits: int, group_size: int, given: Any) -> QConfigMapping:
-    if given is not None:
-        if (mode, weight_bits, group_size) != ("static", 8, 32):
-            raise ConfigError(
-                "A qconfig_mapping sets each layer's mode, so leave out mode, weight_bits and "
-                "group_size. Give it a global qconfig, such as fxq.default_dynamic_qconfig."
-            )
-        return as_mapping(given)
-    weight_only = get_weight_only_qconfig(weight_bits, group_size)
-    modes = {
-        "static": default_qconfig,
-        "dynamic": default_dynamic_qconfig,
-        "weight_only": weight_only,
-    }
-    check_choice("mode", mode, modes)
-    if weight_bits != 8 and mode != "weight_only":
-        raise ConfigError(f'weight_bits={weight_bits} needs mode="weight_only", not {mode!r}.')
-    return QConfigMapping().set_global(modes[mode])
-
-
-def _prepared_on_batch(
-    model: nn.Module, call: Call, mapping: QConfigMapping, inplace: bool
-) -> nn.Module:
-    """Capture runs its example four times, so two items stand for a large batch where they can.
-
-    They can if the whole model traces, since a graph takes any batch size.
-    """
-    x: Any = call.args[0] if len(call.args) == 1 and not call.kwargs else None
-    is_large = isinstance(x, torch.Tensor) and x.dim() > 3 and x.numel() >= _LARGE_BATCH
-    if is_large and len(x) > 2 and not inplace:
-        with contextlib.suppress(CaptureError):
-            prepared = _prepared(model, Call((x[:2],)), mapping)
-            if not vars(prepared)["_fxq_model_plan"].untraced:
-                return prepared
-    return _prepared(model, example_call(call.args, call.kwargs), mapping, inplace=inplace)
-
-
-@ordinary_tensors()
-def quantize(
-    model: nn.Module,
-    batches: Iterable[Any],
-    mode: str = "static",
-    *,
-    weight_bits: int = 8,
-    group_size: int = 32,
-    inplace: bool = False,
-    check_ranges: bool = True,
-    forward: Forward | None = None,
-    merge_ranks: bool = True,
-    qconfig_mapping: QConfigMapping | Config | None = None,
-    equalize: bool | None = None,
-    smooth: bool | None = None,
-    search_ranges: bool | None = None,
-    compensate: bool | None = None,
-    correct_bias: bool | None = None,
-) -> nn.Module:
-    """Prepares, calibrates and converts with the best defaults. The first batch is the example.
-
-    `mode` is `"static"`, `"dynamic"` or `"weight_only"`. The last two quantize linear layers and
-    embeddings, and read only the first few batches. Weight-only takes `weight_bits=4`, with a scale
-    for each `group_size` weights. A `qconfig_mapping` takes the place of these three.
-
-    The last five switch the passes of those names on or off. By default each runs where it helps.
-
-    With `inplace`, `model` itself is converted, and each float weight is freed as its layer is
-    done. If the example or calibration fails, it is left as it was. `check_ranges` is that of
-    `convert_fx`, and `forward` and `merge_ranks` are those of `calibrate`.
-    """
-    mapping = mapping_for(mode, weight_bits, group_size, qconfig_mapping)
-    chosen = Techniques(equalize, smooth, search_ranges, compensate, correct_bias)
-    check_model(model)
-    data = Batches(batches)
-    example = first_call(model, data.first, forward)
-    with restored_on_failure(model) if inplace else contextlib.nullcontext():
-        try:
-            model = _prepared_on_batch(model, example, mapping, inplace)
-        except CaptureError as error:
-            error.add_note(f"The example was the first batch. {BATCH_FORMS}")
-            raise
-        apply(
-            chosen, model, Sample(model, data, forward, merge_ranks and has_other_ranks()), inplace
-        )
-        if any(graph._fxq_plan.edges for _, graph in graphs_in(model)):
-            calibrate(model, data, forward=forward, merge_ranks=merge_ranks)
-        grids = pipeline.read_calibration(model)
-        if inplace:  # later on there is no way back
-            check_convertible(model)
-    gc.collect()  # the tracer's remains refer to the weights
-    pipeline.convert(move_to_cpu(model), grids, Lowering("", False, check_ranges), reference=False)
-    release_freed_memory()
-    return _finished(model)
+    with merging_ranks(prepared) if is_shard else contextlib.nullcontext(), without_autocast():
+        data = Batches(batches, prepared, forward, tokenizer, may_be_empty=is_shard)
+        observe(prepared, data, data)

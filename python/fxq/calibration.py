@@ -1,8 +1,7 @@
-"""Feeds batches to a model."""
+"""Runs batches through a prepared model, for its observers to see."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,77 +9,70 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fxq.capture.batch_copy import copy_of
-from fxq.capture.calls import Call, batch_call, signature_of
+from fxq.data.batches import Batches
+from fxq.data.items import tensors_in
+from fxq.data.padding import Padding, watching_padding
+from fxq.data.running import first_call, run_batch
 from fxq.errors import CalibrationError, warn
+from fxq.nn.graph_module import fetch, graphs_in
+from fxq.passes.plan import Edge
+from fxq.training import calibrating
 
 Item = TypeVar("Item")
-Forward = Callable[[Any, Any], Any]
-BATCH_FORMS = (
-    "A batch is a tensor, a tuple of arguments or a dict of keyword arguments. For others, pass "
-    "forward=lambda model, batch: ..."
-)
 
 
-class Batches:
-    """Batches whose first few can be looked at without being used up."""
-
-    def __init__(self, batches: Iterable[Any], may_be_empty: bool = False) -> None:
-        if isinstance(batches, Tensor | Mapping) or not (
-            isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-        ):
-            raise CalibrationError(
-                f"batches must be an iterable of batches, such as a DataLoader, not a "
-                f"{type(batches).__name__}. For a single batch, pass [batch]."
-            )
-        self.count = _count(batches)
-        self._rest = iter(batches)
-        self._head = list(itertools.islice(self._rest, 1))
-        if not self._head and not may_be_empty:
-            raise CalibrationError("batches is empty. Calibration needs at least one.")
-
-    @property
-    def first(self) -> Any:
-        return self._head[0]
-
-    def looking_ahead(self) -> Iterator[Any]:
-        """What this reads is kept. It is copied, since a loader may reuse its tensors."""
-        self._head = list(map(copy_of, self._head))
-        yield from list(self._head)
-        for batch in self._rest:
-            self._head.append(copy_of(batch))
-            yield self._head[-1]
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.chain(self._head, self._rest)
+def progress(
+    items: Iterable[Item], title: str, unit: str, count: int | None = None
+) -> "tqdm[Item]":
+    # disable=None shows the bar only on a terminal or in a notebook.
+    return tqdm(items, title, count, leave=False, unit=unit, disable=None)
 
 
-def _count(batches: Iterable[Any]) -> int | None:
+def observer_slots(graph: Any) -> Iterator[tuple[int, dict[str, Any], str]]:
+    """Each edge that has an observer, and the dict and key under which that is."""
+    targets = {node.name: node.target for node in graph.graph.nodes}
+    for index, edge in enumerate(graph._fxq_plan.edges):
+        if edge.observer:
+            parent, _, name = targets[edge.observer].rpartition(".")
+            yield index, fetch(graph, parent)._modules, name
+
+
+@contextlib.contextmanager
+def observers_replaced(
+    model: nn.Module, substitute: Callable[[Edge, nn.Module], nn.Module]
+) -> Iterator[None]:
+    slots = [
+        (graph._fxq_plan.edges[index], members, name, members[name])
+        for _, graph in graphs_in(model)
+        for index, members, name in observer_slots(graph)
+    ]
     try:
-        return len(batches) if isinstance(batches, Sized) else None
-    except TypeError:  # a DataLoader over a stream
-        return None
+        for edge, members, name, observer in slots:
+            members[name] = substitute(edge, observer)
+        yield
+    finally:
+        for _, members, name, observer in slots:
+            members[name] = observer
 
 
-class _Called(BaseException):
-    def __init__(self, call: Call) -> None:
-        self.call = call
+class _Unpadded(nn.Module):
+    """Padding counts toward no range. It does toward the bounds, since it is ordinary input."""
 
+    def __init__(self, padding: Padding, edge: Edge, observer: nn.Module) -> None:
+        super().__init__()
+        self.padding, self.edge, self.observer = padding, edge, observer
 
-def first_call(model: nn.Module, batch: Any, forward: Forward | None) -> Call:
-    """The arguments that the model gets for this batch. The model does not run."""
-    if forward is None:
-        return batch_call(signature_of(model), batch)
-
-    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise _Called(Call(args, kwargs))
-
-    with model.register_forward_pre_hook(stop, with_kwargs=True, prepend=True), torch.no_grad():
-        try:
-            forward(model, copy_of(batch))
-        except _Called as called:
-            return called.call
-    raise CalibrationError("forward(model, batch) must call the model, as in model(batch['x']).")
+    def forward(self, x: Any) -> Any:
+        edge = self.edge
+        if edge.channels or not isinstance(x, Tensor) or (real := self.padding.without(x)) is x:
+            return self.observer(x)
+        self.observer(real)
+        seen = (x if edge.smoothing is None else x * edge.smoothing.to(x.device)).nan_to_num(
+            0, 0, 0
+        )
+        low, high = edge.padding_seen
+        edge.padding_seen = min(low, float(seen.min())), max(high, float(seen.max()))
+        return x
 
 
 @contextlib.contextmanager
@@ -107,25 +99,34 @@ def _note(ran: dict[str, None], path: str, *_: Any) -> None:
     ran[path] = None
 
 
-def progress(
-    items: Iterable[Item], title: str, unit: str, count: int | None = None
-) -> "tqdm[Item]":
-    # disable=None shows the bar only on a terminal or in a notebook.
-    return tqdm(items, title, count, leave=False, unit=unit, disable=None)
+def observe(model: nn.Module, numbered: Iterable[tuple[int, Any]], batches: Batches) -> None:
+    """`numbered` is all or a part of `batches`."""
+    with (
+        calibrating(model),
+        torch.no_grad(),
+        _watching_unplanned(model),
+        watching_padding(model) as padding,
+        observers_replaced(model, partial(_Unpadded, padding)),
+        progress(numbered, "Calibrating", "batch", batches.count) as bar,
+    ):
+        for number, batch in bar:
+            run_batch(model, batch, batches.forward, f"calibration batch {number}")
 
 
-def run_batch(model: nn.Module, batch: Any, forward: Forward | None, name: str) -> Any:
-    try:
-        return (
-            forward(model, batch) if forward else batch_call(signature_of(model), batch).on(model)
+def check_varies(batches: Batches) -> None:
+    """A dummy input has one value, and gives ranges that fit nothing else."""
+    values: dict[int, set[float]] = {}
+    for _, batch in batches.draw():
+        tensors = tensors_in(first_call(batches.model, batches.formed(batch), batches.forward)[1])
+        for i, tensor in enumerate(t for t in tensors if t.numel() and not t.is_complex()):
+            finite = tensor[tensor.isfinite()] if tensor.is_floating_point() else tensor
+            values.setdefault(i, set()).update(
+                (finite.min().item(), finite.max().item()) if finite.numel() else ()
+            )
+        if any(len(seen) > 1 for seen in values.values()):
+            return
+    if values.get(0):
+        raise CalibrationError(
+            f"Every value in the calibration data is {values[0].pop():g}, so its ranges would fit "
+            'no real input. Calibrate on real data, or pass mode="dynamic", which needs none.'
         )
-    except Exception as error:
-        error.add_note(f"This was {name}. {BATCH_FORMS}")
-        raise
-
-
-def run_batches(model: nn.Module, batches: Batches, forward: Forward | None) -> None:
-    bar = progress(batches, "Calibrating", "batch", batches.count)
-    with torch.no_grad(), bar, _watching_unplanned(model):
-        for number, batch in enumerate(bar):
-            run_batch(model, batch, forward, f"calibration batch {number}")

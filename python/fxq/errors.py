@@ -35,7 +35,7 @@ class FileError(FxqError, ValueError):
 
 
 class AccuracyError(FxqError, RuntimeError):
-    """`autotune` missed its goal. `best` is the model and the mapping that came closest."""
+    """No model that was tried is good enough. `best` is the closest, as it would be returned."""
 
     best: Any = None
 

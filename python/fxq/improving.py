@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,18 +10,22 @@ from torch import nn
 from fxq.accuracy.comparison import Comparison, comparison_of
 from fxq.accuracy.errors_by_layer import Meter
 from fxq.accuracy.pairing import Twins
-from fxq.accuracy.sample import Sample
 from fxq.accuracy.search import Move, Search, Trial, ranked_moves, with_moves
 from fxq.accuracy.techniques import Techniques, apply
-from fxq.api import check_prepared, mapping_for, ordinary_tensors, quantize
-from fxq.calibration import Batches, Forward, progress
+from fxq.api import check_prepared, ordinary_tensors
+from fxq.calibration import progress
 from fxq.capture.architecture import architecture_of
-from fxq.capture.batch_copy import copy_of
 from fxq.capture.copying import check_model, sharing_copy
 from fxq.config.mapping import QConfigMapping
+from fxq.data.batches import Batches
+from fxq.data.running import Forward
+from fxq.data.sample import Data
 from fxq.distributed.calibration import has_other_ranks
 from fxq.errors import AccuracyError, ConfigError
+from fxq.nn.finishing import finished
 from fxq.nn.graph_module import check_unchanged
+from fxq.quantizing import Job, converted, mapping_for
+from fxq.report import warn_of_low_coverage
 
 
 @ordinary_tensors()
@@ -34,8 +38,8 @@ def _apply_one(
             f"{name} takes the result of prepare_fx. Training rounds its own weights."
         )
     is_shard = merge and has_other_ranks()
-    sample = Sample(prepared, Batches(batches, may_be_empty=is_shard), forward, is_shard)
-    apply(Techniques(**{name: True}), prepared, sample)
+    data = Data(Batches(batches, prepared, forward, may_be_empty=is_shard), is_shard)
+    apply(Techniques(**{name: True}), prepared, data)
 
 
 def equalize(
@@ -104,7 +108,8 @@ def _measured(
         )
     check_unchanged(quantized, "compared")
     meter = Meter(Twins(float_model, quantized, forward))
-    meter.measure(Batches(batches))
+    data = Batches(batches, meter.twins.float, forward)
+    meter.measure(data, data.count)
     return meter
 
 
@@ -171,18 +176,18 @@ def autotune(
         )
     check_model(model)
     start = mapping_for(mode, weight_bits, group_size, qconfig_mapping)
-    sample = [batch for _, batch in Sample(model, Batches(batches), forward).named()]
-    # Each trial calibrates again, and a one-shot iterator has only its sample to give.
-    data = sample if isinstance(batches, Iterator) else batches
+    check_ranges, tokenizer = options.pop("check_ranges", True), options.pop("tokenizer", None)
+    techniques = Techniques(**{**dict.fromkeys(vars(Techniques())), **options})
     with ordinary_tensors():
+        job = Job(model, Data(Batches(batches, model, forward, tokenizer)), techniques)
+        sample = [batch for _, batch in job.data.sample().named()]
         baseline = _number(evaluate(sharing_copy(model).eval()))
     if not math.isfinite(baseline):
         raise ConfigError(f"evaluate gave {baseline} for the float model.")
 
     def attempt(moves: list[Move]) -> Trial:
-        settings = {"qconfig_mapping": with_moves(start, moves), "merge_ranks": False, **options}
-        quantized = quantize(model, map(copy_of, data), forward=forward, **settings)
         with ordinary_tensors():
+            quantized = finished(converted(job.calibrated(with_moves(start, moves)), check_ranges))
             drop = (baseline - _number(evaluate(quantized))) * (1 if higher_is_better else -1)
         bar.update()
         return Trial(moves, quantized, math.inf if math.isnan(drop) else drop)
@@ -206,4 +211,5 @@ def autotune(
         )
         error.best = result
         raise error
+    warn_of_low_coverage(result.model)
     return result

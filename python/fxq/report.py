@@ -1,5 +1,6 @@
 """Says which layers of a prepared or converted model are quantized, and why any is not."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from fxq.nn.deferred import check_built
 from fxq.nn.graph_module import GraphModule, graphs_in
 from fxq.ops.native import engines
 from fxq.passes.calibrated import observers_of, skipped_by
-from fxq.passes.plan import LayerReport, ModelPlan
+from fxq.passes.plan import LayerReport, ModelPlan, Outcome
 
 _HEADER = ("layer", "op", "runs in", "engine", "writes", "size", "MACs")
 _TEXT_COLUMNS = 5
@@ -35,6 +36,7 @@ class Summary:
     _layers: list[LayerReport]
     _notes: list[str]
     _engine: str
+    output_error: float | None  # what `quantize` measured, as a share of float's result
 
     @property
     def int8_mac_fraction(self) -> float:
@@ -47,7 +49,7 @@ class Summary:
             mode, size = f"int{layer.bits} {layer.mode.value}", layer.weights * layer.bits / 8
             engine = "native" if layer.is_native and self._engine in engines() else self._engine
         texts = (layer.name or layer.path or "(model)", layer.pattern, mode, engine, layer.output)
-        return *texts, _in_bytes(size), f"{layer.macs:,}", layer.reason or ""
+        return *texts, _in_bytes(size), f"{layer.macs:,}", layer.reason or layer.choice
 
     def __repr__(self) -> str:
         rows = [(*_HEADER, ""), *map(self._cells, self._layers)]
@@ -105,14 +107,32 @@ def _skipped(graph: GraphModule) -> Iterator[tuple[str, int]]:
     return ((edge.description, skipped_by(observer)) for edge, observer in observers_of(graph))
 
 
+def _as_chosen(layer: LayerReport, outcome: Outcome | None) -> LayerReport:
+    if not (outcome and (choice := (outcome.choices or {}).get(layer.name or layer.path))):
+        return layer
+    if layer.is_excluded:
+        return replace(layer, reason=choice, is_excluded=False)
+    return replace(layer, choice=layer.choice or choice)
+
+
+def _measured(outcome: Outcome | None) -> Iterator[str]:
+    if outcome and outcome.choices is not None:
+        yield "Each layer has its fastest mode, unless its line says why not."
+    if outcome and not math.isnan(outcome.error):
+        data = "held-out" if outcome.is_unseen else "calibration"
+        yield f"The error of the model's result is {outcome.error:.2%}, on {data} data."
+
+
 def summary_of(whole: ModelPlan, graphs: list[GraphModule]) -> Summary:
     engine = whole.engine or engines()[0]
+    error = whole.outcome.error if whole.outcome and not math.isnan(whole.outcome.error) else None
     if whole.notes is not None:
-        return Summary(whole.layers, whole.notes, engine)
+        return Summary(whole.layers, whole.notes, engine, error)
     notes = list(_untraced(whole))
     counts = (count for graph in graphs for count in _skipped(graph))
     notes += [f"Calibration skipped {n} NaN or infinite values in {at}." for at, n in counts if n]
-    return Summary(list(_layers(whole, graphs)), notes, engine)
+    layers = [_as_chosen(layer, whole.outcome) for layer in _layers(whole, graphs)]
+    return Summary(layers, [*_measured(whole.outcome), *notes], engine, error)
 
 
 def summary(model: nn.Module) -> Summary:

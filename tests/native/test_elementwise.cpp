@@ -40,11 +40,26 @@ void test_quantize_normalized(Suite& suite, int64_t columns) {
       suite.check("quantize normalized", {type, mix, columns}, [&](Trial& trial, Random& random) {
         const Shape out{random.between(1, 3), columns, columns + random.pick({0, 5})};
         const auto gain = generate(columns, [&] { return random.uniform(-2, 2); });
+        Range range;
         trial.call(
             trial.table.of[type].quantize_normalized,
             {trial.input(random.encoded(type, out.rows * columns, mix)), out.rows, columns,
              trial.input(gain), trial.input(random.floats(columns, mix)), random.multiplier(0.5f),
-             random.target(), trial.output<uint8_t>(out), out.stride});
+             random.target(), trial.output<uint8_t>(out), out.stride},
+            range);
+        // Adding zero makes both zeros one.
+        trial.output_from(std::vector{range.min + 0.0f, range.max + 0.0f, float(range.skipped)});
+      });
+      suite.check("quantize columns", {type, mix, columns}, [&](Trial& trial, Random& random) {
+        const int64_t rows = random.between(1, 3);
+        trial.call(trial.table.of[type].quantize_columns,
+                   {trial.input(random.encoded(type, rows * columns, mix)),
+                    rows,
+                    columns,
+                    trial.input(generate(columns, [&] { return random.multiplier(0.5f); })),
+                    trial.input(generate(columns, [&] { return float(random.byte()); })),
+                    {0, random.between(0, 3), random.between(127, 255)},
+                    trial.output<uint8_t>(rows * columns)});
       });
     }
   }
@@ -96,6 +111,23 @@ void test_binary(Suite& suite, const std::string& name, decltype(&Kernels::add) 
   }
 }
 
+void test_gate(Suite& suite, int64_t n, bool extreme) {
+  for (const int function : {0, 1, 2}) {
+    suite.check("gate", {n, function, extreme}, [&](Trial& trial, Random& random) {
+      const auto floats = [&](auto draw) {
+        return trial.input(generate(n, [&] { return float(draw()); }));
+      };
+      const float* zero_points = floats([&] { return random.byte(); });
+      const float* gates = floats([&] { return (random.byte() - 128) / 20.0f; });
+      const float* ratios = floats([&] { return multiplier(random, extreme, 1); });
+      trial.call(trial.table.gate,
+                 Gating{trial.input(random.bytes(3 * n)), 3, n, zero_points, gates, ratios,
+                        GateFunction(function), trial.output<float>(n), random.target(),
+                        trial.output<uint8_t>(3 * n)});
+    });
+  }
+}
+
 void test_lookup(Suite& suite, int64_t n) {
   suite.check("lookup", {n}, [&](Trial& trial, Random& random) {
     // An odd step visits every entry of the table.
@@ -112,6 +144,7 @@ void test_length(Suite& suite, int64_t n) {
   for (const bool extreme : {false, true}) {
     test_quantize(suite, n, extreme);
     test_dequantize(suite, n, extreme);
+    test_gate(suite, n, extreme);
   }
   test_scale(suite, n);
   if (n > 0) test_quantize_normalized(suite, n);

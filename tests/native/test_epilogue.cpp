@@ -6,7 +6,7 @@ namespace fxq::tests {
 namespace {
 
 enum Residual { kNoResidual, kByteResidual, kFloatResidual };
-enum Output { kBytes, kFloats, kFloatsOnRowGrids };
+enum Output { kBytes, kFloats, kFloatsOnRowGrids, kBytesOnColumnGrids };
 enum Values {
   kTypical,
   kWrappingSums,  // any int32, most of which float32 has to round
@@ -50,12 +50,21 @@ void set_output(Epilogue& e, Trial& trial, Random& random, Values values, Output
     e.target = random.target();
     return;
   }
-  e.floats = trial.output<float>(shape);
-  e.float_bias = trial.input(random.floats(e.columns + kPanelColumns, mix_for(values)));
   e.float_min = random.pick({-kInfinity, 0.0f});
   e.float_max = random.pick({kInfinity, 6.0f});
+  if (output == kBytesOnColumnGrids) {
+    const int64_t room = e.columns + kPanelColumns;
+    e.bytes = trial.output<uint8_t>(shape);
+    e.target = {0, random.between(0, 3), random.between(127, 255)};
+    e.curve = random.pick({kNoCurve, kSilu, kHardswish, kGelu});
+    e.inverse_scale = trial.input(generate(room, [&] { return random.multiplier(8); }));
+    e.zero_point = trial.input(generate(room, [&] { return float(random.byte()); }));
+    return;
+  }
+  e.floats = trial.output<float>(shape);
+  e.float_bias = trial.input(random.floats(e.columns + kPanelColumns, mix_for(values)));
   if (output == kFloatsOnRowGrids) {
-    e.has_gelu = !e.residual.data && !e.float_residual && random.one_in(2);
+    e.curve = !e.residual.data && !e.float_residual && random.one_in(2) ? kGelu : kNoCurve;
     e.row_grids = trial.input(generate(
         e.rows, [&] { return RowGrid{draw_multiplier(random, values, 0.1f), random.byte()}; }));
   }
@@ -116,10 +125,44 @@ void test_terms(Suite& suite, int64_t columns, Output output, bool has_fault) {
   });
 }
 
+void test_channel_terms(Suite& suite, int64_t columns, bool has_curve) {
+  suite.check("channel terms", {columns, has_curve}, [&](Trial& trial, Random& random) {
+    const auto scales = [&] {
+      return trial.input(generate(columns, [&] { return random.multiplier(0.1f); }));
+    };
+    const auto codes = [&] {
+      return trial.input(generate(columns, [&] { return float(random.byte()); }));
+    };
+    std::vector<int32_t> offset(columns + kPanelColumns);
+    std::vector<std::vector<float>> made(4, std::vector<float>(offset.size()));
+    const Terms terms{columns,
+                      scales(),
+                      trial.input(generate(columns, [&] { return int32_t(random.bits()); })),
+                      codes(),
+                      {1, 0},
+                      1,
+                      offset.data(),
+                      made[0].data(),
+                      made[1].data(),
+                      {scales(), codes()},
+                      {scales(), codes()},
+                      made[2].data(),
+                      made[3].data(),
+                      has_curve};
+    trial.expect(trial.call(trial.table.terms, terms) == columns, "it rejects a sound column");
+    offset.resize(columns), trial.output_from(offset);
+    for (auto& values : made) values.resize(columns), trial.output_from(values);
+  });
+}
+
 }  // namespace
 
 void test_epilogue(Suite& suite) {
+  for (const Values values : {kTypical, kWrappingSums}) {
+    test_variant(suite, kNoResidual, kBytesOnColumnGrids, values);
+  }
   for (const int64_t columns : kLengths) {
+    for (const bool has_curve : {false, true}) test_channel_terms(suite, columns, has_curve);
     for (const Output output : {kBytes, kFloats}) {
       for (const bool has_fault : {false, true}) test_terms(suite, columns, output, has_fault);
     }

@@ -22,7 +22,10 @@ uint8_t gathered(const Windows& windows, const Gather& gather, int64_t pixel, in
     const Axis& axis = windows.axes[i];
     const int64_t position =
         pixel % axis.output * axis.stride - axis.pad + tap % axis.kernel * axis.dilation;
-    if (position < 0 || position >= axis.input) return gather.padding;
+    if (position < 0 || position >= axis.input) {
+      return gather.channel_padding ? gather.channel_padding[column % gather.channels]
+                                    : gather.padding;
+    }
     at += position * stride;
     stride *= axis.input;
     pixel /= axis.output;
@@ -45,13 +48,15 @@ void test_gather(Suite& suite, int rank, int64_t channels, int groups, int draw)
     const int64_t pixels = random.between(1, std::min<int64_t>(outputs, 20));
     const int64_t first = random.one_in(2) ? outputs - pixels : random.between(0, outputs - pixels);
     const Shape out{pixels, columns, columns + random.pick({0, 3})};
-    const Gather gather{.image = trial.input(random.bytes(image_bytes)) + (groups - 1) * channels,
-                        .channels = channels,
-                        .padding = random.byte(),
-                        .first_pixel = first,
-                        .pixels = pixels,
-                        .rows = trial.output<uint8_t>(out),
-                        .row_stride = out.stride};
+    const Gather gather{
+        .image = trial.input(random.bytes(image_bytes)) + (groups - 1) * channels,
+        .channels = channels,
+        .padding = random.byte(),
+        .first_pixel = first,
+        .pixels = pixels,
+        .rows = trial.output<uint8_t>(out),
+        .row_stride = out.stride,
+        .channel_padding = draw % 2 ? trial.input(random.bytes(channels)) : nullptr};
     trial.call(trial.table.gather, windows, gather);
 
     for (int64_t row = 0; row < pixels; ++row) {

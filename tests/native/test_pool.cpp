@@ -42,8 +42,14 @@ void test_window(Suite& suite, int64_t count, int64_t channels) {
       const int32_t zero_point = random.byte();
       const float multiplier =
           extreme ? random.extreme_multiplier() : random.multiplier(1.0f / count);
-      trial.call(trial.table.average_pool, taps, zero_point, multiplier, random.target(),
-                 trial.output<uint8_t>(channels));
+      Averaging averaging{zero_point, multiplier, {}, 3, random.target()};
+      if (channels % 2) {
+        std::vector<float> ratios(channels), zero_points(channels);
+        for (float& ratio : ratios) ratio = random.multiplier(1.0f / count);
+        for (float& zero : zero_points) zero = random.byte();
+        averaging.channels = {trial.input(ratios), trial.input(zero_points)};
+      }
+      trial.call(trial.table.average_pool, taps, averaging, trial.output<uint8_t>(channels));
     });
   }
 }

@@ -1,7 +1,8 @@
 // Ops that treat every element alike.
 #pragma once
 
-#include "kernels/simd/simd.h"
+#include "kernels/loops/gates.h"
+#include "kernels/loops/observe.h"
 
 namespace fxq::kernels::FXQ_ISA {
 
@@ -22,13 +23,33 @@ void quantize(const void* data, int64_t n, float inverse_scale, Target target, u
 }
 
 template <typename T>
-void quantize_normalized(const Normalizing& arguments) {
+void quantize_normalized(const Normalizing& arguments, Range& range) {
   const Normalizing n = arguments;
+  LaneRanges ranges;
+  I32 finite = splat(-1);
   for (int64_t row = 0; row < n.rows; ++row) {
     const T* x = static_cast<const T*>(n.x) + row * n.columns;
     round_all(n.columns, n.target, n.y + row * n.y_stride, [&](int64_t c, int lanes) FXQ_INLINE {
       const F32 scaled = load_floats(x + c, lanes) * load_floats(n.gain + c, lanes);
-      return zero_if_nan((scaled + load_floats(n.shift + c, lanes)) * n.inverse_scale);
+      const F32 v = scaled + load_floats(n.shift + c, lanes);
+      ranges.widen(v, v);
+      finite &= is_finite(v);
+      return zero_if_nan(v * n.inverse_scale);
+    });
+  }
+  if (sum_of(finite) != -kLanes) return void(++range.skipped);
+  ranges.widen(F32{}, F32{});  // as the lanes past a row's end have, with some widths of vector
+  ranges.add_to(range);
+}
+
+template <typename T>
+void quantize_columns(const QuantizingColumns& arguments) {
+  const QuantizingColumns q = arguments;
+  for (int64_t row = 0; row < q.rows; ++row) {
+    const T* x = static_cast<const T*>(q.x) + row * q.columns;
+    round_all(q.columns, q.target, q.y + row * q.columns, [&](int64_t c, int lanes) FXQ_INLINE {
+      const F32 steps = load_floats(x + c, lanes) * load_floats(q.inverse_scale + c, lanes);
+      return rounded_from(load_floats(q.zero_point + c, lanes), zero_if_nan(steps));
     });
   }
 }
@@ -50,6 +71,24 @@ inline void multiply(Operand a, Operand b, int64_t n, Target target, uint8_t* y)
                         (load_bytes(b.data + i, lanes) - b.zero_point);
     return to_float(product) * a.multiplier;
   });
+}
+
+inline void gate(const Gating& gating) {
+  const Gating g = gating;
+  for_each_vector(g.columns, [&](int64_t c, int lanes) FXQ_INLINE {
+    F32 v = zero_if_nan(load_floats(g.gate + c, lanes));
+    if (g.function == GateFunction::kSigmoid) v = sigmoid(v);
+    if (g.function == GateFunction::kHardsigmoid) v = clamp(v + 3.0f, F32{}, splat(6.0f)) / 6.0f;
+    const F32 multiplier = v * load_floats(g.ratio + c, lanes);
+    store_floats(g.scratch + c, clamp(multiplier, splat(-0x1p20f), splat(0x1p20f)), lanes);
+  });
+  for (int64_t row = 0; row < g.rows; ++row) {
+    const uint8_t* x = g.x + row * g.columns;
+    round_all(g.columns, g.target, g.y + row * g.columns, [&](int64_t c, int lanes) FXQ_INLINE {
+      const F32 steps = to_float(load_bytes(x + c, lanes)) - load_floats(g.zero_point + c, lanes);
+      return steps * load_floats(g.scratch + c, lanes);
+    });
+  }
 }
 
 inline void lookup(const uint8_t* x, int64_t n, const uint8_t* table, uint8_t* y) {

@@ -1,7 +1,7 @@
 // What follows every conv and linear, on every engine, while the sums are still in cache.
 #pragma once
 
-#include "kernels/loops/gelu.h"
+#include "kernels/loops/curves.h"
 
 namespace fxq::kernels::FXQ_ISA {
 
@@ -11,15 +11,24 @@ FXQ_INLINE inline void make_terms(const Terms t, const Put& put) {
   for_each_vector(t.columns, [&](int64_t c, int lanes) FXQ_INLINE {
     const F32 weight_scale = load_floats(t.weight_scale + c, lanes);
     const F32 bias = t.bias ? load_floats(t.bias + c, lanes) : F32{};
-    const F32 scale = t.input.scale * weight_scale;
+    const auto own_or = [&](const float* own, float shared) FXQ_INLINE {
+      return own ? load_floats(own + c, lanes) : splat(shared);
+    };
+    const F32 scale = own_or(t.inputs.scale, t.input.scale) * weight_scale;
+    const U32 zero_point =
+        (U32)round_to_int(own_or(t.inputs.zero_point, float(t.input.zero_point)));
+    const F32 output_scale = own_or(t.outputs.scale, t.output_scale);
     F32 multiplier = scale, steps{};
-    if (t.output_scale != 0)
-      multiplier /= t.output_scale, steps = zero_unless(bias != 0, bias / scale);
+    if (t.output_scale != 0) steps = zero_unless(bias != 0, bias / scale);
+    if (t.output_scale != 0 && !t.has_curve) multiplier /= output_scale;
+    if (t.outputs.scale) {
+      store(t.inverse_scale + c, 1.0f / output_scale);
+      store(t.zero_point + c, load_floats(t.outputs.zero_point + c, lanes));
+    }
     const I32 fits = (steps >= -kLargestBias) & (steps <= kLargestBias);
     const U32 sums = lanes == kLanes ? load<U32>(t.weight_sums + c)
                                      : (U32)load_part(t.weight_sums + c, lanes * sizeof(int32_t));
-    store(t.offset + c,
-          (U32)round_to_int(zero_unless(fits, steps)) - uint32_t(t.input.zero_point) * sums);
+    store(t.offset + c, (U32)round_to_int(zero_unless(fits, steps)) - zero_point * sums);
     store(t.multiplier + c, multiplier);
     store(t.float_bias + c, bias);
     put(c, (fits & (weight_scale > 0) & is_finite(multiplier)) | (lane_numbers() >= lanes));
@@ -71,16 +80,53 @@ FXQ_INLINE inline void store_rows(uint8_t* y, int64_t stride, U8 codes) {
   }
 }
 
+// The last step before bytes, where all columns share a grid.
+template <Residual kResidual>
+struct AddResidual {
+  template <int kVectors>
+  AddResidual(const Epilogue& e, Constant<kVectors>)
+      : bytes(e.residual), floats(e.float_residual) {}
+
+  FXQ_INLINE F32 operator()(F32 product, int, int64_t at, int lanes) const {
+    const F32 sum = with_residual<kResidual>(product, bytes, floats, at, lanes);
+    return kResidual == Residual::kFloats ? zero_if_nan(sum) : sum;
+  }
+
+  Operand bytes;
+  const float* floats;
+};
+
+// The same where each column has its own.
+template <Curve kCurve>
+struct RoundColumns {
+  template <int kVectors>
+  RoundColumns(const Epilogue& e, Constant<kVectors>) : low(e.float_min), high(e.float_max) {
+    FXQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      inverse[v] = load<F32>(e.inverse_scale + v * kLanes);
+      zero_point[v] = load<F32>(e.zero_point + v * kLanes);
+    }
+  }
+
+  FXQ_INLINE F32 operator()(F32 product, int v, int64_t, int) const {
+    const F32 steps = kCurve == kNoCurve ? min(max(product, inverse[v] * low), inverse[v] * high)
+                                         : curve<kCurve>(product) * inverse[v];
+    return rounded_from(zero_point[v], steps);
+  }
+
+  float low, high;
+  F32 inverse[4], zero_point[4];
+};
+
 // For up to four vectors of columns, whose terms stay in registers. Arguments are copied, so that
 // the compiler knows that stores to the output do not change them.
-template <int kVectors, bool kIsWhole, Residual kResidual>
+template <int kVectors, bool kIsWhole, typename Last>
 void finish_bytes(const Epilogue& e, const SumRows& arguments) {
   const SumRows rows = arguments;
   const Narrower narrow(e.target);
   const int columns = kIsWhole ? kVectors * kLanes : int(e.columns);
   const int64_t stride = e.stride;
-  const Operand residual = e.residual;
-  const float* float_residual = e.float_residual;
+  const Last last(e, Constant<kVectors>{});
   uint8_t* bytes = e.bytes;
   U32 offset[kVectors];
   F32 multiplier[kVectors];
@@ -94,9 +140,7 @@ void finish_bytes(const Epilogue& e, const SumRows& arguments) {
     const int lanes = v + 1 < kVectors ? kLanes : columns - v * kLanes;
     const F32 product =
         corrected(rows.acc + row * rows.acc_stride + v * kLanes, offset[v]) * multiplier[v];
-    const F32 sum = with_residual<kResidual>(product, residual, float_residual,
-                                             (rows.first + row) * stride + v * kLanes, lanes);
-    return kResidual == Residual::kFloats ? zero_if_nan(sum) : sum;
+    return last(product, v, (rows.first + row) * stride + v * kLanes, lanes);
   };
   int64_t row = 0;
   // Narrowing takes four vectors, so short rows go through it together.
@@ -179,19 +223,33 @@ class InRegisters {
 
 using Finisher = void (*)(const Epilogue&, const SumRows&);
 
+template <int kVectors, typename Last>
+Finisher byte_finisher(const Epilogue& e) {
+  return e.columns == kVectors * kLanes ? finish_bytes<kVectors, true, Last>
+                                        : finish_bytes<kVectors, false, Last>;
+}
+
+template <int kVectors>
+Finisher column_finisher(const Epilogue& e) {
+  if (e.curve == kSilu) return byte_finisher<kVectors, RoundColumns<kSilu>>(e);
+  if (e.curve == kHardswish) return byte_finisher<kVectors, RoundColumns<kHardswish>>(e);
+  if (e.curve == kGelu) return byte_finisher<kVectors, RoundColumns<kGelu>>(e);
+  return byte_finisher<kVectors, RoundColumns<kNoCurve>>(e);
+}
+
 template <int kVectors, Residual kResidual>
 Finisher finisher_with(const Epilogue& e) {
   if (e.row_grids) return finish_floats<true, kResidual>;
   if (e.floats) return finish_floats<false, kResidual>;
-  return e.columns == kVectors * kLanes ? finish_bytes<kVectors, true, kResidual>
-                                        : finish_bytes<kVectors, false, kResidual>;
+  return byte_finisher<kVectors, AddResidual<kResidual>>(e);
 }
 
 // Byte output must end in vector number kVectors.
 template <int kVectors>
 Finisher finisher_for(const Epilogue& e) {
   if (e.sums) return copy_sums;
-  if (e.has_gelu) return finish_floats<true, Residual::kNone, true>;
+  if (e.zero_point) return column_finisher<kVectors>(e);
+  if (e.curve == kGelu) return finish_floats<true, Residual::kNone, true>;
   if (e.residual.data) return finisher_with<kVectors, Residual::kBytes>(e);
   if (e.float_residual) return finisher_with<kVectors, Residual::kFloats>(e);
   return finisher_with<kVectors, Residual::kNone>(e);
@@ -203,6 +261,7 @@ inline void epilogue(const Epilogue& e, const int32_t* acc, int64_t acc_stride) 
     Epilogue part = e;
     part.columns = lesser(kVectorBytes, e.columns - c);
     part.offset += c, part.multiplier += c, part.bytes += c;
+    if (part.zero_point) part.zero_point += c, part.inverse_scale += c;
     if (part.residual.data) part.residual.data += c;
     if (part.float_residual) part.float_residual += c;
     with_constant<4>((part.columns + kLanes - 1) / kLanes, [&](auto vectors) {

@@ -19,6 +19,11 @@ inline bool is_inside(int64_t position, const Axis& axis) {
   return std::uint64_t(position) < std::uint64_t(axis.input);
 }
 
+FXQ_INLINE inline void pad_pixels(uint8_t* to, const Gather& g, int64_t pixels) {
+  if (!g.channel_padding) return void(__builtin_memset(to, g.padding, pixels * g.channels));
+  for (int64_t i = 0; i < pixels; ++i) copy_run(to + i * g.channels, g.channel_padding, g.channels);
+}
+
 // Fills one kernel row for `count` neighbouring outputs, from one line of the image.
 inline void gather_line(const Axis x, int64_t pixel_stride, const Gather g, const uint8_t* line,
                         int64_t first, int64_t count, uint8_t* to) {
@@ -27,7 +32,7 @@ inline void gather_line(const Axis x, int64_t pixel_stride, const Gather g, cons
   for (int64_t o = first; o < first + count; ++o, to += g.row_stride) {
     const int64_t start = o * x.stride - x.pad;
     if (!line) {
-      __builtin_memset(to, g.padding, run);
+      pad_pixels(to, g, x.kernel);
     } else if (adjacent && start >= 0 && start + x.kernel <= x.input) {
       copy_run(to, line + start * pixel_stride, run);
     } else {
@@ -36,7 +41,7 @@ inline void gather_line(const Axis x, int64_t pixel_stride, const Gather g, cons
         if (is_inside(at, x)) {
           copy_run(to + t * g.channels, line + at * pixel_stride, g.channels);
         } else {
-          __builtin_memset(to + t * g.channels, g.padding, g.channels);
+          pad_pixels(to + t * g.channels, g, 1);
         }
       }
     }

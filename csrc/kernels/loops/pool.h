@@ -26,11 +26,17 @@ void max_pool_by(Taps taps, uint8_t* y) {
 
 inline void max_pool(Taps taps, uint8_t* y) { max_pool_by<kVectorBytes>(taps, y); }
 
-inline void average_pool(Taps taps, int32_t zero_point, float multiplier, Target target,
-                         uint8_t* y) {
-  const Rounder round(target);
+inline void average_pool(Taps taps, const Averaging& averaging, uint8_t* y) {
+  const Averaging a = averaging;
+  const Rounder round(a.target);
   for_each_vector(taps.channels, [&](int64_t c, int lanes) FXQ_INLINE {
-    I32 sum = splat(-zero_point * int32_t(taps.count));
+    I32 zero_point = splat(a.zero_point);
+    F32 multiplier = splat(a.ratio / a.divisor);
+    if (a.channels.scale) {
+      zero_point = round_to_int(load_floats(a.channels.zero_point + c, lanes));
+      multiplier = load_floats(a.channels.scale + c, lanes) / a.divisor;
+    }
+    I32 sum = zero_point * -int32_t(taps.count);
     for (int64_t t = 0; t < taps.count; ++t) sum += load_bytes(taps.pixels[t] + c, lanes);
     store_bytes(y + c, round(to_float(sum) * multiplier), lanes);
   });

@@ -158,7 +158,7 @@ FXQ_INLINE inline void for_each_byte_tile(const Epilogue& out, const Multiply& m
         for (; row < end; row += height.value) multiply(height, row, finish);
       });
     };
-    if (out.bytes && !out.float_residual && out.columns == kVectors * kLanes) {
+    if (out.bytes && !out.float_residual && !out.zero_point && out.columns == kVectors * kLanes) {
       return out.residual.data ? with(InRegisters<Residual::kBytes>(out))
                                : with(InRegisters<Residual::kNone>(out));
     }

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fxq.accuracy.pairing import Pair, Twins
 from fxq.accuracy.replay import replayable
-from fxq.calibration import Batches, progress
+from fxq.calibration import progress
 from fxq.nn.layers import Int8Layer
 from fxq.observers.histogram import HistogramObserver
 
@@ -77,8 +78,8 @@ class Tally:
         self.inputs(x)
         self.values += x.numel()
         if grid is not None:
-            low, high = self.ends = tuple(((grid[2:] - grid[1]) * grid[0]).tolist())
-            slack = float(grid[0]) / 2
+            (low, high), slack = (grid[2:] - grid[1]) * grid[0], grid[0] / 2
+            self.ends = float(low.min()), float(high.max())
             self.clipped += int(((x < low - slack) | (x > high + slack)).count_nonzero())
 
     @property
@@ -96,13 +97,13 @@ class Meter:
         self.tallies: dict[str, Tally] = {}  # in the order of the calls
         self.batches = 0
         grids = (layer._buffers.get("input_grid") for layer in replayable(twins.quantized))
-        self._read = {tuple(grid.tolist()) for grid in grids if grid is not None}
+        self._read = {repr(grid.tolist()) for grid in grids if grid is not None}
 
-    def _alone(self, pair: Pair) -> Tensor:
+    def alone(self, pair: Pair) -> Tensor:
         """The rounding of a value counts for the layers that read it, or else for its writer."""
-        y, call = pair.alone(), pair.call
+        y, call = pair.alone().reshape(pair.wanted.shape), pair.call
         grid = call.layer._buffers.get("output_grid") if call and not call.use else None
-        if call is None or grid is None or call.has_residual or tuple(grid.tolist()) in self._read:
+        if call is None or grid is None or call.has_residual or repr(grid.tolist()) in self._read:
             return y
         return y + call.output_error(y)
 
@@ -110,7 +111,7 @@ class Meter:
         if pair.name not in self.tallies:
             self.tallies[pair.name] = Tally(pair.module, _mode_of(pair, self.twins))
         tally, call = self.tallies[pair.name], pair.call
-        tally.alone.add(self._alone(pair), pair.wanted)
+        tally.alone.add(self.alone(pair), pair.wanted)
         tally.accumulated.add(pair.accumulated(), pair.wanted)
         tally.seconds += pair.seconds
         tally.float_seconds += pair.float_seconds
@@ -119,14 +120,17 @@ class Meter:
             for mode, product in call.in_safer_modes(pair.input):
                 tally.safer[mode].add(product, pair.wanted)
 
-    def measure(self, batches: Batches) -> None:
-        self.twins.run_int8(batches.first, "batch 0")  # packing the weights is not to be timed
-        with progress(batches, "Comparing", "batch", batches.count) as bar:
-            for number, batch in enumerate(bar):
-                got = self.twins.run_int8(batch, f"batch {number}")
-                wanted = self.twins.run_float(batch, f"batch {number}", self._visit)
-                self.output.add_results(got, wanted)
-                self.batches += 1
+    def measure_batch(self, batch: Any, name: str) -> None:
+        got = self.twins.run_int8(batch, name)
+        self.output.add_results(got, self.twins.run_float(batch, name, self._visit))
+        self.batches += 1
+
+    def measure(self, numbered: Iterable[tuple[int, Any]], count: int | None) -> None:
+        with progress(numbered, "Comparing", "batch", count) as bar:
+            for number, batch in bar:
+                if not self.batches:  # packing the weights is not to be timed
+                    self.twins.run_int8(batch, f"batch {number}")
+                self.measure_batch(batch, f"batch {number}")
 
     def sensitivities(self, batch: Any) -> dict[str, float]:
         """The error of the float model's result, with each layer in turn as its one int8 layer."""
@@ -135,7 +139,7 @@ class Meter:
 
         def of(name: str) -> float:
             def swap(pair: Pair) -> Tensor | None:
-                return self._alone(pair).reshape(pair.wanted.shape) if pair.name == name else None
+                return self.alone(pair) if pair.name == name else None
 
             (error := Error()).add_results(
                 self.twins.run_float(batch, "the first batch", swap), wanted

@@ -15,11 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fxq.accuracy.replay import LayerCall, Replays, recording, replayable
-from fxq.calibration import Forward, run_batch
 from fxq.capture.adapters import adapt_again
 from fxq.capture.architecture import architecture_of, conflicts
-from fxq.capture.batch_copy import copy_of
-from fxq.capture.copying import check_model, deep_copy, make_ready, move_to_cpu
+from fxq.capture.copying import check_model, cpu_copy, make_ready, move_to_cpu
+from fxq.data.running import Forward, run_batch
 from fxq.errors import ConfigError
 from fxq.nn.graph_module import fetch
 from fxq.nn.recurrent import INT8_CLASSES
@@ -52,8 +51,7 @@ Visitor = Callable[[Pair], Tensor | None]
 def float_twin(float_model: nn.Module, quantized: nn.Module) -> nn.Module:
     """A copy as capture saw it, in which the int8 layers' sources can be found."""
     check_model(float_model)
-    shared = {id(p): p for p in float_model.parameters() if p.is_cpu}
-    twin = move_to_cpu(make_ready(deep_copy(float_model, to_cpu=True, known=shared)))
+    twin = move_to_cpu(make_ready(cpu_copy(float_model)))
     saved = architecture_of(quantized)
     if not saved["trainable"]:  # training leaves parametrizations as they are
         for is_fatal, text in conflicts(saved, architecture_of(twin), twin):
@@ -160,7 +158,7 @@ class Twins:
 
         self._sequences = []
         with recording(self.quantized, self.replays) as self._calls, _timing(self.recurrent, note):
-            return run_batch(self.quantized, copy_of(batch), self.forward, name)
+            return run_batch(self.quantized, batch, self.forward, name)
 
     def run_float(self, batch: Any, name: str, visit: Visitor) -> Any:
         """Pairs its layers' calls with those of the latest `run_int8`, each in their order."""
@@ -183,4 +181,4 @@ class Twins:
 
         floats = {path: fetch(self.float, path) for path in self.recurrent}
         with _timing(floats, note), _Pairing(calls, visit):
-            return run_batch(self.float, copy_of(batch), self.forward, name)
+            return run_batch(self.float, batch, self.forward, name)

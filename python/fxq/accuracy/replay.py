@@ -52,7 +52,6 @@ class LayerCall:
     use: WeightUse | None = None  # set if Python code passed the weight to a function
     has_residual: bool = False
     output_padding: Any = None
-    own_grid: Tensor | None = None  # if the input did not fit the calibrated one
 
     @property
     def is_lookup(self) -> bool:
@@ -62,9 +61,8 @@ class LayerCall:
 
     @property
     def grid(self) -> Tensor | None:
-        """That of the input, if it has one for all its values."""
-        known = None if self.use else self.layer._buffers.get("input_grid")
-        return known if self.own_grid is None else self.own_grid
+        """That of the input, if it is calibrated."""
+        return None if self.use else self.layer._buffers.get("input_grid")
 
     def along_channels(self, values: Tensor) -> Tensor:
         rank = len(self.layer.stride) if isinstance(self.layer, Int8Conv) else 0
@@ -80,7 +78,7 @@ class LayerCall:
         bare = self.replays.bare(self.layer, is_padded)
         if self.grid is None:
             return bare(x)
-        y, gain = bare(x, None, self.output_padding, self.grid), self.layer.output_gain
+        y, gain = bare(x, None, self.output_padding), self.layer.output_gain
         return y if gain is None else y / self.along_channels(gain)
 
     def as_it_was(self) -> Tensor:
@@ -125,13 +123,12 @@ def replayable(model: nn.Module) -> list[WeightHolder]:
 def recording(model: nn.Module, replays: Replays) -> Iterator[list[LayerCall]]:
     calls: list[LayerCall] = []
 
-    def forward(layer: Any, run: Callable[..., Tensor], x: Tensor, *rest: Any, **named: Any) -> Any:
+    def forward(layer: Any, run: Callable[..., Tensor], x: Tensor, *rest: Any) -> Any:
         kept, start = x.clone(), time.perf_counter()
-        result = run(x, *rest, **named)
+        result = run(x, *rest)
         residual, output_padding = [*rest, None, None][:2]
         call = LayerCall(layer, replays, kept, time.perf_counter() - start)
         call.has_residual, call.output_padding = residual is not None, output_padding
-        call.own_grid = named.get("x_grid")
         calls.append(call)
         return result
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fxq.accuracy.layers import Layer, Site
 from fxq.accuracy.statistics import Statistics, with_silence_filled
-from fxq.accuracy.survey import observer_slots
+from fxq.calibration import observer_slots
 from fxq.nn.graph_module import GraphModule
 from fxq.observers.reading import Mode
 from fxq.observers.scaled import Scaled
@@ -60,6 +60,8 @@ def _junctions_in(graph: GraphModule, layers: dict[int, Layer]) -> Iterator[Junc
     for index, found in readers.items():
         known = [layer for layer in found if layer]
         if index not in slots or index in taken or len(known) < len(found):
+            continue
+        if plan.edges[index].channels:  # a grid for each does more
             continue
         ranks, writer = {layer.weight.dim() for layer in known}, writers.get(index)
         if plan.edges[index].readers and ranks == {2}:

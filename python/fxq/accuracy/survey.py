@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxq.accuracy.layers import Layer
-from fxq.accuracy.sample import Sample
 from fxq.accuracy.statistics import Needs, Statistics
-from fxq.calibration import progress, run_batch
+from fxq.calibration import observers_replaced, progress
 from fxq.capture.state import undone
-from fxq.nn.graph_module import fetch, graphs_in
+from fxq.data.padding import watching_padding
+from fxq.data.running import run_batch
+from fxq.data.sample import Sample
 from fxq.nn.weight_use import Role, WeightUse, base_id, looks_inside, weight_use
 
 
@@ -54,29 +56,6 @@ def _geometry(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def observer_slots(graph: Any) -> Iterator[tuple[int, dict[str, Any], str]]:
-    """Each edge that has an observer, and the dict and key under which that is."""
-    targets = {node.name: node.target for node in graph.graph.nodes}
-    for index, edge in enumerate(graph._fxq_plan.edges):
-        if edge.observer:
-            parent, _, name = targets[edge.observer].rpartition(".")
-            yield index, fetch(graph, parent)._modules, name
-
-
-@contextlib.contextmanager
-def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    slots = [slot[1:] for _, graph in graphs_in(model) for slot in observer_slots(graph)]
-    observers, identity = [members[name] for members, name in slots], nn.Identity()
-    try:
-        for members, name in slots:
-            members[name] = identity
-        with undone(model.modules()):
-            yield
-    finally:
-        for (members, name), observer in zip(slots, observers, strict=True):
-            members[name] = observer
-
-
 class Survey:
     """Its first run counts each layer's calls, so that later ones can stop after the last."""
 
@@ -92,11 +71,16 @@ class Survey:
             nonlocal left
             calls[layer] += 1
             if layer in found:
-                found[layer].add(use)
+                is_rows = use.role is Role.LINEAR
+                found[layer].add(replace(use, input=padding.without(use.input)) if is_rows else use)
                 if not (left := left - 1):
                     raise _Enough
 
-        with contextlib.suppress(_Enough), _Uses(self.layers, note):
+        with (
+            watching_padding(self.model) as padding,
+            contextlib.suppress(_Enough),
+            _Uses(self.layers, note),
+        ):
             if left:
                 run_batch(self.model, batch, self.sample.forward, name)
         if not is_known:
@@ -107,7 +91,8 @@ class Survey:
         count = len(self.sample)
         found = {layer: Statistics(layer.groups, own, count) for layer, own in needs.items()}
         with (
-            _leaving_no_trace(self.model),
+            observers_replaced(self.model, lambda *_: nn.Identity()),
+            undone(self.model.modules()),
             progress(self.sample.named(), "Measuring", "batch", count) as bar,
         ):
             for number, (name, batch) in enumerate(bar):

@@ -8,19 +8,19 @@ from torch import Tensor, nn
 from fxq.accuracy.compensation import WIDTHS, compensate
 from fxq.accuracy.layers import Layer, layers_of
 from fxq.accuracy.ranges import search_ranges
-from fxq.accuracy.sample import Sample
 from fxq.accuracy.smoothing import Junction, junctions_of, smooth
 from fxq.accuracy.statistics import KEPT_ROWS, Needs, Statistics, blocks_for
 from fxq.accuracy.survey import Survey
 from fxq.calibration import progress
-from fxq.errors import ConfigError
+from fxq.data.sample import FOR_4_BITS, FOR_STATISTICS, Data
+from fxq.errors import ConfigError, warn
 from fxq.ops.native import release_freed_memory
 from fxq.passes.observe import has_data
 from fxq.passes.tuning import Spilled
 
 _LEAST_BUDGET = 1 << 28  # bytes
 _ROWS = {8: 2048, 4: 8192}
-_ROWS_FOR_A_MEAN = 16
+_ROWS_FOR_A_MEAN, _LEAST_ROWS_AT_4_BITS = 16, 1024
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Techniques:
 
 # docs/accuracy.md has the measurements behind these.
 _DEFAULTS = {
-    "equalize": lambda layer: False,
+    "equalize": lambda layer: True,
     "smooth": lambda layer: True,
     "search_ranges": lambda layer: layer.plan.bits == 4,
     "compensate": lambda layer: True,
@@ -129,19 +129,22 @@ def _within(budget: int, jobs: list[_Job]) -> Iterator[list[_Job]]:
         yield group
 
 
-def apply(
-    techniques: Techniques, model: nn.Module, sample: Sample, is_frugal: bool = False
-) -> None:
+def apply(techniques: Techniques, model: nn.Module, data: Data, is_frugal: bool = False) -> None:
     """If `is_frugal`, the statistics get less room, and a large model's codes wait on disk."""
     if all(choice is False for choice in vars(techniques).values()):
         return
     layers = layers_of(model)
-    jobs, survey = _jobs(layers, techniques), Survey(model, layers, sample)
+    if not (jobs := _jobs(layers, techniques)):
+        return
+    has_4_bits = any(layer.plan.bits == 4 for layer in layers)
+    survey = Survey(model, layers, data.sample(FOR_4_BITS if has_4_bits else FOR_STATISTICS))
+    rows_at_4_bits = []
     size = sum(layer.stored.nbytes for layer in layers)
     budget = max(_LEAST_BUDGET, size // (10 if is_frugal else 2))
     with progress(jobs, "Tuning", "layer") as bar:
         for group in _within(budget, jobs):
             found = survey.gather({layer: needs for job in group for layer, needs in job.needs()})
+            rows_at_4_bits += [s.distinct for layer, s in found.items() if layer.plan.bits == 4]
             for job in group:
                 job.run(found)
                 for tuning in (layer.tuning for layer in job.layers):
@@ -149,3 +152,8 @@ def apply(
                         tuning.codes = Spilled(tuning.codes)
                 bar.update()
             release_freed_memory()
+    if rows_at_4_bits and max(rows_at_4_bits) < _LEAST_ROWS_AT_4_BITS:
+        warn(
+            f"4-bit weights need about {_ROWS[4]:,} different tokens or rows to be rounded well, "
+            f"and at least {_LEAST_ROWS_AT_4_BITS:,}. These batches gave {max(rows_at_4_bits):,}."
+        )

@@ -39,7 +39,8 @@ class DTypeConfig:
     """One combination of dtypes. Those left as None take fxq's own: uint8, int8 and float32.
 
     `pair_limit` keeps weights safe for x86 CPUs without VNNI. Weights made without it are slightly
-    more precise and still exact everywhere, but up to twice as slow.
+    more precise and still exact everywhere, but up to twice as slow. With `per_channel_input`, a
+    depthwise conv's input may have a scale and a zero point for each channel.
     """
 
     input_dtype: torch.dtype | None = None
@@ -48,6 +49,7 @@ class DTypeConfig:
     bias_dtype: torch.dtype | None = None
     is_dynamic: bool = False
     pair_limit: bool = True
+    per_channel_input: bool = False
 
     def __post_init__(self) -> None:
         activations = (torch.uint8, torch.int8, torch.float32)

@@ -18,7 +18,7 @@ from fxq.compat.backends import is_torch_ao_backend, translate_backend
 from fxq.errors import check_type
 from fxq.ops.vocabulary import GRID_KEEPING_KINDS, LAYER_KINDS, OP_TYPES, Kind, Spelling
 
-_WEIGHTED = DTypeConfig(torch.uint8, torch.uint8, torch.int8, torch.float32)
+_WEIGHTED = DTypeConfig(torch.uint8, torch.uint8, torch.int8, torch.float32, per_channel_input=True)
 _DYNAMIC = DTypeConfig(torch.uint8, torch.float32, torch.int8, torch.float32, is_dynamic=True)
 _PLAIN = DTypeConfig(torch.uint8, torch.uint8)
 _OWN = ObservationType.OUTPUT_USE_DIFFERENT_OBSERVER_AS_INPUT

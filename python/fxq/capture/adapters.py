@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fxq.capture.calls import Call
+from fxq.capture.calls import Call, Example
 from fxq.capture.copying import deep_copy
+from fxq.capture.frozen_norms import FrozenBatchNorm, is_frozen_norm
 from fxq.capture.state import undone
 from fxq.capture.watching import call_stack
 from fxq.errors import CaptureError, ConfigError, check_type
@@ -18,7 +19,7 @@ from fxq.nn.facts import Scope
 from fxq.nn.graph_module import replace_module
 
 Layer = TypeVar("Layer", bound=nn.Module)
-_adapters: dict[type, Callable[[Any], nn.Module]] = {nn.MultiheadAttention: split_attention}
+_adapters: dict[type, Callable[[Any], nn.Module] | None] = {nn.MultiheadAttention: split_attention}
 _BEHAVIOUR = ("__call__", "__getattr__", "__getattribute__", "__setattr__")
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
 
@@ -27,16 +28,14 @@ def register_adapter(cls: type[Layer], adapter: Callable[[Layer], nn.Module] | N
     """Has each `cls` in a model quantized as the float module that `adapter(layer)` returns.
 
     That module must take the same arguments and give the same results, which is checked on the
-    example. The adapter gets fxq's copy of the layer, and may reuse its parameters. `None` removes
-    an adapter.
+    example. The adapter gets fxq's copy of the layer, and may reuse its parameters. With `None`,
+    the class has no adapter, not even one of fxq's.
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ConfigError(f"register_adapter takes a subclass of nn.Module, not {cls!r:.60}.")
-    if adapter is None:
-        _adapters.pop(cls, None)
-    else:
+    if adapter is not None:
         check_type("An adapter", adapter, Callable, "a function from a layer to a module")  # type: ignore[arg-type]
-        _adapters[cls] = adapter
+    _adapters[cls] = adapter
 
 
 def _adapter_for(module: nn.Module) -> Callable[[Any], nn.Module] | None:
@@ -47,12 +46,12 @@ def _adapter_for(module: nn.Module) -> Callable[[Any], nn.Module] | None:
         if cls in _adapters:
             return _adapters[cls]
         if any(not name.startswith("__") or name in _BEHAVIOUR for name in vars(cls)):
-            return None
-    return None
+            break
+    return FrozenBatchNorm if is_frozen_norm(module) else None
 
 
 def _first_calls(
-    model: nn.Module, modules: Collection[nn.Module], example: Call
+    model: nn.Module, modules: Collection[nn.Module], example: Example
 ) -> dict[nn.Module, Call]:
     calls: dict[nn.Module, Call] = {}
 
@@ -106,7 +105,7 @@ def _put_in(model: nn.Module, path: str, module: nn.Module, adapted: nn.Module) 
 
 
 def adapt(
-    model: nn.Module, example: Call, left_alone: Collection[nn.Module]
+    model: nn.Module, example: Example, left_alone: Collection[nn.Module]
 ) -> tuple[nn.Module, list[str]]:
     """Adapts a working copy in place. Returns it or what has become its root, and the paths."""
     found, covered = {}, {inner for module in left_alone for inner in module.modules()}
@@ -114,7 +113,8 @@ def adapt(
         if module not in covered and (adapter := _adapter_for(module)):
             found[module] = path, adapter
             covered.update(module.modules())
-    unproven = [module for module, (_, adapter) in found.items() if adapter is not split_attention]
+    ours = (split_attention, FrozenBatchNorm)
+    unproven = [module for module, (_, adapter) in found.items() if adapter not in ours]
     calls = _first_calls(model, unproven, example) if unproven else {}
     for module, (path, adapter) in found.items():
         untouched = deep_copy(module) if module in calls else None

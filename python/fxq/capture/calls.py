@@ -1,4 +1,4 @@
-"""The arguments of one call of a model, and how a batch becomes one."""
+"""The arguments of one call of a model."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
+from fxq.capture.batch_copy import copy_of
 from fxq.errors import CaptureError
 
 
@@ -17,8 +18,8 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def fresh(self) -> "Call":
-        """A copy that a forward may change in place."""
-        return Call(*tree_map_only(Tensor, _copy, (self.args, self.kwargs)))
+        """A copy that a forward may change in place, and whose caches it may fill."""
+        return Call(*copy_of((self.args, self.kwargs)))
 
     def on(self, function: Callable[..., Any]) -> Any:
         return function(*self.args, **self.kwargs)
@@ -27,8 +28,21 @@ class Call:
         return tree_leaves((self.args, self.kwargs))
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
+@dataclass(frozen=True)
+class Run:
+    """An example that is more than one call of the model, such as its `generate`."""
+
+    forward: Callable[[Any, Any], Any]
+    batch: Any
+
+    def fresh(self) -> "Run":
+        return Run(self.forward, copy_of(self.batch))
+
+    def on(self, model: nn.Module) -> Any:
+        return self.forward(model, self.batch)
+
+
+Example = Call | Run
 
 
 def example_call(example_inputs: Any, example_kwargs: Mapping[str, Any] | None) -> Call:
@@ -54,35 +68,3 @@ def placeholder_values(graph_module: Any, call: Call) -> dict[fx.Node, Any]:
     bound.apply_defaults()
     placeholders = graph_module.graph.find_nodes(op="placeholder")
     return {node: bound.arguments[node.target.lstrip("*")] for node in placeholders}
-
-
-def _binds(signature: inspect.Signature, call: Call) -> bool:
-    try:
-        call.on(signature.bind)
-    except TypeError:
-        return False
-    return True
-
-
-def _is_labelled(signature: inspect.Signature, pair: tuple[Any, ...]) -> bool:
-    """Whether the second of two items is labels, which `forward` has no place for."""
-    if not _binds(signature, Call(pair[:1])):
-        return False
-    if not _binds(signature, Call(pair)):
-        return True
-    second = [*signature.parameters.values()][1:2]
-    is_flag = bool(second) and isinstance(second[0].default, bool | int | float | str)
-    return is_flag and isinstance(pair[1], Tensor)
-
-
-def batch_call(signature: inspect.Signature, batch: Any) -> Call:
-    if isinstance(batch, Mapping):
-        keywords, whole = Call((), dict(batch)), Call((batch,))
-        takes_dict = (
-            len(signature.parameters) == 1 and not batch.keys() & signature.parameters.keys()
-        )
-        return whole if takes_dict and not _binds(signature, keywords) else keywords
-    if not isinstance(batch, tuple | list):
-        return Call((batch,))
-    items = tuple(batch)
-    return Call(items[:1] if len(items) == 2 and _is_labelled(signature, items) else items)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
 from typing import Any
 
@@ -78,6 +78,12 @@ def hollow_copy(model: nn.Module) -> nn.Module:
 def sharing_copy(model: nn.Module) -> nn.Module:
     """A copy that has the model's own parameters."""
     return deep_copy(model, known={id(parameter): parameter for parameter in model.parameters()})
+
+
+def cpu_copy(model: nn.Module) -> nn.Module:
+    """A copy on the CPU, which has the model's own parameters if they are there."""
+    shared = {id(parameter): parameter for parameter in model.parameters() if parameter.is_cpu}
+    return deep_copy(model, to_cpu=True, known=shared)
 
 
 def deep_copy(
@@ -170,14 +176,21 @@ def working_copy(model: nn.Module, trainable: bool = False) -> nn.Module:
 
 
 @contextlib.contextmanager
-def restored_on_failure(model: nn.Module) -> Iterator[None]:
-    """For work on the user's own model, as long as that leaves the parameters' values alone."""
+def restored_on_failure(model: nn.Module) -> Iterator[Callable[[], None]]:
+    """For work on the user's own model, as long as that leaves the parameters' values alone.
+
+    It gives a function that restores the model at any time, and keeps its weights alive.
+    """
     snapshot = Snapshot(model.modules())
     classes = {module: type(module) for module in model.modules()}
-    try:
-        yield
-    except BaseException:
+
+    def restore() -> None:
         snapshot.restore()
         for module, cls in classes.items():
             object.__setattr__(module, "__class__", cls)
+
+    try:
+        yield restore
+    except BaseException:
+        restore()
         raise

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxq.capture.arguments import takes_only_required
-from fxq.capture.calls import Call, signature_of
+from fxq.capture.calls import Call, Example, Run, signature_of
 from fxq.capture.context import Context, is_stock_leaf
 from fxq.capture.modes import add_dropout_modules
 from fxq.capture.normalise import op_of, product_with_weight
@@ -38,6 +38,7 @@ class Survey:
     weighted: dict[str, nn.Module] = field(default_factory=dict)  # the modules to list
     uses: dict[int, Uses] = field(default_factory=dict)  # by the id of each weight
     stateful: list[str] = field(default_factory=list)  # the modules that change as it runs
+    repeated: list[str] = field(default_factory=list)  # the graphs that it calls more than once
 
 
 @contextlib.contextmanager
@@ -52,7 +53,7 @@ def _capturing() -> Iterator[None]:
             torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
-def _survey(context: Context, model: nn.Module, example: Call, uses: dict[int, Uses]) -> None:
+def _survey(context: Context, model: nn.Module, example: Example, uses: dict[int, Uses]) -> None:
     """Runs the example, to count its work and to find the modules that change while it runs."""
     touched: list[nn.Module] = []
     with_grad: list[nn.Module] = []
@@ -105,10 +106,11 @@ class _Descent:
         self.checks: Counter[nn.Module] = Counter()
         self.busy = False
 
-    def run(self, model: nn.Module, example: Call) -> list[Unit]:
+    def run(self, model: nn.Module, example: Example) -> list[Unit]:
         while True:
             # A unit that fails on a later call has hidden its children from this run.
             self.lost_a_unit = False
+            self.calls: Counter[nn.Module] = Counter()
             self.covering: list[Unit | None] = []
             with undone(model.modules()), call_stack(self._enter) as self.stack:
                 example.fresh().on(model)
@@ -125,7 +127,7 @@ class _Descent:
         if unit is None or module in unit.opaque:
             self.busy = True
             try:
-                with torch.inference_mode(False), torch.no_grad():
+                with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
                     unit = self._unit_for(module, call)
             finally:
                 self.busy = False
@@ -144,6 +146,7 @@ class _Descent:
             return None
         unit = self.units.get(module)
         self.checks[module] += 1
+        self.calls[module] += 1
         values = (*call.args, *call.kwargs.values())
         if not standalone and not all(isinstance(value, Tensor) for value in values):
             context.refused[module] = "is called with arguments that are not tensors"
@@ -215,7 +218,7 @@ def _report(context: Context, model: nn.Module, survey: Survey) -> None:
 
 
 def capture(
-    model: nn.Module, context: Context, example: Call | None, preserved: Mapping[str, list[str]]
+    model: nn.Module, context: Context, example: Example | None, preserved: Mapping[str, list[str]]
 ) -> tuple[nn.Module, Survey]:
     """Turns a working copy into a model with graphs. Without an example, they go unchecked.
 
@@ -229,11 +232,15 @@ def capture(
         replaceable = not (
             context.keeps_root or hasattr(model, "generate") or context.obstacle(model)
         )
-        root = capture_unit(context, model, example) if replaceable else None
+        root = None
+        if replaceable and not isinstance(example, Run):
+            root = capture_unit(context, model, example)
         if root and not root.opaque:
             units = []
         elif example:
-            units = _Descent(context, root).run(model, example)
+            units = (descent := _Descent(context, root)).run(model, example)
+            repeated = (unit.module for unit in units if descent.calls[unit.module] > 1)
+            survey.repeated = [context.index.scope_of(module).module_path for module in repeated]
         else:
             units = _descend_blindly(context, list(root.opaque) if root else [model])
         _check_standalone(context, units)

@@ -290,6 +290,14 @@ def op_of(owner: nn.Module, node: fx.Node) -> Op | None:
         return None
 
 
+def is_exact_gelu(owner: nn.Module, node: fx.Node) -> bool:
+    op = op_of(owner, node)
+    if op is None or op.type.name != "gelu":
+        return False
+    module = fetch(owner, str(node.target)) if node.op == "call_module" else None
+    return bool(getattr(module, "approximate", node.kwargs.get("approximate", "none")) == "none")
+
+
 def normalise(graph_module: fx.GraphModule) -> dict[fx.Node, Op]:
     ops = {node: op_of(graph_module, node) for node in graph_module.graph.nodes}
     return {node: op for node, op in ops.items() if op is not None}

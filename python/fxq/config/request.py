@@ -10,7 +10,7 @@ from fxq.backends.config import BackendConfig
 from fxq.backends.native import as_backend
 from fxq.config.custom import STANDALONE_KEYS, PrepareCustomConfig, StandaloneEntry, dict_form
 from fxq.config.mapping import QConfigMapping, as_mapping, rooted_at
-from fxq.config.resolve import check_module_name, check_names
+from fxq.config.resolve import check_module_name, check_names, has_rule
 from fxq.errors import ConfigError, suggestion
 from fxq.nn.graph_module import fetch, join
 from fxq.nn.module_index import ModuleIndex
@@ -47,6 +47,9 @@ class Request:
 
     def settings_for(self, path: str) -> Settings:
         return self.settings[max((p for p in self.settings if _is_inside(path, p)), key=len)]
+
+    def has_rule(self, path: str) -> bool:
+        return has_rule(path, self.settings_for(path).mapping, self.index)
 
     def standalone_modules(self) -> set[nn.Module]:
         return {fetch(self.model, path) for path in self.settings if path}

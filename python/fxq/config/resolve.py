@@ -68,6 +68,11 @@ def qconfig_of_module(
     return next(_rules_by_place(path, list(calling), mapping, index), mapping.global_qconfig)
 
 
+def has_rule(path: str, mapping: QConfigMapping, index: ModuleIndex) -> bool:
+    """Besides the global one."""
+    return bool(list(_rules_by_place(path, [], mapping, index)))
+
+
 class _Resolver:
     def __init__(self, mapping: QConfigMapping, index: ModuleIndex) -> None:
         self.mapping, self.index = mapping, index

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fxq.errors import CalibrationError, FxqWarning
+from fxq.nn.graph_module import graphs_in
 from fxq.observers.histogram import HistogramObserver
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.reading import unwrapped
@@ -43,6 +44,7 @@ class _Report:
 
     before: dict[str, State]
     after: dict[str, State]
+    padding: list[tuple[float, float]]  # of each edge
 
 
 def _observers(model: nn.Module) -> dict[str, nn.Module]:
@@ -118,4 +120,8 @@ def merging_ranks(model: nn.Module) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    _merge(model, from_all_ranks(_Report(before, _states(model)), failure))
+    edges = [edge for _, graph in graphs_in(model) for edge in graph._fxq_plan.edges]
+    own = _Report(before, _states(model), [edge.padding_seen for edge in edges])
+    _merge(model, reports := from_all_ranks(own, failure))
+    for edge, *seen in zip(edges, *(report.padding for report in reports), strict=False):
+        edge.padding_seen = min(low for low, _ in seen), max(high for _, high in seen)

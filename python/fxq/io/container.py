@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fxq.errors import FileError
 
-FORMAT = 1
+FORMAT = 2
 MAX_HEADER = 64 << 20  # bytes, most of which are the description
 _VERSION, _DESCRIPTION, _CHECKSUM = "fxq.format", "fxq.description", "fxq.sha256"
 
@@ -106,7 +106,7 @@ def _check_version(metadata: dict[str, str], subject: str) -> None:
         raise FileError(
             f"{subject} has format {version}, and this fxq reads up to {FORMAT}. Upgrade fxq."
         )
-    if version != str(FORMAT) or not metadata.keys() >= {_DESCRIPTION, _CHECKSUM}:
+    if not (is_number and int(version)) or not metadata.keys() >= {_DESCRIPTION, _CHECKSUM}:
         raise FileError(f"{subject} is corrupted: its metadata is incomplete. Copy it again.")
 
 

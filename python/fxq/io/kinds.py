@@ -1,6 +1,6 @@
 """The modules that a file may ask for by name, and the attributes that it gives each.
 
-These names and attributes are part of format 1. If a class changes, `build` must go on taking them.
+These names and attributes are part of the format. `nn/migrations.py` has what format 1 lacks.
 """
 
 from typing import Any
@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from fxq.io.values import decode, encode, require
-from fxq.nn import int8, layers, range_guards, resampling, weight_only
+from fxq.nn import int8, layers, resampling, weight_only
 from fxq.nn.experts import Experts
 from fxq.nn.folded import LinearNorm
 from fxq.nn.holder import WeightHolder
+from fxq.nn.migrations import ADDED_OPTIONS, RENAMED_KINDS
 from fxq.nn.recurrent import Direction
 
 _WRITER = "float_dtype reorders dim_order"
@@ -21,26 +22,25 @@ _LINEAR = f"{_HOLDER} activation in_features out_features"
 _PACKING = "is_packed shape group_size"
 _WINDOW = "kernel_size stride padding ceil_mode"
 _OPTIONS: dict[type[nn.Module], str] = {
-    int8.Quantize: "",
-    int8.NormQuantize: "activation",
+    int8.Quantize: "subject falls_back",
+    int8.NormQuantize: "activation subject falls_back",
     int8.Dequantize: _WRITER,
     int8.Int8Add: "activation",
     int8.Int8Mul: "activation",
-    int8.Int8Lookup: "",
+    int8.Int8Gate: "function activation",
+    int8.Int8Lookup: "formula",
     int8.Int8Cat: "dim",
     int8.Int8Pad: "",
-    int8.Int8Clamp: "",
-    range_guards.FittedQuantize: "",
-    range_guards.CheckedQuantize: "subject",
+    int8.Int8Clamp: "activation",
     resampling.Int8MaxPool: f"{_WINDOW} dilation",
     resampling.Int8AvgPool: f"{_WINDOW} count_include_pad divisor_override",
     resampling.Int8AdaptiveMaxPool: "output_size",
     resampling.Int8AdaptiveAvgPool: "output_size",
     resampling.Int8Mean: "dims keepdim",
     resampling.Int8Upsample: "factors steps_by_factor align_corners",
-    layers.Int8Linear: f"{_LINEAR} is_dynamic row_quant_max",
+    layers.Int8Linear: f"{_LINEAR} is_dynamic row_quant_max falls_back",
     layers.Int8Conv: f"{_HOLDER} activation in_channels out_channels kernel_size stride dilation "
-    "padding_mode pads_first edge_padding zero_padding output_padding channels_last",
+    "padding_mode pads_first edge_padding zero_padding output_padding channels_last falls_back",
     layers.LiveWeights: "transposed rounds_bias pads_same limit pair_limit per_channel",
     weight_only.WeightOnlyLinear: f"{_LINEAR} {_PACKING}",
     weight_only.WeightOnlyEmbedding: f"{_HOLDER} {_PACKING} num_embeddings embedding_dim "
@@ -78,6 +78,8 @@ def empty(cls: type[nn.Module]) -> nn.Module:
 
 def build(kind: str, options: dict[str, Any], engine: str, debug: bool) -> nn.Module:
     """The module, as yet without its buffers and children."""
+    kind = RENAMED_KINDS.get(kind, kind)
+    options = {**ADDED_OPTIONS.get(kind, {}), **options}
     require(kind in _BY_NAME, f"{kind!r:.60} is not a kind of module")
     module, names = empty(_BY_NAME[kind]), _OPTIONS[_BY_NAME[kind]].split()
     require(options.keys() == set(names), f"a {kind} has the wrong options")

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,25 +15,25 @@ from fxq.capture.calls import Call, signature_of
 from fxq.capture.copying import deep_copy
 from fxq.errors import CaptureError, ConfigError, FileError, warn
 from fxq.io.container import replacing
+from fxq.io.onnx_layers import Weight
 from fxq.io.onnx_modules import SPELLINGS
+from fxq.nn.experts import Experts
 from fxq.nn.graph_module import PRIVATE, graphs_in
 from fxq.nn.layers import LiveWeights
-from fxq.observers.reading import Mode
-from fxq.report import summary
+from fxq.nn.recurrent import INT8_CLASSES
+from fxq.nn.stand_in import DequantizedWeight
 
 OPSET = 20
 _MAX_BYTES = 2**31 - 2**20  # of a protobuf message
 
 
 def _obstacles(model: nn.Module) -> Iterator[str]:
-    for layer in summary(model)._layers:
-        is_table = layer.pattern == "embedding" and layer.bits == 8  # a lookup and a product
-        if layer.reason is None and layer.mode is not Mode.STATIC and not is_table:
-            yield f"{where(layer.name or layer.path)} is {layer.mode.value}"
     for path, module in model.named_modules():
+        owner = where(path.partition(PRIVATE)[0].rstrip("."))
         if isinstance(module, LiveWeights):
-            owner = path.partition(PRIVATE)[0].rstrip(".")
-            yield f"one in {where(owner)} computes its weight on each call"
+            yield f"a layer in {owner} computes its weight on each call"
+        elif isinstance(module, (Experts, *INT8_CLASSES.values())):
+            yield f"{owner} has {'a stack of experts' if isinstance(module, Experts) else 'a recurrent layer'}"
 
 
 def _check_exportable(model: nn.Module) -> None:
@@ -41,15 +42,32 @@ def _check_exportable(model: nn.Module) -> None:
             raise ConfigError(f'export_onnx needs {package}. Install fxq with its extra, "[onnx]".')
     for obstacle in _obstacles(model):
         raise ConfigError(
-            f"export_onnx takes only static layers, but {obstacle}. fxq.summary(model) lists the "
-            "modes. Give such layers a static qconfig or None (None, if they are recurrent or "
-            "Python code computes with their weight), or ship the model with fxq.save."
+            f"export_onnx has no int8 form for this model: {obstacle}. Set that layer's qconfig to "
+            "None, or ship the model with fxq.save."
         )
+
+
+def _read_weight(name: str, like: Any, module: nn.Module) -> Tensor:
+    return like.layer.as_stored_in_float(module._modules[f"{PRIVATE}_{name}"]()).to(like.dtype)  # type: ignore[misc]
+
+
+def _spell_stand_ins(module: nn.Module) -> None:
+    """For the weights that Python code computes with."""
+    found = {k: v for k, v in vars(module).items() if isinstance(v, DequantizedWeight)}
+    readers = {}
+    for name, like in found.items():
+        if like.layer._buffers.get("input_grid") is None:
+            module.add_module(f"{PRIVATE}_{name}", Weight(like.layer))
+            readers[name] = property(partial(_read_weight, name, vars(module).pop(name)))
+    if readers:
+        module.__class__ = type(type(module).__name__, (type(module),), readers)
 
 
 def _respelled(model: nn.Module) -> nn.Module:
     """A copy that shares the model's tensors."""
     model = deep_copy(model, known={id(t): t for t in (*model.parameters(), *model.buffers())})
+    for module in list(model.modules()):
+        _spell_stand_ins(module)
     spelled = {m: SPELLINGS[type(m)](m).eval() for m in model.modules() if type(m) in SPELLINGS}
     for parent in list(model.modules()):
         children = parent._modules

@@ -3,150 +3,16 @@
 The edges between them stay uint8, so whatever only moves codes about is exported as it is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq.nn import int8, layers, range_guards, resampling
-from fxq.ops import definitions
-
-Module = Any  # one of fxq's, whose attributes vary
-
-
-def _linear_op(
-    name: str, operands: Sequence[Tensor], dtype: torch.dtype, **attributes: Any
-) -> Tensor:
-    shape = operands[0].shape
-    return torch.onnx.ops.symbolic(name, operands, attributes, dtype=dtype, shape=shape)
-
-
-class Grid(nn.Module):
-    def __init__(self, grid: Tensor, activation: str = "none") -> None:
-        super().__init__()
-        self.scale, self.zero_point = nn.Buffer(grid[0].clone()), nn.Buffer(grid[1].byte())
-        ends = definitions.activate(grid[2:].byte(), grid, activation)
-        self.low, self.high = ends.tolist()
-
-    def quantize(self, x: Tensor) -> Tensor:
-        codes = _linear_op("QuantizeLinear", [x.float(), self.scale, self.zero_point], torch.uint8)
-        # After the rounding, where it does not keep a runtime from fusing the op before.
-        return codes if (self.low, self.high) == (0, 255) else codes.clamp(self.low, self.high)
-
-    def dequantize(self, codes: Tensor) -> Tensor:
-        return _linear_op("DequantizeLinear", [codes, self.scale, self.zero_point], torch.float32)
-
-
-class Constant(nn.Module):
-    """Integers with a scale for each index of one axis."""
-
-    def __init__(self, codes: Tensor, scale: Tensor, axis: int) -> None:
-        super().__init__()
-        self.codes, self.scale = nn.Buffer(codes.contiguous()), nn.Buffer(scale.contiguous())
-        self.zero_point, self.axis = nn.Buffer(torch.zeros_like(scale, dtype=codes.dtype)), axis
-
-    def forward(self) -> Tensor:
-        operands = [self.codes, self.scale, self.zero_point]
-        return _linear_op("DequantizeLinear", operands, torch.float32, axis=self.axis)
-
-
-def _grid(grid: Tensor | None, activation: str = "none") -> Any:
-    return None if grid is None else Grid(grid, activation)
-
-
-class _Layer(nn.Module):
-    def __init__(self, layer: Module) -> None:
-        super().__init__()
-        self.activation, self.float_dtype = layer.activation, layer.float_dtype
-        self.input, self.residual = _grid(layer.input_grid), _grid(layer.residual_grid)
-        self.output = _grid(layer.output_grid, layer.activation)
-        # Runtimes fuse a conv only with the QuantizeLinear right after it.
-        self.inner = _grid(layer.inner_grid if layer.output_grid is not None else None)
-        self.float_bias, self.integer_bias = layer.bias, None
-        if layer.bias is not None:
-            scale = layer.input_grid[0] * layer.weight_scale
-            steps = torch.where(layer.bias == 0, 0, layer.bias / scale).round()
-            # Only a layer that writes codes has had its scales chosen so that this holds.
-            if steps.abs().max() <= 2**30:
-                self.integer_bias = Constant(steps.int(), scale, 0)
-
-    def biases(self) -> Tensor | None:
-        return self.float_bias if self.integer_bias is None else self.integer_bias()
-
-    def product(self, x: Tensor, output_padding: list[int] | None) -> Tensor:
-        raise NotImplementedError
-
-    def forward(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        output_padding: list[int] | None = None,
-        x_grid: None = None,
-    ) -> Tensor:
-        y = self.product(x, output_padding)
-        if residual is not None:
-            y = y if self.inner is None else self.inner.dequantize(self.inner.quantize(y))
-            y = y + (
-                residual.float() if self.residual is None else self.residual.dequantize(residual)
-            )
-        if self.output is not None:
-            return self.output.quantize(y)
-        activation: Any = {"none": lambda y: y, "relu": F.relu, "relu6": F.relu6}[self.activation]
-        return activation(y).to(self.float_dtype)
-
-
-class Linear(_Layer):
-    def __init__(self, layer: Module) -> None:
-        super().__init__(layer)
-        self.matrix = Constant(layer.weight_int8.t(), layer.weight_scale, 1)
-
-    def product(self, x: Tensor, output_padding: list[int] | None) -> Tensor:
-        x = self.input.dequantize(x)
-        if self.float_bias is None:
-            return x @ self.matrix()
-        if x.dim() == 2:
-            return torch.addmm(self.biases(), x, self.matrix())  # type: ignore[arg-type]
-        return x @ self.matrix() + self.float_bias
-
-
-class Conv(_Layer):
-    def __init__(self, layer: Module) -> None:
-        super().__init__(layer)
-        self.layer = (layer,)  # for its geometry; its buffers are not to be exported
-        codes, scale = layer.as_stored_in_float(layer.weight_int8), layer.weight_scale
-        self.kernel, self.gain = Constant(codes, scale, 0), None
-        if layer.transposed and layer.groups == 1:
-            self.kernel = Constant(codes, scale, 1)
-        elif layer.transposed:  # its outputs run along no one axis of the kernel
-            self.kernel = Constant(codes, torch.ones(len(codes)), 0)
-            self.gain = scale.reshape(-1, *[1] * (codes.dim() - 2))
-
-    def product(self, x: Tensor, output_padding: list[int] | None) -> Tensor:
-        (layer,) = self.layer
-        rank, padding = len(layer.stride), layer.zero_padding
-        is_batched = x.dim() == rank + 2
-        x = x if is_batched else x.unsqueeze(0)
-        x = F.pad(x, layer.edge_padding, layer.padding_mode) if layer.pads_first else x
-        x, extra = self.input.dequantize(x), output_padding or layer.output_padding
-        if padding[::2] != padding[1::2]:
-            x, padding = F.pad(x, definitions.pad_order(padding)), [0] * 2 * rank
-        geometry = (
-            layer.stride,
-            padding[::2],
-            layer.dilation,
-            layer.transposed,
-            extra,
-            layer.groups,
-        )
-        y = torch.convolution(
-            x, self.kernel(), self.biases() if self.gain is None else None, *geometry
-        )
-        if self.gain is not None:
-            y = y * self.gain
-            y = y if self.float_bias is None else y + self.float_bias.reshape(self.gain.shape)
-        return y if is_batched else y.squeeze(0)
+from fxq.io.onnx_layers import Conv, Embedding, FloatLinear, Grid, Linear, Module
+from fxq.nn import int8, layers, resampling, weight_only
+from fxq.ops import in_float
 
 
 class Between(nn.Module):
@@ -166,11 +32,19 @@ class Between(nn.Module):
         return y if self.output is None else self.output.quantize(y)
 
 
-class Fitted(Between):
-    """ONNX has no guards, so the calibrated grid always holds."""
+class Gate(nn.Module):
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        self.input, self.output = (
+            Grid(module.input_grid),
+            Grid(module.output_grid, module.activation),
+        )
+        self.function = module.function
 
-    def forward(self, *args: Any) -> Any:
-        return super().forward(*args), None
+    def forward(self, x: Tensor, values: Tensor) -> Tensor:
+        return self.output.quantize(
+            self.input.dequantize(x) * in_float.gates(values, self.function)
+        )
 
 
 class Lookup(nn.Module):
@@ -232,9 +106,9 @@ def _binary(function: Callable[..., Tensor]) -> Callable[[Module], nn.Module]:
 
 
 def _quantize(m: Module) -> nn.Module:
-    cls = Fitted if isinstance(m, range_guards.FittedQuantize) else Between
+    """ONNX has no guards, so values that are far out are clipped."""
     factors = m.smoothing
-    return cls(lambda x: x if factors is None else x * factors, [], Grid(m.output_grid))
+    return Between(lambda x: x if factors is None else x * factors, [], Grid(m.output_grid))
 
 
 def _norm_quantize(m: Module) -> nn.Module:
@@ -249,6 +123,9 @@ def _norm_quantize(m: Module) -> nn.Module:
 
 
 def _pad(m: Module) -> nn.Module:
+    if m.output_grid.dim() > 1:
+        grid = m.output_grid
+        return Between(lambda x, padding: F.pad(x, padding), [grid], Grid(grid))
     zero = int(m.output_grid[1])
     return Between(lambda x, padding: F.pad(x, padding, "constant", zero), [], None)
 
@@ -259,11 +136,12 @@ def _clamp(m: Module) -> nn.Module:
 
 
 SPELLINGS: dict[type, Callable[[Module], nn.Module]] = {
-    layers.Int8Linear: Linear,
-    layers.Int8Conv: Conv,
+    layers.Int8Linear: lambda m: FloatLinear(m) if m.is_dynamic else Linear(m),
+    layers.Int8Conv: lambda m: nn.Identity() if m.input_grid is None else Conv(m),
+    weight_only.WeightOnlyLinear: FloatLinear,
+    weight_only.WeightOnlyEmbedding: Embedding,
+    int8.Int8Gate: Gate,
     int8.Quantize: _quantize,
-    range_guards.FittedQuantize: _quantize,
-    range_guards.CheckedQuantize: _quantize,
     int8.NormQuantize: _norm_quantize,
     int8.Dequantize: lambda m: Between(lambda x: x.to(m.float_dtype), [m.input_grid], None),
     int8.Int8Add: _binary(torch.add),

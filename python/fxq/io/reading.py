@@ -19,11 +19,12 @@ from fxq.io.values import decode, require
 from fxq.nn.facts import Scope
 from fxq.nn.graph_module import GraphModule, Namespace, installed_graph, recompiled
 from fxq.nn.holder import WeightHolder
+from fxq.nn.migrations import upgrade_graph, upgrade_module
 from fxq.nn.premises import premises_of
 from fxq.nn.recurrent import become_int8
 from fxq.nn.stand_in import DequantizedWeight, StoredBias
 from fxq.observers.reading import Mode
-from fxq.passes.plan import LayerReport, ModelPlan, Plan
+from fxq.passes.plan import LayerReport, ModelPlan, Outcome, Plan
 
 Entry = dict[str, Any]
 _RESERVED = frozenset(dir(nn.Module()))
@@ -152,6 +153,8 @@ class _Reader:
             if not kinds.is_own(module) or name == "hr":
                 vars(module).pop(name, None)
         self._restore_attributes(module, entry)
+        if kinds.is_own(module):
+            upgrade_module(module)
         module.training = False
         if (now := count_hooks(module)) != (was := entry.get("hooks", 0)):
             self.differences.append(f"{where(entry['path'])} has {now} hooks here, and had {was}")
@@ -160,6 +163,7 @@ class _Reader:
         constants = self._tensors(entry["graph"], "constants")
         require(all(name.startswith("_fxq_constant") for name in constants), "bad constants")
         graph = build_graph(entry["graph"]["nodes"], module, constants, self.functions)
+        upgrade_graph(graph)
         if isinstance(module, GraphModule):
             result, module.graph = module, graph
             for name in entry.get("preserved", ()):
@@ -197,7 +201,10 @@ def read_summary(description: Description, engine: str = "") -> ModelPlan:
 
     summary = description["summary"]
     layers, notes = list(map(report, summary["layers"])), list(map(str, summary["notes"]))
-    return ModelPlan({}, {}, {}, layers, engine=engine, is_converted=True, notes=notes)
+    whole = ModelPlan({}, {}, {}, layers, engine=engine, is_converted=True, notes=notes)
+    if summary.get("error") is not None:
+        whole.outcome = Outcome(float(summary["error"]), False)
+    return whole
 
 
 def _skeleton(float_model: nn.Module, saved: Entry) -> tuple[nn.Module, list[str]]:

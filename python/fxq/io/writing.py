@@ -143,7 +143,8 @@ class _Writer:
 
 def _summary(summary: Summary) -> Entry:
     layers = [{**asdict(layer), "mode": layer.mode.value} for layer in summary._layers]
-    return {"layers": layers, "notes": summary._notes}
+    error = summary.output_error and min(summary.output_error, 1e30)  # JSON has no infinity
+    return {"layers": layers, "notes": summary._notes, "error": error}
 
 
 def describe(model: nn.Module, summary: Summary) -> tuple[Description, dict[str, Tensor]]:

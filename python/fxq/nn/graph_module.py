@@ -20,6 +20,7 @@ from torch import fx, nn
 
 from fxq.errors import ConfigError, InputError, warn
 from fxq.nn.facts import Scope
+from fxq.nn.migrations import upgrade_graph
 from fxq.nn.premises import Premise
 from fxq.nn.serialize import from_records, to_records
 from fxq.nn.shortcut import Shortcut
@@ -252,7 +253,7 @@ class GraphModule(fx.GraphModule, _Traced):
     def __setstate__(self, state: Any) -> None:
         attributes, records = state
         super().__setstate__(attributes)
-        self.graph = from_records(records)
+        self.graph = upgrade_graph(from_records(records))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GraphModule":
         result = memo[id(self)] = GraphModule(self._fxq_scope)

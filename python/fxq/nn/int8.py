@@ -1,4 +1,7 @@
-"""The int8 ops between layers. Each holds its grids as buffers, and calls one native op."""
+"""The int8 ops between layers. Each holds its grids as buffers, and calls one native op.
+
+Given floats, which only happens for input far outside calibration, each computes in float.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxq.errors import warn
-from fxq.ops import definitions
+from fxq.nn.bounds import checked_grid, fall_back, is_compiling, refuse
+from fxq.nn.migrations import upgrade_buffers, upgrade_module
+from fxq.ops import definitions, in_float
 from fxq.ops.buffers import FixedDtypeModule
+from fxq.ops.formulas import apply_formula, formula_of
 
 
 def is_autocasting() -> bool:
@@ -49,7 +55,12 @@ class Int8Module(FixedDtypeModule):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
 
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        upgrade_module(self)
+
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        upgrade_buffers(state, prefix)
         if any(prefix + name in state for name in self._buffers.keys() - self._FOLLOW_THE_STATE):
             for name in self._buffers.keys() & self._FOLLOW_THE_STATE:
                 saved, own = state.get(prefix + name), self._buffers[name]
@@ -107,55 +118,85 @@ class Dequantize(FloatWriter):
         super().__init__(result, debug, input_grid=grid)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.debug:
-            y = definitions.dequantize(x, self.input_grid)
+        if self.debug or x.is_floating_point() or self.input_grid.dim() > 1:
+            y = in_float.real(x, self.input_grid)
         else:
             y = torch.ops.fxq.dequantize(x, self.input_grid)
         return self.as_float_was(y if self.reorders else y.contiguous())
 
 
-class Entry(Int8Module):
-    """It quantizes a float value, after evening out its channels if it has a `smoothing`."""
+@dataclass(frozen=True)
+class Guard:
+    """What an entry into an int8 region does about values far outside calibration."""
 
-    _FOLLOW_THE_STATE = ("smoothing",)
-
-    def smoothed(self, x: Tensor) -> Tensor:
-        warn_of_lost_gradient(x)
-        return x if self.smoothing is None else x * self.smoothing
-
-    def quantize(self, x: Tensor, grid: Tensor) -> Tensor:
-        if self.debug:
-            return definitions.quantize(x, grid)
-        return torch.ops.fxq.quantize(x, grid)
+    bounds: Tensor | None = None  # without them, such values are clipped
+    subject: str = ""  # names the value in errors
+    falls_back: bool = True  # or else it raises, because the region has to write int8
 
 
-class Quantize(Entry):
-    def __init__(self, grid: Tensor, debug: bool, smoothing: Tensor | None = None) -> None:
-        super().__init__(debug, output_grid=grid, smoothing=smoothing)
+class _Entry(Int8Module):
+    _FOLLOW_THE_STATE = ("smoothing", "bounds")
+
+    def __init__(self, grid: Tensor, debug: bool, guard: Guard, **buffers: Tensor | None) -> None:
+        super().__init__(debug, **buffers, output_grid=grid, bounds=guard.bounds)
+        self.subject, self.falls_back = guard.subject, guard.falls_back
+
+    @property
+    def guard(self) -> Guard:
+        return Guard(self.bounds, self.subject, self.falls_back)
+
+    __jit_unused_properties__ = ["guard"]  # noqa: RUF012
+
+    def quantize(self, x: Tensor) -> Tensor:
+        grid = checked_grid(x, self.output_grid, self.bounds, self.subject, self.debug)
+        if grid is None:
+            fall_back(self.subject, self.falls_back)
+            return x.detach().to(torch.float32, copy=True)
+        return definitions.quantize(x, grid) if self.debug else torch.ops.fxq.quantize(x, grid)
+
+
+class Quantize(_Entry):
+    """Quantizes a float value, after evening out its channels if it has a `smoothing`."""
+
+    def __init__(
+        self, grid: Tensor, debug: bool, smoothing: Tensor | None = None, guard: Guard | None = None
+    ) -> None:
+        super().__init__(grid, debug, guard or Guard(), smoothing=smoothing)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.quantize(self.smoothed(x), self.output_grid)
+        warn_of_lost_gradient(x)
+        return self.quantize(x if self.smoothing is None else x * self.smoothing)
 
     def extra_repr(self) -> str:
+        if self.output_grid.dim() > 1:
+            return f"channels={self.output_grid.size(1)}"
         return f"scale={self.output_grid[0]:.4g}, zero_point={self.output_grid[1]:.0f}"
 
 
-class NormQuantize(Int8Module):
+class NormQuantize(_Entry):
     """Joins floats by their channels, and applies a batch norm and an activation as it rounds."""
 
-    def __init__(
-        self, gain: Tensor, shift: Tensor, grid: Tensor, activation: str, debug: bool
-    ) -> None:
-        super().__init__(debug, gain=gain, shift=shift, output_grid=grid)
+    def __init__(self, gain: Tensor, shift: Tensor, activation: str, entry: Quantize) -> None:
+        super().__init__(entry.output_grid, entry.debug, entry.guard, gain=gain, shift=shift)
         self.activation = activation
+
+    def _fused(self, parts: list[Tensor]) -> Tensor | None:
+        arguments = (parts, self.gain, self.shift, self.output_grid, self.activation, self.bounds)
+        try:
+            return torch.ops.fxq.quantize_normalized(*arguments)
+        except IndexError:  # they are far out
+            return None
 
     def forward(self, parts: list[Tensor]) -> Tensor:
         for part in parts:
             warn_of_lost_gradient(part)
-        arguments = (parts, self.gain, self.shift, self.output_grid, self.activation)
-        if self.debug:
-            return definitions.quantize_normalized(*arguments)
-        return torch.ops.fxq.quantize_normalized(*arguments)
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript only skips a plain condition)
+            if not (self.debug or is_compiling()):
+                codes = self._fused(parts)
+                if codes is not None:
+                    return codes
+        x = definitions.normalized(parts, self.gain, self.shift)
+        return self.quantize(in_float.activate(x, self.activation))
 
 
 class _Binary(Int8Module):
@@ -166,6 +207,9 @@ class _Binary(Int8Module):
 
 class Int8Add(_Binary):
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.is_floating_point() or b.is_floating_point():
+            y = in_float.real(a, self.a_grid) + in_float.real(b, self.b_grid)
+            return in_float.activate(y, self.activation)
         arguments = (a, self.a_grid, b, self.b_grid, self.output_grid, self.activation)
         if self.debug:
             return definitions.add(*arguments)
@@ -174,10 +218,29 @@ class Int8Add(_Binary):
 
 class Int8Mul(_Binary):
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.is_floating_point() or b.is_floating_point():
+            y = in_float.real(a, self.a_grid) * in_float.real(b, self.b_grid)
+            return in_float.activate(y, self.activation)
         arguments = (a, self.a_grid, b, self.b_grid, self.output_grid, self.activation)
         if self.debug:
             return definitions.mul(*arguments)
         return torch.ops.fxq.mul(*arguments)
+
+
+class Int8Gate(Int8Module):
+    """Squeeze-and-excitation: multiplies each channel by a float, or by a function of one."""
+
+    def __init__(self, source: Tensor, output: Tensor, activation: str, debug: bool) -> None:
+        super().__init__(debug, input_grid=source, output_grid=output)
+        self.function, self.activation = "none", activation
+
+    def forward(self, x: Tensor, values: Tensor) -> Tensor:
+        if x.is_floating_point():
+            return in_float.activate(x * in_float.gates(values, self.function), self.activation)
+        arguments = (x, self.input_grid, values, self.output_grid, self.function, self.activation)
+        if self.debug:
+            return definitions.gate(*arguments)
+        return torch.ops.fxq.gate(*arguments)
 
 
 def table_of(function: Callable[[Tensor], Tensor], source: Tensor, output: Tensor) -> Tensor:
@@ -187,10 +250,16 @@ def table_of(function: Callable[[Tensor], Tensor], source: Tensor, output: Tenso
 
 
 class Int8Lookup(Int8Module):
-    def __init__(self, table: Tensor, debug: bool) -> None:
-        super().__init__(debug, table=table)
+    def __init__(
+        self, function: Callable[[Tensor], Tensor], source: Tensor, output: Tensor, debug: bool
+    ) -> None:
+        super().__init__(debug, table=table_of(function, source, output))
+        self.formula = formula_of(function)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (a scripted model raises at its entries)
+            if x.is_floating_point():
+                return apply_formula(self.formula, x)
         if self.debug:
             return definitions.lookup(x, self.table)
         return torch.ops.fxq.lookup(x, self.table)
@@ -205,7 +274,9 @@ class Int8Cat(Int8Module):
         self.dim = dim
 
     def forward(self, tensors: list[Tensor]) -> Tensor:
-        if self.debug:
+        if any([x.is_floating_point() for x in tensors]):  # noqa: C419  (for TorchScript)
+            parts = [in_float.real(x, self.input_grids[i]) for i, x in enumerate(tensors)]
+        elif self.debug:
             parts = [definitions.lookup(x, self.tables[i]) for i, x in enumerate(tensors)]
         else:
             parts = [torch.ops.fxq.lookup(x, self.tables[i]) for i, x in enumerate(tensors)]
@@ -219,10 +290,12 @@ class Int8Pad(Int8Module):
         super().__init__(False, output_grid=grid)
 
     def forward(self, x: Tensor, padding: list[int]) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if torch.compiler.is_compiling():  # which cannot read a number out of a tensor
-                zero = self.output_grid[1].to(torch.uint8)
-                return F.pad(x ^ zero, padding) ^ zero
+        if x.is_floating_point():
+            return F.pad(x, padding)
+        # A compiler cannot read a number out of a tensor.
+        if is_compiling() or self.output_grid.dim() > 1:
+            zero = self.output_grid[1].to(torch.uint8)
+            return F.pad(x ^ zero, padding) ^ zero
         return F.pad(x, padding, "constant", float(self.output_grid[1]))
 
 
@@ -232,6 +305,11 @@ class Int8Clamp(Int8Module):
     def __init__(self, grid: Tensor, activation: str) -> None:
         extremes = torch.tensor([0, 255], dtype=torch.uint8)
         super().__init__(False, bounds=definitions.activate(extremes, grid, activation))
+        self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            if self.activation == "":  # the first release stored no name
+                refuse("An input")
+            return in_float.activate(x, self.activation)
         return x.clamp(self.bounds[0], self.bounds[1])

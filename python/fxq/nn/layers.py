@@ -9,15 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.errors import InputError
+from fxq.nn.bounds import checked_grid, fall_back
 from fxq.nn.holder import Rounded, WeightHolder
 from fxq.nn.int8 import FloatFormat, is_autocasting, warn_of_lost_gradient
 from fxq.nn.weight_use import Role, WeightUse
-from fxq.ops import definitions
+from fxq.ops import definitions, in_float
 from fxq.ops.native import forget_packed
 from fxq.ops.weights import least_scale_for_bias, quantize_weight, swap_channels
-
-_ANY_GRID = torch.tensor([1, 0, 0, 255], dtype=torch.float32, device="cpu")
-_NOTHING_SEEN = torch.zeros(2, dtype=torch.float32, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class LayerState:
     output_grid: Tensor | None = None
     # The range before the residual add. fxq does not round there, but other runtimes must.
     inner_grid: Tensor | None = None
+    residual_bounds: Tensor | None = None  # of a float residual, if the sum is rounded
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,8 @@ class ConvGeometry:
 
 class Int8Layer(WeightHolder):
     """A subclass defines `run`, which takes the weights so that they need not be its own."""
+
+    _FOLLOW_THE_STATE = (*WeightHolder._FOLLOW_THE_STATE, "residual_bounds")
 
     def __init__(
         self, state: LayerState, activation: str, result: FloatFormat, engine: str, debug: bool
@@ -61,17 +62,42 @@ class Int8Layer(WeightHolder):
             **grids,
         )
         self.activation, self.engine = activation, engine
+        self.falls_back = True  # as in `Guard`
 
     def forward(
         self,
         x: Tensor,
         residual: Tensor | None = None,
         output_padding: list[int] | None = None,
-        x_grid: Tensor | None = None,
     ) -> Tensor:
-        """`x_grid` is given if it may differ from `input_grid`."""
         weights = (self.weight_int8, self.weight_scale, self.bias)
-        return self.run(x, *weights, residual, output_padding, x_grid)
+        return self.run(x, *weights, residual, output_padding)
+
+    def grid_for(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
+        """The grid of `x`, or None if this call has to compute in float."""
+        if x.is_floating_point():
+            return None
+        if residual is None:
+            return self.input_grid
+        if self.residual_grid is not None:
+            return None if residual.is_floating_point() else self.input_grid
+        grid = checked_grid(
+            residual, self.input_grid, self.residual_bounds, "A residual", self.debug
+        )
+        if grid is None:
+            fall_back("A residual", self.falls_back)
+        return grid
+
+    def in_float(
+        self,
+        product: Tensor,
+        scale: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        rank: int,
+    ) -> Tensor:
+        after = (residual, self.residual_grid, self.output_gain, self.activation)
+        return self.written(in_float.finish(product, scale, bias, *after, rank), residual)
 
     def written(self, y: Tensor, residual: Tensor | None) -> Tensor:
         # Autocast leaves a sum as wide as its wider term.
@@ -114,13 +140,16 @@ class Int8Linear(Int8Layer):
         bias: Tensor | None,
         residual: Tensor | None,
         output_padding: list[int] | None,
-        x_grid: Tensor | None,
     ) -> Tensor:
         if self.is_dynamic:
             warn_of_lost_gradient(x)
             y = self._by_row(x, weight, scale, bias, self.activation)
         else:
-            operands = (x, self.input_grid if x_grid is None else x_grid, weight, scale, bias)
+            grid = self.grid_for(x, residual)
+            if grid is None:
+                product = F.linear(in_float.real(x, self.input_grid), weight.float())
+                return self.in_float(product, scale, bias, residual, 0)
+            operands = (x, grid, weight, scale, bias)
             output = (residual, self.residual_grid, self.output_grid, self.activation, self.engine)
             if self.debug:
                 y = definitions.linear(*operands, *output)
@@ -197,7 +226,6 @@ class Int8Conv(Int8Layer):
         bias: Tensor | None,
         residual: Tensor | None,
         output_padding: list[int] | None,
-        x_grid: Tensor | None,
     ) -> Tensor:
         padding = self.zero_padding
         if self.pads_first:
@@ -205,7 +233,15 @@ class Int8Conv(Int8Layer):
         if self.transposed:
             extra = self.output_padding if output_padding is None else output_padding
             padding = _less_output_padding(padding, extra)
-        operands = (x, self.input_grid if x_grid is None else x_grid, weight, scale, bias)
+        grid, window = (
+            self.grid_for(x, residual),
+            (self.stride, padding, self.dilation, self.groups),
+        )
+        if grid is None:
+            image = in_float.real(x, self.input_grid)
+            product = definitions.convolved(image, weight, *window, self.transposed).contiguous()
+            return self.in_float(product, scale, bias, residual, len(self.stride))
+        operands = (x, grid, weight, scale, bias)
         output = (residual, self.residual_grid, self.output_grid, self.activation, self.engine)
         geometry = (self.stride, padding, self.dilation, self.groups, self.channels_last)
         if self.debug:
@@ -217,19 +253,24 @@ class Int8Conv(Int8Layer):
         return self.written(y, residual)
 
     def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
-        """No observer has seen this call, so its input gets a grid of its own."""
+        """No observer has seen this call, so each item gets a grid of its own."""
         if use.role is not Role.CONV or self.transposed:
             return None
         x, rank = use.input, len(self.kernel_size)
         ops: Any = definitions if self.debug else torch.ops.fxq
         x = self.smoothed(x.movedim(1, -1)).movedim(-1, 1)
-        grid = ops.fitted_grid(x, _ANY_GRID, _NOTHING_SEEN)
         stride, dilation = (for_each_axis(use.options[k], rank) for k in ("stride", "dilation"))
         padding = zero_padding(use.options["padding"], self.kernel_size, dilation)
-        operands = (ops.quantize(x, grid), grid, self.weight_int8, self.float_scale(), bias)
+        layer = (self.weight_int8, self.float_scale(), bias, None, None, None, "none", self.engine)
         geometry = (stride, padding, dilation, use.options["groups"])
         channels_last = not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
-        return ops.conv(*operands, None, None, None, "none", self.engine, *geometry, channels_last)
+
+        def of(item: Tensor) -> Tensor:
+            grid = ops.fitted_grid(item)
+            y = ops.conv(ops.quantize(item, grid), grid, *layer, *geometry, channels_last)
+            return y.add_((item * 0).sum())  # NaN if the item is not finite
+
+        return torch.cat([of(item) for item in x.split(1)])
 
 
 class LiveWeights(nn.Module):
@@ -254,7 +295,6 @@ class LiveWeights(nn.Module):
         x: Tensor,
         residual: Tensor | None = None,
         output_padding: list[int] | None = None,
-        x_grid: Tensor | None = None,
     ) -> Tensor:
         weight = weight.detach().float()
         if self.pads_same:  # noqa: SIM102  (TorchScript only skips a plain condition)
@@ -268,4 +308,4 @@ class LiveWeights(nn.Module):
             if self.rounds_bias:
                 scale = scale.maximum(least_scale_for_bias(bias, self.layer.input_grid[0]))
         codes, scale = quantize_weight(weight, scale, self.limit, self.pair_limit, self.per_channel)
-        return self.layer.run(x, codes, scale, bias, residual, output_padding, x_grid)
+        return self.layer.run(x, codes, scale, bias, residual, output_padding)

@@ -15,6 +15,7 @@ from fxq.observers.reading import ObserverFactory, weight_observer, weight_range
 from fxq.observers.recomputing import Memory, is_recomputing, now, recall, remember
 from fxq.observers.switches import Rounding
 from fxq.ops.clipping import best_fraction
+from fxq.ops.definitions import input_scales
 from fxq.ops.neutral.ranges import GridRule
 from fxq.ops.weights import SMALLEST_SCALE, per_output, swap_channels
 
@@ -173,7 +174,7 @@ class FakeQuantizeWeight(Rounding):
         if source is not None:
             with torch.no_grad():
                 whole = after.folded_bias(bias, gain) if after and gain is not None else bias
-                input_scale = source.latest_grid()[0, 0]
+                input_scale = input_scales(source.latest_grid().t(), len(scale))
                 steps = torch.div(whole, input_scale * scale)  # type: ignore[arg-type]
                 error = (steps.round() - steps).nan_to_num(0) * (input_scale * grid[:, 0])
                 error = (error if gain is None else error * gain.sign()).to(weight.dtype)

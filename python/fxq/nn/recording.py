@@ -58,6 +58,10 @@ class Symbol:
     def __getitem__(self, index: int) -> "Symbol":
         return _call(_aten.select.int, self, 0, index)
 
+    def is_floating_point(self) -> bool:
+        """An int8 op that is given floats raises, which leaves that call to Python."""
+        return False
+
     def flatten(self, *dims: int) -> "Symbol":
         return _call(_aten.flatten.using_ints, self, *dims)
 

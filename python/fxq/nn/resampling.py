@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxq.nn.int8 import Int8Module
-from fxq.ops import definitions
+from fxq.ops import definitions, in_float
 
 
 class Int8MaxPool(Int8Module):
@@ -19,7 +19,7 @@ class Int8MaxPool(Int8Module):
 
     def forward(self, x: Tensor) -> Tensor:
         window = (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-        if self.debug:
+        if self.debug or x.is_floating_point():
             return definitions.max_pool(x, *window)
         return torch.ops.fxq.max_pool(x, *window)
 
@@ -35,6 +35,8 @@ class Int8AvgPool(Int8Module):
     def forward(self, x: Tensor) -> Tensor:
         window = (self.kernel_size, self.stride, self.padding, self.ceil_mode)
         divisor = (self.count_include_pad, self.divisor_override)
+        if x.is_floating_point():
+            return in_float.avg_pool(x, *window, *divisor)
         if self.debug:
             return definitions.avg_pool(x, self.input_grid, self.output_grid, *window, *divisor)
         return torch.ops.fxq.avg_pool(x, self.input_grid, self.output_grid, *window, *divisor)
@@ -52,7 +54,7 @@ class Int8AdaptiveMaxPool(Int8Module):
         self.output_size = output_size
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.debug:
+        if self.debug or x.is_floating_point():
             return definitions.adaptive_max_pool(x, resolved(x, self.output_size))
         return torch.ops.fxq.adaptive_max_pool(x, resolved(x, self.output_size))
 
@@ -63,6 +65,8 @@ class Int8AdaptiveAvgPool(Int8Module):
         self.output_size = output_size
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            return in_float.adaptive_avg_pool(x, resolved(x, self.output_size))
         arguments = (x, self.input_grid, self.output_grid, resolved(x, self.output_size))
         if self.debug:
             return definitions.adaptive_avg_pool(*arguments)
@@ -77,6 +81,8 @@ class Int8Mean(Int8Module):
         self.dims, self.keepdim = dims, keepdim
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            return x.mean(self.dims, self.keepdim)
         dims = sorted([dim % x.dim() for dim in self.dims])
         shape: list[int] = []
         for dim, size in enumerate(x.shape):
@@ -86,7 +92,8 @@ class Int8Mean(Int8Module):
         last = list(range(x.dim() - len(dims), x.dim()))
         rows = x.movedim(dims, last).flatten(-len(dims))
         rows = rows.flatten(0, -3) if rows.dim() > 2 else rows.reshape(-1, rows.size(-1))
-        arguments = (rows, self.input_grid, self.output_grid, [1])
+        source = self.input_grid if self.input_grid.dim() == 1 else self.input_grid.flatten(2)
+        arguments = (rows, source, self.output_grid, [1])
         if self.debug:
             return definitions.adaptive_avg_pool(*arguments).reshape(shape)
         return torch.ops.fxq.adaptive_avg_pool(*arguments).reshape(shape)
@@ -121,6 +128,8 @@ class Int8Upsample(Int8Module):
             # Float copies an axis whose size does not change, whatever its factor.
             steps = [1.0 if n == size[i] else steps[i] for i, n in enumerate(inputs)]
             starts = [(step - 1) / 2 for step in steps]
+        if x.is_floating_point():
+            return definitions.interpolated(x, size, steps, starts)
         if self.debug:
             return definitions.upsample_linear(x, size, steps, starts)
         return torch.ops.fxq.upsample_linear(x, size, steps, starts)

@@ -125,7 +125,11 @@ class _Stretch:
             for x in given:
                 if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
                     return node_by_node(given)
-            return _run(program.id, [*given, *buffers])
+            try:
+                return _run(program.id, [*given, *buffers])
+            except (IndexError, ValueError):  # a value is far out, or the input is wrong
+                pass
+            return node_by_node(given)
 
         return int8_modules
 

@@ -93,6 +93,9 @@ class FakeQuantize(Observing, Rounding):
         self, x: Tensor, observing: Tensor | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor]:
         observer = self.activation_post_process
+        if observing is not None and "step_range" in self._modules:
+            self._observe(_activated(x.detach(), activation))
+            observing = None
         state = (observer.min_val, observer.max_val, observer.seen, observer.skipped)
         switches = (observing, self.fake_quant_enabled, self._ratio())
         return torch.ops.fxq.observe_fake_quantize.default(
@@ -123,7 +126,7 @@ class FakeQuantize(Observing, Rounding):
         """What an activation has just been rounded to, with a scale of zero if it was not."""
         if not self.calibrating and (grid := recall(self._grids)) is not None:
             return grid
-        if not self._is_fused():
+        if not self._is_fused() or self.activation_post_process.per_channel:
             return self._grid_from_qparams()
         return self._fused(self.fake_quant_enabled.new_empty(0), None, "none")[2]
 

@@ -89,7 +89,24 @@ class MovingAveragePerChannelMinMaxObserver(PerChannelMinMaxObserver):
         self.averaging_constant = _checked_averaging(averaging_constant)
 
 
+class DepthwiseObserver(PerChannelMinMaxObserver):
+    """Leaves each channel room, since a few batches show less of one than of a whole tensor."""
+
+    _ROOM, _QUIETEST = 1.25, 1 / 16  # the second is of a typical channel's range
+
+    def chosen_range(self) -> tuple[Tensor, Tensor]:
+        low, high = self.seen_range()
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        if not (is_live := high > low).any():
+            return low, high
+        share = torch.where(is_live, self._QUIETEST, 1.0)
+        least = (low * self._ROOM).minimum(low[is_live].median() * share)
+        most = (high * self._ROOM).maximum(high[is_live].median() * share)
+        return least.clamp(min=low.min()), most.clamp(max=high.max())
+
+
 _STOCK = (
+    DepthwiseObserver,
     MinMaxObserver,
     MovingAverageMinMaxObserver,
     PerChannelMinMaxObserver,

@@ -1,6 +1,7 @@
 """Turns what an observer has learned into the numbers that the int8 ops take."""
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,8 @@ def activation_observer(factory: ObserverFactory) -> nn.Module:
     if _scheme(observer).startswith("per_channel"):
         raise ConfigError(
             f"Activations have one scale for each tensor, so {type(observer).__name__} cannot "
-            "observe them. Use MinMaxObserver or HistogramObserver."
+            "observe them. Use MinMaxObserver or HistogramObserver, which become per-channel "
+            "before depthwise convs."
         )
     return made
 
@@ -105,21 +107,25 @@ def _qparams(observer: Any, where: str) -> tuple[Tensor, Tensor]:
     return scale.float().clamp(min=SMALLEST_SCALE), zero_point
 
 
-def grid_of(module: nn.Module, where: str) -> Tensor:
-    """`[scale, zero_point, quant_min, quant_max]`, with signed codes moved up into uint8."""
+def grid_of(module: nn.Module, where: str, shape: tuple[int, ...] = ()) -> Tensor:
+    """`[scale, zero_point, quant_min, quant_max]`, with signed codes moved up into uint8.
+
+    Each of those has this shape, which is empty unless the grid is per-channel.
+    """
     observer = unwrapped(module)
     # A fake quantizer may have learned another scale than its observer's.
     scale, zero_point = _qparams(
         module if hasattr(module, "calculate_qparams") else observer, where
     )
     dtype, low, high = code_range(observer)
-    if len(scale) != 1 or not low <= zero_point.item() <= high:
+    counts = {len(scale), len(zero_point), math.prod(shape)}
+    if len(counts) > 1 or not ((low <= zero_point) & (zero_point <= high)).all():
         raise CalibrationError(
             f"The observer of {where} must give one scale, and one zero point from {low} to {high}."
         )
     shift = 128 if dtype == torch.int8 else 0
-    values = [scale.item(), round(zero_point.item()) + shift, low + shift, high + shift]
-    return torch.tensor(values, dtype=torch.float32)
+    codes = (zero_point.float().round(), *(torch.full_like(scale, end) for end in (low, high)))
+    return torch.stack([scale, *(values + shift for values in codes)]).view(4, *shape).cpu()
 
 
 @dataclass(frozen=True)

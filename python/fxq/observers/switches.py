@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.recomputing import is_recomputing
+from fxq.observers.steps import StepRange
 from fxq.ops.buffers import FixedDtypeModule
 
 
@@ -45,6 +46,14 @@ class Observing(FixedDtypeModule):
         if is_stock_min_max(observer):
             observer.keep_finite()
 
+    def expect_several_calls(self) -> bool:
+        """In each step. False if that makes no difference to its observer."""
+        observer = self.activation_post_process
+        is_averaged = is_stock_min_max(observer) and observer.averaging_constant is not None
+        if is_averaged := is_averaged and observer.min_val.numel() > 0:
+            self.step_range = StepRange(observer.min_val)
+        return is_averaged
+
     def enable_observer(self, enabled: bool = True) -> None:
         self.observer_enabled.fill_(enabled)
         self._was_enabled = bool(enabled)
@@ -76,6 +85,8 @@ class Observing(FixedDtypeModule):
         if x.numel() and self.calibrating:
             # A moving average would know little but the first batch.
             observer.take_in(x, observer.axis, None)
+        elif x.numel() and "step_range" in self._modules:
+            self.step_range.take_in(observer, x, self.observer_enabled)  # type: ignore[union-attr,operator]
         elif x.numel():
             observer.take_in(x, observer.axis, observer.averaging_constant, self.observer_enabled)
 

@@ -1,8 +1,9 @@
 """What each int8 op means, in plain PyTorch. `convert_fx(debug=True)` runs these.
 
 Each function takes the arguments of the `torch.ops.fxq` op of its name, and that op must equal it
-bit for bit. A grid is a float32 tensor of `[scale, zero_point, quant_min, quant_max]`. Integer sums
-are taken in float64, where they are exact. The code keeps to what TorchScript accepts.
+bit for bit. A grid is a float32 tensor of `[scale, zero_point, quant_min, quant_max]`. If it is
+per-channel, each of those has the shape `[channels, 1...]`, and broadcasts against an image.
+Integer sums are taken in float64, where they are exact. The code keeps to what TorchScript accepts.
 """
 
 import torch
@@ -22,7 +23,7 @@ def _round_onto(steps: Tensor, grid: Tensor) -> Tensor:
     return (steps.round() + grid[1]).clamp(grid[2], grid[3]).to(torch.uint8)
 
 
-def _activation_bounds(activation: str) -> tuple[float, float]:
+def activation_bounds(activation: str) -> tuple[float, float]:
     low = -float("inf") if activation == "none" else 0.0
     return low, 6.0 if activation == "relu6" else float("inf")
 
@@ -36,16 +37,49 @@ def dequantize(x: Tensor, grid: Tensor) -> Tensor:
 
 
 def activate(x: Tensor, grid: Tensor, activation: str) -> Tensor:
-    low, high = _activation_bounds(activation)
-    bounds = quantize(torch.tensor([low, high], dtype=torch.float32), grid)
-    return x.clamp(bounds[0], bounds[1])
+    low, high = activation_bounds(activation)
+    ends = torch.tensor([low, high], dtype=torch.float32)
+    return x.clamp(quantize(ends[0], grid), quantize(ends[1], grid))
+
+
+def is_curve(activation: str) -> bool:
+    """Whether it is no clamp. A conv applies such a one before it rounds to a per-channel grid."""
+    return activation in ["silu", "hardswish", "gelu"]
+
+
+def is_far_out(x: Tensor, bounds: Tensor) -> bool:
+    """Whether rounding would spoil `x`. `bounds` is calibration's `[low, high, faintest peak]`.
+
+    It would if a value is not finite, if all are too faint to leave many levels, or if clipping
+    would change an item by over a tenth. Chance does that to no more than a few values of an item,
+    and takes none past twice the bounds.
+    """
+    if x.numel() == 0:
+        return False
+    items = x.detach().float().reshape(x.size(0) if x.dim() > 1 else 1, -1)
+    low, high, slack = bounds[0], bounds[1], (bounds[:2].nan_to_num(0.0, 0.0, 0.0).abs() / 8).sum()
+    least, most = items.amin(1), items.amax(1)
+    peak = most.maximum(-least).max()
+    if not bool(peak.isfinite()) or bool((peak > 0) & (peak < bounds[2])):
+        return True
+    if not bool(((least < low - slack) | (most > high + slack)).any()):
+        return False
+    excess = items - items.clamp(low, high)
+    is_costly = excess.double().norm(2, 1) * 10 > items.double().norm(2, 1)
+    is_common = excess.count_nonzero(1) >= max(8, items.size(1) // 50)
+    is_distant = (least < 2 * low - slack) | (most > 2 * high + slack)
+    return bool((is_costly & (is_common | is_distant)).any())
+
+
+def normalized(parts: list[Tensor], gain: Tensor, shift: Tensor) -> Tensor:
+    x = torch.cat([part.float().movedim(1, -1) for part in parts], -1).contiguous()
+    return (x * gain + shift).movedim(-1, 1)
 
 
 def quantize_normalized(
     parts: list[Tensor], gain: Tensor, shift: Tensor, grid: Tensor, activation: str
 ) -> Tensor:
-    x = torch.cat([part.float().movedim(1, -1) for part in parts], -1).contiguous()
-    return activate(quantize(x * gain + shift, grid), grid, activation).movedim(-1, 1)
+    return activate(quantize(normalized(parts, gain, shift), grid), grid, activation)
 
 
 def add(
@@ -64,11 +98,33 @@ def mul(
     return activate(_round_onto(steps, grid), grid, activation)
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    """Within 1e-6 of torch's, which differs between machines in its last bit."""
+    power = (x * -1.442695).clamp(-100, 100)
+    whole = power.round()
+    rest, series = (power - whole) * 0.6931472, torch.full_like(x, 1 / 720)
+    for term in [1 / 120, 1 / 24, 1 / 6, 0.5, 1.0, 1.0]:
+        series = series * rest + term
+    return (series * whole.exp2() + 1).reciprocal()
+
+
+def gate(
+    x: Tensor, x_grid: Tensor, values: Tensor, grid: Tensor, function: str, activation: str
+) -> Tensor:
+    gates = torch.where(values.isnan(), 0.0, values.float())
+    if function == "sigmoid":
+        gates = sigmoid(gates)
+    elif function == "hardsigmoid":
+        gates = (gates + 3).clamp(0, 6) / torch.tensor(6.0, dtype=torch.float32)
+    multipliers = (gates * (x_grid[0] / grid[0])).clamp(-(2.0**20), 2.0**20)
+    return activate(_round_onto(_centred(x, x_grid) * multipliers, grid), grid, activation)
+
+
 def lookup(x: Tensor, table: Tensor) -> Tensor:
     return table.take(x.long())
 
 
-def upsample_linear(x: Tensor, size: list[int], steps: list[float], starts: list[float]) -> Tensor:
+def interpolated(x: Tensor, size: list[int], steps: list[float], starts: list[float]) -> Tensor:
     corners, weights = [x.float()], [torch.ones([], dtype=torch.float32)]
     for axis, count in enumerate(size):
         last = x.size(2 + axis) - 1
@@ -83,7 +139,11 @@ def upsample_linear(x: Tensor, size: list[int], steps: list[float], starts: list
     total = torch.zeros_like(corners[0])
     for i, corner in enumerate(corners):
         total = total + corner * weights[i]
-    return total.round().clamp(0, 255).to(torch.uint8)
+    return total
+
+
+def upsample_linear(x: Tensor, size: list[int], steps: list[float], starts: list[float]) -> Tensor:
+    return interpolated(x, size, steps, starts).round().clamp(0, 255).to(torch.uint8)
 
 
 def _finish(
@@ -103,10 +163,13 @@ def _finish(
             y = y + (
                 residual.float() if residual_grid is None else dequantize(residual, residual_grid)
             )
-        low, high = _activation_bounds(activation)
+        low, high = activation_bounds(activation)
         return y.clamp(low, high)
     integer_bias = torch.where(bias == 0, 0.0, bias / scale).round()
-    steps = (sums + integer_bias.double()).float() * (scale / grid[0])
+    total = (sums + integer_bias.double()).float()
+    if is_curve(activation):
+        return quantize(_curve(total * scale, activation), grid)
+    steps = total * (scale / grid[0])
     if residual is not None:
         if residual_grid is None:
             steps = steps + residual.float() * grid[0].reciprocal()
@@ -136,19 +199,12 @@ def _scale_around(low: Tensor, high: Tensor, steps: Tensor, tiny: float = SMALLE
     return (high / steps - low / steps).clamp(min=tiny)
 
 
-def fitted_grid(x: Tensor, grid: Tensor, seen: Tensor) -> Tensor:
-    """`grid`, unless the finite values of `x` need one of their own.
-
-    They do if more than an eighth of their range is outside `seen`, or if they span under a
-    sixteenth of the grid. Either would leave about 20 dB.
-    """
+def fitted_grid(x: Tensor) -> Tensor:
+    """The grid that covers zero and the finite values of `x`."""
     values = F.pad(x.detach().float().nan_to_num(0.0, 0.0, 0.0).flatten(), (0, 1))
-    low, high, steps = values.min(), values.max(), grid[3] - grid[2]
-    span, scale = high - low, _scale_around(low, high, steps)
-    is_outside = (seen[0] - low).maximum(high - seen[1]) * 8 > span
-    is_lost = (span > 0) & (span * 16 < grid[0] * steps)
-    own = torch.stack([scale, grid[2] + (-low / scale).round().minimum(steps), grid[2], grid[3]])
-    return torch.where((is_outside | is_lost) & (steps > 0), own, grid)
+    low, steps = values.min(), torch.tensor(255.0, dtype=torch.float32)
+    scale = _scale_around(low, values.max(), steps)
+    return torch.stack([scale, (-low / scale).round().minimum(steps), steps * 0, steps])
 
 
 def quantize_rows(x: Tensor, quant_max: int) -> tuple[Tensor, Tensor]:
@@ -193,9 +249,23 @@ def gelu(x: Tensor) -> Tensor:
     return x.clamp(min=-5.5) * (near * above / below + 0.5)
 
 
+def silu(x: Tensor) -> Tensor:
+    """Within 1e-4 of the true one, relatively, for values over -69."""
+    power = (x * -1.442695).clamp(-100, 100)
+    whole = power.round()
+    fraction = _polynomial(power - whole, [0.05517167, 0.24261113, 0.69326097, 0.99992806])
+    return x / (fraction * whole.exp2() + 1.0)
+
+
+def _curve(x: Tensor, activation: str) -> Tensor:
+    if activation == "hardswish":
+        return x * (x * 0.16666667 + 0.5).clamp(0, 1)
+    return silu(x) if activation == "silu" else gelu(x)
+
+
 def _with_bias(y: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     y = y if bias is None else y + bias
-    low, high = _activation_bounds(activation)
+    low, high = activation_bounds(activation)
     return gelu(y) if activation == "gelu" else y.clamp(low, high)
 
 
@@ -246,6 +316,34 @@ def pad_order(padding: list[int]) -> list[int]:
     return [padding[count - 2 - i // 2 * 2 + i % 2] for i in range(count)]
 
 
+def convolved(
+    x: Tensor,
+    weight: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    transposed: bool,
+) -> Tensor:
+    rank = weight.dim() - 2
+    batched = x.dim() == rank + 2
+    image, zeros = x if batched else x.unsqueeze(0), [0] * rank
+    image = image if transposed else F.pad(image, pad_order(padding))
+    kernel = (swap_channels(weight, groups) if transposed else weight).to(x.dtype)
+    sums = torch.convolution(
+        image, kernel, None, stride, zeros, dilation, transposed, zeros, groups
+    )
+    if transposed:
+        sums = F.pad(sums, [-amount for amount in pad_order(padding)])
+    return sums if batched else sums[0]
+
+
+def input_scales(x_grid: Tensor, outputs: int) -> Tensor:
+    """The scale of what each output reads. Only a depthwise conv has more than one."""
+    scales = x_grid[0].reshape(-1)
+    return scales.repeat_interleave(outputs // len(scales))
+
+
 def conv(
     x: Tensor,
     x_grid: Tensor,
@@ -265,35 +363,25 @@ def conv(
     transposed: bool = False,
 ) -> Tensor:
     """With `transposed` this is `conv_transpose`, whose padding is cut from the result."""
-    rank = weight.dim() - 2
-    batched = x.dim() == rank + 2
-    image, zeros = _centred(x if batched else x.unsqueeze(0), x_grid).double(), [0] * rank
-    image = image if transposed else F.pad(image, pad_order(padding))
-    kernel = (swap_channels(weight, groups) if transposed else weight).double()
-    sums = torch.convolution(
-        image, kernel, None, stride, zeros, dilation, transposed, zeros, groups
-    )
-    if transposed:
-        sums = F.pad(sums, [-amount for amount in pad_order(padding)])
-    scale = (x_grid[0] * weight_scale).reshape([-1] + [1] * rank)
-    y = _finish(
-        sums if batched else sums[0], scale, bias, residual, residual_grid, grid, activation
-    )
+    rank, centred = weight.dim() - 2, _centred(x, x_grid).double()
+    sums = convolved(centred, weight, stride, padding, dilation, groups, transposed)
+    scale = (input_scales(x_grid, len(weight)) * weight_scale).reshape([-1] + [1] * rank)
+    y = _finish(sums, scale, bias, residual, residual_grid, grid, activation)
     if not channels_last:
         return y.contiguous()
     return y.movedim(-rank - 1, -1).contiguous().movedim(-1, -rank - 1)
 
 
-def _as_volume(x: Tensor, rank: int) -> Tensor:
+def as_volume(x: Tensor, rank: int) -> Tensor:
     """Any pooling as three-dimensional pooling of single-channel images."""
     return x.double().reshape([-1, 1] + [1] * (3 - rank) + list(x.shape[-rank:]))
 
 
-def _like_input(volume: Tensor, x: Tensor, rank: int) -> Tensor:
+def like_input(volume: Tensor, x: Tensor, rank: int) -> Tensor:
     return volume.reshape(list(x.shape[:-rank]) + list(volume.shape[-rank:]))
 
 
-def _in_3d(values: list[int], fill: int) -> list[int]:
+def in_3d(values: list[int], fill: int) -> list[int]:
     return [fill] * (3 - len(values)) + values
 
 
@@ -305,17 +393,19 @@ def max_pool(
     dilation: list[int],
     ceil_mode: bool,
 ) -> Tensor:
+    """It takes floats too."""
     rank = len(kernel_size)
-    window = (_in_3d(kernel_size, 1), _in_3d(stride, 1), _in_3d(padding, 0), _in_3d(dilation, 1))
-    y = torch.max_pool3d(_as_volume(x, rank), *window, ceil_mode)
+    window = (in_3d(kernel_size, 1), in_3d(stride, 1), in_3d(padding, 0), in_3d(dilation, 1))
+    y = like_input(torch.max_pool3d(as_volume(x, rank), *window, ceil_mode), x, rank)
     # A dilated window can miss the image altogether, which float reports as -inf.
-    return _like_input(y, x, rank).clamp(min=0).to(torch.uint8)
+    return (y if x.is_floating_point() else y.clamp(min=0)).to(x.dtype)
 
 
 def adaptive_max_pool(x: Tensor, output_size: list[int]) -> Tensor:
+    """It takes floats too."""
     rank = len(output_size)
-    y = F.adaptive_max_pool3d(_as_volume(x, rank), _in_3d(output_size, 1))
-    return _like_input(y, x, rank).to(torch.uint8)
+    y = F.adaptive_max_pool3d(as_volume(x, rank), in_3d(output_size, 1))
+    return like_input(y, x, rank).to(x.dtype)
 
 
 def _average(sums: Tensor, divisors: Tensor, x_grid: Tensor, grid: Tensor) -> Tensor:

@@ -4,16 +4,7 @@ import torch
 from torch import Tensor
 
 from fxq.ops import definitions
-
-
-def sigmoid(x: Tensor) -> Tensor:
-    """Within 1e-6 of torch's, which differs between machines in its last bit."""
-    power = (x * -1.442695).clamp(-100, 100)
-    whole = power.round()
-    rest, series = (power - whole) * 0.6931472, torch.full_like(x, 1 / 720)
-    for term in [1 / 120, 1 / 24, 1 / 6, 0.5, 1.0, 1.0]:
-        series = series * rest + term
-    return (series * whole.exp2() + 1).reciprocal()
+from fxq.ops.definitions import sigmoid
 
 
 def tanh(x: Tensor) -> Tensor:

@@ -19,6 +19,12 @@ def _image(x: Tensor, sizes: Sizes, rank: int, dtype: torch.dtype, channels_last
     return x.new_empty(order, dtype=dtype).movedim(-1, -rank - 1)
 
 
+def _quantized(x: Tensor, grid: Tensor) -> Tensor:
+    if grid.dim() > 1:
+        return _image(x, x.shape, grid.dim() - 2, torch.uint8, channels_last=True)
+    return torch.empty_like(x, dtype=torch.uint8)
+
+
 def _joined(parts: list[Tensor], *_: Any) -> Tensor:
     x = torch.cat(parts, 1)
     return _image(x, x.shape, x.dim() - 2, torch.uint8, channels_last=True)
@@ -90,13 +96,15 @@ def _recurrent(driven: Tensor, counts: Sizes, h: Tensor, c: Any, *_: Any) -> tup
 
 
 _SHAPES: dict[str, Callable[..., Any]] = {
-    "quantize": lambda x, _: torch.empty_like(x, dtype=torch.uint8),
+    "quantize": _quantized,
     "quantize_normalized": _joined,
     "dequantize": lambda x, _: torch.empty_like(x, dtype=torch.float32),
     "lookup": lambda x, _: torch.empty_like(x),
-    "fitted_grid": lambda x, grid, _: torch.empty_like(grid),
+    "fitted_grid": lambda x: x.new_empty(4, dtype=torch.float32),
+    "bounded_grid": lambda x, grid, _: torch.empty_like(grid),
     "add": _binary,
     "mul": _binary,
+    "gate": lambda x, x_grid, *_: _quantized(x, x_grid),
     "linear": _linear,
     "dynamic_linear": lambda x, weight, *_: _rows(x, weight.size(0)),
     "weight_only_8": lambda x, weight, *_: _rows(x, weight.size(0)),

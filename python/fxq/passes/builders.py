@@ -1,5 +1,6 @@
 """Makes the int8 module for one step of a plan."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,13 +10,15 @@ from torch import Tensor, fx, nn
 
 from fxq.capture.normalise import Op, is_padded_same, nodes_in
 from fxq.nn import int8, resampling
+from fxq.nn.bounds import bounds_for
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.holder import Rounded, WeightHolder
-from fxq.nn.layers import ConvGeometry, Int8Conv, Int8Linear, LayerState, LiveWeights
+from fxq.nn.layers import ConvGeometry, Int8Conv, Int8Layer, Int8Linear, LayerState, LiveWeights
 from fxq.nn.qat import TrainedWeight
 from fxq.nn.weight_only import WeightOnlyEmbedding, WeightOnlyLinear
 from fxq.observers.reading import Mode, weight_range
+from fxq.ops.definitions import input_scales
 from fxq.ops.vocabulary import Kind
 from fxq.passes.constants import constant_value, evaluate
 from fxq.passes.plan import Step, WeightPlan
@@ -54,12 +57,24 @@ class Site:
     @property
     def activation(self) -> str:
         last = self.ops[-1].type
-        return last.name if last.kind is Kind.ACTIVATION else "none"
+        return last.name if last.kind in (Kind.ACTIVATION, Kind.POINTWISE) else "none"
 
     @property
     def weight_plan(self) -> WeightPlan:
         assert self.step.weight is not None
         return self.step.weight
+
+    def residual_bounds(self) -> Tensor | None:
+        """For a float residual whose sum is rounded. It is the sum less the layer's own output."""
+        step, edges = self.step, self.owner._fxq_plan.edges
+        if step.inner is None or step.output is None or step.inputs[1] is not None:
+            return None
+        total, own = edges[step.output].seen, edges[step.inner].seen
+        if not (self.lowering.check_ranges and total and own):
+            return None
+        # Past an end that the activation clamps, any residual gives the right result.
+        low = total[0] - own[1] if self.activation == "none" else -math.inf
+        return bounds_for(low, math.inf if self.activation == "relu6" else total[1] - own[0])
 
     def fixed_weights(self) -> tuple[Tensor, Tensor | None] | None:
         """The layer's weight, outputs first, and its bias. None if they change between calls."""
@@ -75,7 +90,9 @@ class Site:
 
     def rounded(self, weight: Tensor, bias: Tensor | None) -> Rounded:
         plan, step, lowering = self.weight_plan, self.step, self.lowering
-        input_scale = None if step.output is None else self.grid(step.inputs[0])[0]
+        input_scale = None
+        if step.output is not None:
+            input_scale = input_scales(self.grid(step.inputs[0]), len(weight))
         where, trained = describe(self.nodes[0]), lowering.trained.get(id(plan))
         return lowering.shared.of(
             weight, rounded_weights(weight, bias, plan, where, trained, input_scale)
@@ -127,6 +144,7 @@ def _layer(site: Site, operands: list[fx.Node]) -> Built:
     op, step, plan, fixed = site.ops[0], site.step, site.weight_plan, site.fixed_weights()
     weights = site.rounded(*fixed) if fixed else _hollow(site)
     grids = list(map(site.grid, (*[*step.inputs, None][:2], step.output, step.inner)))
+    grids.append(site.residual_bounds())
     result, lowering, activation = float_format(site.nodes[-1]), site.lowering, site.activation
     options, args = dict(op.options), tuple[Any, ...](operands)
     if nodes_in(options.get("output_padding")):
@@ -140,6 +158,8 @@ def _layer(site: Site, operands: list[fx.Node]) -> Built:
         layer = Int8Conv(ConvGeometry(**options), *common)
     else:
         layer = linear_layer(weights, plan, lowering, result, op.type.transposed, activation, grids)
+    if isinstance(layer, Int8Layer):
+        layer.falls_back = not site.owner._fxq_plan.has_ports
     if fixed:
         return layer, args
     layer.weight_int8 = torch.zeros([options.get("groups", 1), 1], dtype=torch.int8)
@@ -156,13 +176,19 @@ def _layer(site: Site, operands: list[fx.Node]) -> Built:
 def _table(site: Site, operands: list[fx.Node]) -> Built:
     (source,) = {value for node in site.nodes for value in node.all_input_nodes} - set(site.nodes)
     grids = site.grid(site.step.inputs[0]), site.grid(site.step.output)
-    table = int8.table_of(lambda x: evaluate(site.owner, site.nodes, {source: x}), *grids)
-    return int8.Int8Lookup(table, site.lowering.debug), (*operands,)
+
+    def function(x: Tensor) -> Tensor:
+        return evaluate(site.owner, site.nodes, {source: x})
+
+    return int8.Int8Lookup(function, *grids, site.lowering.debug), (*operands,)
 
 
 def _binary(site: Site, operands: list[fx.Node]) -> Built:
     cls = int8.Int8Add if site.ops[0].type.kind is Kind.ADD else int8.Int8Mul
     a, b, output = map(site.grid, (*site.step.inputs, site.step.output))
+    if a is None or b is None:
+        gate = int8.Int8Gate(b if a is None else a, output, site.activation, site.lowering.debug)
+        return gate, (*operands[:: -1 if a is None else 1],)
     return cls(a, b, output, site.activation, site.lowering.debug), (*operands,)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from fxq.capture.normalise import is_dropout, op_of
@@ -9,6 +10,7 @@ from fxq.errors import CalibrationError, warn
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.observers.base import RangeObserver
 from fxq.observers.reading import grid_of, unwrapped
+from fxq.observers.switches import Observing
 from fxq.passes.observe import has_data
 from fxq.passes.plan import Edge, Plan
 from fxq.passes.rewrite import bypass
@@ -17,6 +19,8 @@ _HOW = (
     "Run batches that are not empty through the prepared model (in train mode, if it is for QAT), "
     "or call fxq.calibrate(prepared, batches), before convert_fx."
 )
+# A moving average lags its data, and training goes on past a range that is frozen.
+_UNKNOWN_REACH = 8
 
 
 def modules_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
@@ -35,49 +39,72 @@ def skipped_by(observer: nn.Module) -> int:
     return int(observer.skipped) if isinstance(observer, RangeObserver) else 0
 
 
-def _was_missed(graph_module: GraphModule) -> bool:
-    return not any(has_data(o) or skipped_by(o) for _, o in observers_of(graph_module))
+def _is_unobserved(observer: nn.Module) -> bool:
+    return not (has_data(observer) or skipped_by(observer))
 
 
-def _check_edges(graph_module: GraphModule) -> Iterator[str]:
+def _note_extremes(edge: Edge, module: nn.Module) -> None:
+    observer = unwrapped(module)
+    if isinstance(observer, RangeObserver):
+        lows, highs = observer.seen_range()
+    else:
+        grid = grid_of(module, edge.description)
+        lows, highs = (grid[2:] - grid[1]) * grid[0]
+    is_averaged = getattr(observer, "averaging_constant", None) is not None
+    edge.knows_extremes = isinstance(observer, RangeObserver) and not (
+        is_averaged or isinstance(module, Observing)
+    )
+    room = 1 if edge.knows_extremes else _UNKNOWN_REACH
+    low, high = edge.padding_seen
+    edge.seen = min(low, float(lows.min()) * room), max(high, float(highs.max()) * room)
+
+
+def _check_edges(graph_module: GraphModule, may_be_unobserved: bool) -> Iterator[str]:
     """Yields a note for each edge that skipped values."""
-    for edge, observer in observers_of(graph_module):
-        edge.skipped = skipped_by(observer)
-        if isinstance(observer, RangeObserver):
-            low, high = map(float, observer.seen_range())
-            edge.seen = min(low, 0), max(high, 0)
+    for edge, module in modules_of(graph_module):
+        observer = unwrapped(module)
+        edge.skipped, edge.seen = skipped_by(observer), None
         subject = edge.description[0].upper() + edge.description[1:]
-        if not has_data(observer) and edge.skipped:
+        if has_data(observer):
+            _note_extremes(edge, module)
+        elif edge.skipped:
             raise CalibrationError(
                 f"{subject} was all NaN or infinity. Check the calibration data."
             )
-        if not has_data(observer):
+        elif not may_be_unobserved:
             raise CalibrationError(f"{subject} saw no data. {_HOW}")
         if edge.skipped:
             yield f"{edge.skipped} in {edge.description}"
 
 
-def check_calibration(graph_modules: list[GraphModule]) -> list[GraphModule]:
-    """Returns the graphs that stay in float, because only the example took their branch."""
-    observed = [graph for graph in graph_modules if any(observers_of(graph))]
-    missed = [graph for graph in observed if _was_missed(graph)]
-    if len(missed) == len(observed) or any(
-        g._fxq_plan.arrivals or g._fxq_plan.departures for g in missed
-    ):
-        missed = []
+def _check_varies(graph_modules: list[GraphModule]) -> None:
+    """A dummy input has one value, and gives ranges that fit nothing else."""
+    inputs = [
+        (edge, observer)
+        for graph in graph_modules
+        if not graph._fxq_scope.module_path
+        for edge, observer in observers_of(graph)
+        if any(node.name == edge.value for node in graph.graph.find_nodes(op="placeholder"))
+    ]
+    ranges = [o.seen_range() for _, o in inputs if isinstance(o, RangeObserver)]
+    if ranges and all(not low.any() and not high.any() for low, high in ranges):
+        raise CalibrationError(
+            f"Calibration saw only zeros in {inputs[0][0].description}, so its ranges would fit no "
+            "real input. Calibrate on real data."
+        )
+
+
+def check_calibration(graph_modules: list[GraphModule]) -> None:
+    """Fills in what each edge saw. One that saw nothing is left without `seen`."""
+    observers = (observer for graph in graph_modules for _, observer in observers_of(graph))
+    has_run = not all(map(_is_unobserved, observers))
     if skipped := [
-        note for graph in observed if graph not in missed for note in _check_edges(graph)
+        note
+        for graph in graph_modules
+        for note in _check_edges(graph, has_run and not graph._fxq_plan.has_ports)
     ]:
-        message = f"Calibration skipped NaN or infinite values: {'; '.join(skipped)}."
-        warn(message)
-    layers = [layer for graph in missed for layer in graph._fxq_plan.layers]
-    for layer in layers:
-        layer.reason, layer.output = layer.reason or "it never ran in calibration", "float"
-    if layers:
-        names = ", ".join(repr(layer.path) for layer in layers)
-        message = f"{names} never ran in calibration, and stay in float."
-        warn(message)
-    return missed
+        warn(f"Calibration skipped NaN or infinite values: {'; '.join(skipped)}.")
+    _check_varies(graph_modules)
 
 
 def read_grids(graph_module: GraphModule, known: dict[GraphModule, list[Tensor]]) -> list[Tensor]:
@@ -86,8 +113,10 @@ def read_grids(graph_module: GraphModule, known: dict[GraphModule, list[Tensor]]
         observers = {id(edge): observer for edge, observer in modules_of(graph_module)}
 
         def grid(edge: Edge) -> Tensor:
+            if edge.is_unobserved:
+                return torch.empty(0)
             if edge.port is None:
-                return grid_of(observers[id(edge)], edge.description)
+                return grid_of(observers[id(edge)], edge.description, edge.channels)
             unit = fetch(graph_module, edge.port[0])
             return read_grids(unit, known)[unit._fxq_plan.ports[edge.port[1]]]
 

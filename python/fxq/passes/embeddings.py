@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fxq.capture.normalise import op_of
 from fxq.capture.weight_log import Uses
+from fxq.config.request import Request
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule, fetch, graphs_in
 from fxq.passes.plan import LooseWeight, Plan, Step, WeightPlan
@@ -38,7 +39,10 @@ def _linear_plans(graph: GraphModule) -> Iterator[tuple[Tensor, WeightPlan | Non
             yield fetch(graph, str(op.state["weight"])), step.weight if step and is_plain else None
 
 
-def tie_embeddings(model: nn.Module, loose: list[LooseWeight], uses: dict[int, Uses]) -> None:
+def tie_embeddings(
+    model: nn.Module, request: Request, loose: list[LooseWeight], uses: dict[int, Uses]
+) -> None:
+    """A rule that gives one other bits than its twin has is obeyed, and unties them."""
     graphs = [graph for _, graph in graphs_in(model)]
     if not any(map(_embeddings, graphs)):
         return
@@ -51,12 +55,15 @@ def tie_embeddings(model: nn.Module, loose: list[LooseWeight], uses: dict[int, U
             assert own is not None
             key = id(fetch(graph, str(own.path)))
             tied = plans.get(key, own)
+            report = next(r for r in graph._fxq_plan.layers if r.node == step.nodes[0])
+            is_apart = tied is None or tied.group_size != own.group_size
             if key in uses and uses[key].is_read:
                 _keep_in_float(graph, step, "other code computes with its weight")
+            elif is_apart and request.has_rule(report.path):
+                continue
             elif tied is None:
                 _keep_in_float(graph, step, "it is tied to a layer in float")
             else:
                 rounding = {"pair_limit": tied.pair_limit, "group_size": tied.group_size}
                 step.weight = replace(own, factory=tied.factory, **rounding)  # type: ignore[arg-type]
-                report = next(r for r in graph._fxq_plan.layers if r.node == step.nodes[0])
                 report.bits = tied.bits

@@ -41,7 +41,7 @@ def _fuse(owner: GraphModule, node: fx.Node, quantize: int8.Quantize) -> None:
     if (cat := _feeding(owner, parts[0], Kind.CAT)) and _joins_channels(cat):
         chain, parts = [*parts, *chain], cat.inputs
     gain, shift = (values.float() for values in gain_and_shift(owner, norm))
-    fused = int8.NormQuantize(gain, shift, quantize.output_grid, activation, quantize.debug)
+    fused = int8.NormQuantize(gain, shift, activation, quantize)
     replace_chain(owner, chain, fused, (list(parts),), at=chain[0])
 
 
@@ -70,7 +70,7 @@ def fuse_entry_norms(owner: GraphModule) -> None:
     for node in owner.graph.find_nodes(op="call_module"):
         if not node._erased and type(module := module_of(owner, node)) is int8.Quantize:
             readers = (module_of(owner, reader) for reader in node.users)
-            if all(type(reader) is Int8Conv for reader in readers):
+            if module.output_grid.dim() == 1 and all(type(r) is Int8Conv for r in readers):
                 _fuse(owner, node, module)
     if any(type(module_of(owner, node)) is int8.NormQuantize for node in owner.graph.nodes):
         _write_channels_last(owner)

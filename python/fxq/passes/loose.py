@@ -14,6 +14,7 @@ from fxq.capture.normalise import op_of
 from fxq.capture.weight_log import Uses
 from fxq.config.request import Request
 from fxq.config.resolve import qconfig_of_module
+from fxq.errors import ConfigError
 from fxq.nn.experts import Experts
 from fxq.nn.facts import Effect, facts_of
 from fxq.nn.graph_module import GraphModule, fetch, graphs_in, join
@@ -60,10 +61,10 @@ class _GraphUses:
                     self.in_float.add(key)
 
 
-def _role_of(uses: Uses, owner: nn.Module, mode: Mode) -> tuple[Role, bool] | None:
+def _role_of(uses: Uses, owner: nn.Module) -> tuple[Role, bool] | None:
     roles = uses.roles
-    if not roles and mode is not Mode.STATIC and not getattr(owner, "max_norm", None):
-        # Such modes need no data, so it does not matter that the example took another branch.
+    if not roles and not getattr(owner, "max_norm", None):
+        # The example took another branch, but these have modes that need no data.
         roles = {(role, False) for cls, role in _STOCK_ROLES.items() if type(owner) is cls}
     if roles == {(Role.LINEAR, False), (Role.TABLE, False)}:
         return Role.LINEAR, False
@@ -81,7 +82,7 @@ def _plan(
     settings = request.settings_for(place)
     functions = [_op_type(role, weight).spellings[1] for role, _ in uses.roles]
     qconfig = qconfig_of_module(place, settings.mapping, request.index, functions)
-    found = qconfig and _role_of(uses, owner, mode_of(qconfig.activation))
+    found = qconfig and _role_of(uses, owner)
     if not (qconfig and found):
         return None
     role, inputs_first = found
@@ -104,6 +105,20 @@ def _report(path: str, loose: LooseWeight, weight: Tensor, macs: int) -> LayerRe
     return report
 
 
+def _agreed(request: Request, plans: dict[str, LooseWeight | None]) -> LooseWeight | None:
+    """Python code may reach a tied weight by any of its names, so it can have only one form."""
+    found = [plan for plan in plans.values() if plan]
+    named = {at: plan for at, plan in plans.items() if request.has_rule(at.rpartition(".")[0])}
+    if len({plan.plan.group_size if plan else None for plan in named.values()}) > 1 or (
+        len(found) < len(plans) and any(named.values())
+    ):
+        raise ConfigError(
+            f"{' and '.join(map(repr, plans))} are one weight that untraced code uses, so they "
+            "cannot be rounded differently. Give them the same qconfig."
+        )
+    return next(iter(named.values()), found[0]) if len(found) == len(plans) else None
+
+
 def plan_loose_weights(
     model: nn.Module, request: Request, uses: dict[int, Uses], whole: ModelPlan
 ) -> None:
@@ -123,7 +138,7 @@ def plan_loose_weights(
         if not (macs or untraced):
             continue
         plans = [_plan(request, path, owner, weight, used) for path, owner in by_path.items()]
-        if (loose := plans[0]) and all(plans):
+        if loose := _agreed(request, dict(zip(by_path, plans, strict=True))):
             loose.paths, loose.is_also_traced = list(by_path), bool(traced)
             whole.loose.append(loose)
             first, *others = untraced or by_path

@@ -1,26 +1,23 @@
 """Applies a plan to a graph: as int8 modules, or as quantize and dequantize around float ops."""
 
-import operator
-from collections import defaultdict
-
 import torch
 from torch import Tensor, fx, nn
 
 from fxq.capture.normalise import op_of
 from fxq.nn import int8
+from fxq.nn.bounds import bounds_for
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule
 from fxq.nn.guards import expect_codes
 from fxq.nn.holder import WeightHolder
-from fxq.nn.range_guards import CheckedQuantize, FittedQuantize
 from fxq.passes.builders import Lowering, Site, build, float_format
 from fxq.passes.constants import drop_unread
 from fxq.passes.entries import fuse_entry_norms
-from fxq.passes.gelu import fuse_gelus
+from fxq.passes.float_fusions import fuse_gate_functions, fuse_gelus
 from fxq.passes.match import outside_reads
 from fxq.passes.plan import Plan, Step
 from fxq.passes.ports import set_slot, slots_of
-from fxq.passes.rewrite import add_guard, add_node, call_new_module, home_of, replace_chain
+from fxq.passes.rewrite import add_guard, call_new_module, home_of, replace_chain
 
 
 class Rewriter:
@@ -36,11 +33,13 @@ class Rewriter:
         with self.owner.graph.inserting_before(before):
             return call_new_module(self.owner, f"{value.name}_{verb}", module, (value,), value)
 
+    def guard(self, index: int) -> int8.Guard:
+        return int8.Guard()
+
     def quantize(self, value: fx.Node, edge: int, before: fx.Node) -> fx.Node:
         grid, smoothing = self.grids[edge].clone(), self.plan.edges[edge].smoothing
-        return self.insert(
-            int8.Quantize(grid, self.lowering.debug, smoothing), value, "quantize", before
-        )
+        module = int8.Quantize(grid, self.lowering.debug, smoothing, self.guard(edge))
+        return self.insert(module, value, "quantize", before)
 
     def dequantize(self, codes: fx.Node, edge: int, readers: list[fx.Node], value: fx.Node) -> None:
         """Makes `readers` take the float that `codes` stand for, in place of `value`."""
@@ -66,10 +65,9 @@ class Rewriter:
                 value = self.quantize(value, departure.target, reader)
             elif departure.source != departure.target:
                 # Even between equal grids, since loading a state_dict may change either.
-                table = int8.table_of(torch.clone, self.grids[departure.source], target)
-                value = self.insert(
-                    int8.Int8Lookup(table, self.lowering.debug), value, "requantize", reader
-                )
+                source, debug = self.grids[departure.source], self.lowering.debug
+                table = int8.Int8Lookup(torch.clone, source, target, debug)
+                value = self.insert(table, value, "requantize", reader)
             set_slot(reader, departure.slot, value)
 
     def finish(self) -> None:
@@ -90,11 +88,6 @@ class _Int8Rewriter(Rewriter):
     def run(self) -> None:
         self._turns = {name: turn for turn, name in enumerate(self.nodes)}
         self._quantized: dict[int, fx.Node] = {}
-        self._fitted: dict[int | None, fx.Node] = {}  # the grids that are chosen at run time
-        self._steps_reading: dict[int | None, list[Step]] = defaultdict(list)
-        for step in self.plan.steps:
-            for edge in step.inputs:
-                self._steps_reading[edge].append(step)
         for arrival in self.plan.arrivals:
             value = self.nodes[self.plan.edges[arrival.edge].value]
             self.dequantize(
@@ -105,41 +98,22 @@ class _Int8Rewriter(Rewriter):
         self.depart(sources_are_int8=True)
         fuse_entry_norms(self.owner)
         fuse_gelus(self.owner)
+        fuse_gate_functions(self.owner)
         self.finish()
 
-    def _can_take_any_grid(self, edge: int) -> bool:
-        steps = self._steps_reading[edge]
-        return all(s.weight and s.output is None and edge not in s.inputs[1:] for s in steps)
-
-    def _enter(self, value: fx.Node, index: int, before: fx.Node) -> fx.Node:
-        """Quantizes a float value, guarded if calibration may not have seen its like."""
-        edge, grid, debug = self.plan.edges[index], self.grids[index].clone(), self.lowering.debug
-        if not (self.lowering.check_ranges and edge.is_exposed and edge.seen):
-            return self.quantize(value, index, before)
-        # A range may be wider than its data, and what lies within it is no surprise.
-        ends = (grid[2:] - grid[1]) * grid[0]
-        seen = torch.stack([ends[0].clamp(max=edge.seen[0]), ends[1].clamp(min=edge.seen[1])])
-        if not self._can_take_any_grid(index):
-            checked = CheckedQuantize(grid, seen, debug, edge.description, edge.smoothing)
-            return self.insert(checked, value, "quantize", before)
-        pair, graph = (
-            self.insert(
-                FittedQuantize(grid, seen, debug, edge.smoothing), value, "quantize", before
-            ),
-            self.owner.graph,
-        )
-        with graph.inserting_before(before):
-            codes, self._fitted[index] = (
-                add_node(graph, "call_function", operator.getitem, (pair, i), {}, facts_of(pair))
-                for i in range(2)
-            )
-        return codes
+    def guard(self, index: int) -> int8.Guard:
+        edge = self.plan.edges[index]
+        if not (self.lowering.check_ranges and edge.seen):
+            return int8.Guard()
+        bounds = bounds_for(*edge.seen, self.grids[index] if edge.knows_extremes else None)
+        subject = edge.description[0].upper() + edge.description[1:]
+        return int8.Guard(bounds, subject, falls_back=not self.plan.has_ports)
 
     def _operand(self, value: fx.Node, edge: int | None, before: fx.Node) -> fx.Node:
         if edge is None or not self.plan.edges[edge].readers:
             return value
         if edge not in self._quantized:
-            self._quantized[edge] = self._enter(value, edge, before)
+            self._quantized[edge] = self.quantize(value, edge, before)
         return self._quantized[edge]
 
     def _lower(self, site: Site) -> None:
@@ -149,8 +123,6 @@ class _Int8Rewriter(Rewriter):
         if built is None:
             return
         node = replace_chain(self.owner, site.nodes, *built, at=last)
-        if grid := self._fitted.get(step.inputs[0]):
-            node.update_kwarg("x_grid", grid)
         drop_unread(self.owner, [value for value in op.live_state.values() if value])
         if home := home_of(head, op.state.get("weight")):
             self.homes[node] = home

@@ -37,6 +37,7 @@ class Match:
     entry: BackendPatternConfig
     dtypes: DTypeConfig
     is_table: bool = False
+    gate: fx.Node | None = None  # an operand of a product that is read as float
 
     @property
     def is_layer(self) -> bool:
@@ -96,9 +97,16 @@ class Matcher:
 
     # ---- Chains
 
-    def _continues(self, chain: list[fx.Node], node: fx.Node) -> bool:
-        if not self._may_join(chain[0], node):
-            return False
+    def join(self, match: Match, after: Match) -> None:
+        match.nodes, match.ops = match.nodes + after.nodes, match.ops + after.ops
+        self.matches = [other for other in self.matches if other is not after]
+
+    def split(self, match: Match, after: Match) -> None:
+        del match.nodes[-len(after.nodes) :], match.ops[-len(after.ops) :]
+        self.matches.append(after)
+
+    def continues(self, chain: list[fx.Node], node: fx.Node) -> bool:
+        """Whether `node` can run as one op with the chain, if its qconfig agrees."""
         before, after, op, first = (
             _tensor(chain[-1]),
             _tensor(node),
@@ -126,7 +134,9 @@ class Matcher:
         chain = [head]
         while len(chain) < _LONGEST_CHAIN:
             readers = data_readers(chain[-1], self.ops)
-            if len(readers) != 1 or not self._continues(chain, readers[0]):
+            if len(readers) != 1 or not self._may_join(head, readers[0]):
+                break
+            if not self.continues(chain, readers[0]):
                 break
             chain += readers
         prefixes = (self._supported(chain[:length], dynamic) for length in range(len(chain), 0, -1))

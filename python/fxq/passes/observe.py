@@ -7,6 +7,7 @@ from torch import nn
 from fxq.nn.facts import device_of
 from fxq.nn.graph_module import GraphModule
 from fxq.observers.base import RangeObserver
+from fxq.observers.channels import per_channel_form
 from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.reading import activation_observer, unwrapped, weight_observer
 from fxq.observers.switches import Observing
@@ -29,6 +30,8 @@ def has_data(observer: nn.Module) -> bool:
 def _module_for(edge: Edge, training: bool) -> nn.Module:
     assert edge.factory is not None
     made = activation_observer(edge.factory)
+    if edge.channels:
+        made = per_channel_form(made, edge.channels, training)
     observer = unwrapped(made)
     if not isinstance(observer, RangeObserver):
         # There is no asking the user's own observer whether it has seen anything.

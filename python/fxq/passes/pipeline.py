@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxq.capture.architecture import forget_settings
-from fxq.capture.calls import Call
+from fxq.capture.calls import Example
 from fxq.capture.context import Context
 from fxq.capture.model import Survey, capture
 from fxq.capture.normalise import normalise, op_of
@@ -15,9 +15,18 @@ from fxq.config.resolve import qconfig_of_module, resolve_qconfigs
 from fxq.errors import ConfigError
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule, fetch, graphs_in, recompiled
+from fxq.nn.migrations import widen_to_channels
+from fxq.observers.steps import start_step
+from fxq.observers.switches import Observing
 from fxq.ops.vocabulary import LAYER_KINDS
 from fxq.passes.builders import Lowering
-from fxq.passes.calibrated import check_calibration, read_grids, remove_dropout, remove_observers
+from fxq.passes.calibrated import (
+    check_calibration,
+    modules_of,
+    read_grids,
+    remove_dropout,
+    remove_observers,
+)
 from fxq.passes.constants import settle_devices
 from fxq.passes.custom_modules import observe_custom_module
 from fxq.passes.embeddings import keep_embeddings_in_float, tie_embeddings
@@ -39,6 +48,7 @@ from fxq.passes.respell import (
 )
 from fxq.passes.retire import Retirement
 from fxq.passes.simulate import simulate_int8, stop_simulating
+from fxq.passes.unobserved import demote_unobserved
 
 
 def _marked_modules(model: nn.Module, request: Request) -> dict[Any, PrepareCustomConfig]:
@@ -99,7 +109,16 @@ def _check_trainable(graph: GraphModule) -> None:
             )
 
 
-def prepare(request: Request, example: Call, training: bool, keeps_root: bool = False) -> nn.Module:
+def _cover_repeated_calls(model: nn.Module, paths: list[str]) -> None:
+    graphs = (graph for path, graph in graphs_in(model) if path in paths)
+    quantizers = (m for graph in graphs for _, m in modules_of(graph) if isinstance(m, Observing))
+    if sum(quantizer.expect_several_calls() for quantizer in quantizers):
+        model.register_forward_pre_hook(start_step)
+
+
+def prepare(
+    request: Request, example: Example, training: bool, keeps_root: bool = False
+) -> nn.Module:
     standalone = request.standalone_modules()
     context = Context(request.index, training, standalone, request.sealed, keeps_root=keeps_root)
     preserved = {path: s.custom.preserved_attributes for path, s in request.settings.items()}
@@ -118,30 +137,34 @@ def prepare(request: Request, example: Call, training: bool, keeps_root: bool = 
         graph._fxq_plan = Planner(graph, found, ports).make()
     if not training:
         plan_loose_weights(model, request, survey.uses, whole)
-        tie_embeddings(model, whole.loose, survey.uses)
+        tie_embeddings(model, request, whole.loose, survey.uses)
     for _, graph in graphs:
         # Training needs each norm as it is, so there the fold is simulated, and done at convert.
         _check_trainable(graph) if training else fold_planned_norms(graph)
         insert_observers(graph, training)
         if training:
             simulate_int8(graph)
+    if training:
+        _cover_repeated_calls(model, survey.repeated)
     plan_recurrent_layers(model, request, whole)
     for module, classes in request.custom_modules.items():
         path = request.index.scope_of(module).module_path
         if qconfig := qconfig_of_module(path, request.settings_for(path).mapping, request.index):
             observe_custom_module(model, module, classes, qconfig, training)
     vars(model)["_fxq_model_plan"] = whole
+    if any(edge.channels for _, graph in graphs for edge in graph._fxq_plan.edges):
+        model.register_load_state_dict_pre_hook(widen_to_channels)
     return recompiled(model)
 
 
 def read_calibration(model: nn.Module) -> dict[GraphModule, list[Tensor]]:
-    """The grids of the graphs that are to be lowered. It raises if calibration is unusable."""
+    """The grids of each graph. It raises if calibration is unusable."""
     graphs = [graph for _, graph in graphs_in(model)]
-    missed = set(check_calibration(graphs))
+    check_calibration(graphs)
     grids: dict[GraphModule, list[Tensor]] = {}
     for graph in graphs:
         read_grids(graph, grids)
-    return {graph: grids[graph] for graph in graphs if graph not in missed}
+    return grids
 
 
 def convert(
@@ -153,12 +176,12 @@ def convert(
         settle_devices(graph)
         remove_observers(graph)
         fold_planned_norms(graph)
+    demote_unobserved(graphs)
     lowering.retirement = Retirement(model)
     lower_loose_weights(model, [] if reference else whole.loose, lowering)
     for graph in graphs:
-        if graph in grids:
-            spell_views_as_reshapes(graph)
-            (lower_to_reference if reference else lower)(graph, grids[graph], lowering)
+        spell_views_as_reshapes(graph)
+        (lower_to_reference if reference else lower)(graph, grids[graph], lowering)
         remove_dropout(graph)
     lowering.retirement.finish()
     recompiled(model)

@@ -28,9 +28,16 @@ class Edge:
     observer: str = ""  # the observer's node
     activation: str = ""  # in training: the ReLU or ReLU6 that its fake quantizer took over
     skipped: int = 0  # NaN and infinity in calibration; filled in by convert
-    is_exposed: bool = False  # its value has passed through Python code that is in no graph
-    seen: tuple[float, float] | None = None  # the extremes of calibration; filled in by convert
+    seen: tuple[float, float] | None = None  # all that calibration saw lies within; from convert
+    knows_extremes: bool = True  # or else `seen` is a wide guess
     smoothing: Tensor | None = None  # multiplies the channels of a float value before it is rounded
+    channels: tuple[int, ...] = ()  # `[channels, 1...]`, if it has a grid for each
+    padding_seen: tuple[float, float] = (0, 0)  # at masked positions, which no observer is shown
+
+    @property
+    def is_unobserved(self) -> bool:
+        """At convert."""
+        return self.port is None and self.seen is None
 
 
 @dataclass
@@ -62,6 +69,9 @@ class Step:
     inner: int | None = None  # a layer's own output, before its residual add
     weight: WeightPlan | None = None
     is_table: bool = False
+
+    def edges(self) -> set[int]:
+        return {edge for edge in (*self.inputs, self.output, self.inner) if edge is not None}
 
 
 @dataclass
@@ -98,6 +108,7 @@ class LayerReport:
     was_called: bool = True  # by the example
     node: str = ""
     name: str = ""  # where its weight is, if that is elsewhere
+    choice: str = ""  # why it has its mode, if fxq chose that
 
     def planned(self, plan: WeightPlan) -> Self:
         self.mode, self.bits = plan.mode, plan.bits
@@ -115,6 +126,10 @@ class Plan:
     ports: dict[str, int] = field(default_factory=dict)  # the edge of "input_grid_0" and the like
     is_lowered: bool = False
 
+    @property
+    def has_ports(self) -> bool:
+        return bool(self.arrivals or self.departures)
+
 
 @dataclass
 class LooseWeight:
@@ -125,6 +140,16 @@ class LooseWeight:
     inputs_first: bool
     paths: list[str] = field(default_factory=list)  # several, if it is tied
     is_also_traced: bool = False
+
+
+@dataclass
+class Outcome:
+    """What `quantize` measured."""
+
+    error: float  # of the model's result; NaN if nothing could be compared
+    is_unseen: bool  # that was on data which the ranges and the techniques had not seen
+    choices: dict[str, str] | None = None  # for "auto": why each module left its fastest mode
+    is_chaotic: bool = False
 
 
 @dataclass
@@ -139,6 +164,7 @@ class ModelPlan:
     engine: str = ""  # set by convert, unless it is the machine's default
     is_converted: bool = False
     notes: list[str] | None = None  # set if it was loaded, and then `layers` is the whole summary
+    outcome: Outcome | None = None
 
     def uncalled(self) -> list[str]:
         """The layers that would be quantized if the example had used them."""

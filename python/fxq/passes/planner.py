@@ -13,6 +13,7 @@ from fxq.observers.reading import Mode, ObserverFactory, mode_of
 from fxq.ops.native import LARGE_LAYER
 from fxq.ops.vocabulary import GRID_KEEPING_KINDS, WEIGHTED_KINDS, Kind
 from fxq.passes.aliasing import Aliasing, data_readers
+from fxq.passes.channels import Channels
 from fxq.passes.match import Match, Matcher
 from fxq.passes.plan import Arrival, Departure, Edge, LayerReport, Plan, Step, WeightPlan
 from fxq.passes.ports import Port, Ports, slots_of
@@ -52,7 +53,10 @@ def _exposed(graph_module: GraphModule, aliasing: Aliasing) -> set[fx.Node]:
 class Planner:
     def __init__(self, graph_module: GraphModule, found: Matcher, ports: Ports) -> None:
         self.owner, self.found, self.ports, self.ops = graph_module, found, ports, found.ops
+        self.channels = Channels(graph_module, found)
         self.regions = Regions(graph_module.graph, found.ops, found.matches, ports)
+        while self.channels.keep_only(self.regions.int8):
+            self.regions = Regions(graph_module.graph, found.ops, found.matches, ports)
         self.plan, self._exposed = Plan(), _exposed(graph_module, self.regions.aliasing)
         self._written: dict[fx.Node, int] = {}
         self._quantized: dict[fx.Node, list[int]] = {}
@@ -64,11 +68,11 @@ class Planner:
     # ---- Steps
 
     def _input_edge(self, value: fx.Node, reader: fx.Node, match: Match) -> int | None:
-        if match.dtypes.is_dynamic:
+        if match.dtypes.is_dynamic or value is match.gate:
             return None
         if self.regions.is_8_bit(value):
             return self._written[value]
-        # A residual is read as float, unless it needs a guard because the sum is rounded.
+        # A residual is read as float, unless it comes from Python code and the sum is rounded.
         needs_guard = value in self._exposed and match.nodes[-1] in self.regions.int8
         if reader is not match.nodes[0] and not needs_guard:
             return None
@@ -79,10 +83,12 @@ class Planner:
             if self.regions.aliasing.is_volatile(value)
             else self._quantized.setdefault(value, [])
         )
-        index = next((i for i in known if edges[i].factory == factory), None)
+        channels = self.channels.read_by(match) if reader is match.nodes[0] else ()
+        alike = (i for i in known if (edges[i].factory, edges[i].channels) == (factory, channels))
+        index = next(alike, None)
         if index is None:
             index = self._add(Edge(value.name, f"the input of {describe(reader)}", factory))
-            edges[index].is_exposed = value in self._exposed
+            edges[index].channels = channels
             known.append(index)
         edges[index].readers.append(reader.name)
         return index
@@ -119,7 +125,8 @@ class Planner:
             keeps = (shares and len(inputs) == 1) or match.ops[0].type.kind in GRID_KEEPING_KINDS
             step.output = inputs[0] if keeps and not match.is_table else None
             if step.output is None:
-                step.output = self._add(Edge(last.name, name, factory))
+                channels = self.channels.written.get(last, ())
+                step.output = self._add(Edge(last.name, name, factory, channels=channels))
             self._written[last] = step.output
         return step
 

@@ -41,8 +41,12 @@ class _ReferenceRewriter(Rewriter):
             for departure in self.plan.departures
             if departure.source != departure.target
         }
+        used = {edge for step in self.plan.steps for edge in step.edges()}
+        used |= {*arrived, *(departure.target for departure in self.plan.departures)}
         pending = [
-            (i, e, self.nodes[e.value]) for i, e in enumerate(self.plan.edges) if i not in departing
+            (i, e, self.nodes[e.value])
+            for i, e in enumerate(self.plan.edges)
+            if i in used - departing
         ]
         # Arrivals first: a float edge may start from the value that one of them dequantizes.
         for index, edge, value in sorted(pending, key=lambda item: item[0] not in arrived):

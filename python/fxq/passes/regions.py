@@ -47,7 +47,7 @@ class Regions:
         if match is None:
             return self.ports.takes_only_int8(reader, value)
         op = self.ops[reader]
-        is_operand = value in op.inputs and value not in op.live_state.values()
+        is_operand = value in op.inputs and value not in (match.gate, *op.live_state.values())
         return is_operand and self.is_lowered(match) and not match.dtypes.is_dynamic
 
     def _gains(self, reader: fx.Node) -> bool:
@@ -57,6 +57,8 @@ class Regions:
 
     def _can_be_int8(self, value: fx.Node) -> bool:
         writer, readers = self.match_of[value], data_readers(value, self.ops)
-        can_write = writer.is_layer or all(self.is_8_bit(read) for read, _ in writer.reads())
+        can_write = writer.is_layer or all(
+            self.is_8_bit(read) or read is writer.gate for read, _ in writer.reads()
+        )
         can_read = all(self.reads_int8(reader, value) for reader in readers)
         return self.is_8_bit(value) and can_write and can_read and any(map(self._gains, readers))

@@ -19,6 +19,9 @@ class Spilled:
     def load(self) -> Tensor:
         return torch.load(f"{self._folder.name}/tensor")
 
+    def __deepcopy__(self, memo: object) -> "Spilled":
+        return self  # a copy would delete the file when it goes
+
     def __del__(self) -> None:
         self._folder.cleanup()
 

@@ -1,0 +1,59 @@
+#include "ops/bounds.h"
+
+#include <ATen/TensorOperators.h>
+#include <torch/library.h>
+
+#include <cmath>
+
+#include "ops/statistics.h"
+
+namespace fxq::ops {
+namespace {
+
+bool has_item_outside(const Tensor& x, float low, float high, float slack) {
+  const Tensor items = x.detach().to(at::kFloat).reshape({x.dim() > 1 ? x.size(0) : 1, -1});
+  const Tensor excess = items - items.clamp(low, high);
+  const Tensor is_costly =
+      excess.norm(2, 1, false, at::kDouble).mul(10).gt(items.norm(2, 1, false, at::kDouble));
+  const Tensor is_common =
+      excess.count_nonzero(at::IntArrayRef{1}).ge(std::max<int64_t>(8, items.size(1) / 50));
+  const Tensor is_distant =
+      items.amin(1).lt(2 * low - slack).logical_or(items.amax(1).gt(2 * high + slack));
+  return is_costly.logical_and(is_common.logical_or(is_distant)).any().item<bool>();
+}
+
+// It returns the grid, so that whatever rounds `x` depends on the check.
+Tensor bounded_grid(const Tensor& x, const Tensor& grid, const Tensor& bounds) {
+  constexpr Check check("bounded_grid");
+  check_bounds(check, bounds, range_of(x, check.floats("x", x)), [&] { return x; });
+  check.tensor("grid", grid, at::kFloat);
+  return grid.clone();
+}
+
+}  // namespace
+
+void check_bounds(const Check& check, const Tensor& bounds, kernels::Range range,
+                  c10::function_ref<Tensor()> values) {
+  check.array("bounds", bounds, at::kFloat, 3);
+  const float* ends = bounds.const_data_ptr<float>();
+  const auto eighth = [](float end) { return std::isfinite(end) ? std::abs(end) / 8 : 0; };
+  const float low = ends[0], high = ends[1], slack = eighth(low) + eighth(high);
+  const float peak = std::max(range.max, -range.min);
+  const bool is_suspect = range.min < low - slack || range.max > high + slack;
+  const bool is_far_out = range.skipped > 0 || (0 < peak && peak < ends[2]) ||
+                          (is_suspect && has_item_outside(values(), low, high, slack));
+  TORCH_CHECK_INDEX(!is_far_out, "fxq: a value lies far outside calibration");
+}
+
+TORCH_LIBRARY_FRAGMENT(fxq, library) {
+  library.def("bounded_grid(Tensor x, Tensor grid, Tensor bounds) -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(fxq, CPU, library) { library.impl("bounded_grid", bounded_grid); }
+
+// A grid carries no gradient.
+TORCH_LIBRARY_IMPL(fxq, Autograd, library) {
+  library.impl("bounded_grid", torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace fxq::ops

@@ -1,0 +1,125 @@
+"""Measures how far a model's results are from float's, on calls that are recorded once."""
+
+import contextlib
+import itertools
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.capture.batch_copy import leaves_of
+from fxq.capture.calls import Call
+from fxq.capture.state import undone
+from fxq.data.items import on_device
+from fxq.data.padding import Padding
+from fxq.data.running import borrowed, outermost_calls, run_batch
+from fxq.data.sample import Sample
+from fxq.errors import FxqWarning
+
+RUINED = 0.5  # an error at which most classifiers lose over a tenth of their answers
+_MOST_VALUES = 1 << 22  # of one result
+_KEPT_CALLS = (0, 1, 2, 4, 8, 16)  # of a batch that makes many, as `generate` does
+_BY_PRODUCTS = ("past_key_values", "cache", "loss")
+
+Outputs = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    path: str  # of the module that was called
+    call: Call
+    padding: Padding
+    random_state: Tensor
+
+
+def _outputs(result: Any, recorded: Recorded) -> Outputs:
+    """As rows, without padding. A cache or a loss counts only if there is nothing else."""
+    found = {}
+    for key, y in leaves_of(result):
+        if isinstance(y, Tensor) and y.layout == torch.strided and y.numel() and not y.is_nested:
+            y = torch.view_as_real(y) if y.is_complex() else y.detach()
+            rows = recorded.padding.without(y) if y.dim() > 2 else y
+            rows = rows.flatten(0, -2) if rows.dim() > 1 else rows.reshape(-1, 1)
+            step = -(-rows.numel() // _MOST_VALUES)
+            found[recorded.path + key] = rows[::step].to("cpu", copy=True)
+    floats = {key: y for key, y in found.items() if y.is_floating_point()}
+    main = {k: y for k, y in floats.items() if not any(word in k for word in _BY_PRODUCTS)}
+    return main or floats or found
+
+
+def replay(model: nn.Module, calls: list[Recorded]) -> list[Outputs]:
+    results = []
+    for recorded in calls:
+        torch.set_rng_state(recorded.random_state)
+        result = recorded.call.fresh().on(model.get_submodule(recorded.path))
+        results.append(_outputs(result, recorded))
+    return results
+
+
+def _sums(got: Tensor, wanted: Tensor) -> Tensor:
+    """Of squares: the error and the result, and then both less the mean of each row."""
+    if not wanted.is_floating_point():  # a share of wrong answers stands for an error as large
+        return torch.tensor([(got != wanted).double().mean() ** 2, 1] * 2) * wanted.numel()
+    is_masked = ~(wanted.abs() < torch.finfo(wanted.dtype).max / 4)
+    wanted = wanted.float().masked_fill(is_masked, 0)
+    pair = ((got.float() - wanted).masked_fill(is_masked, 0), wanted)
+    # Logits may share a large offset, which changes no answer and would hide the error.
+    centred = (y - y.mean(1, keepdim=True) for y in pair) if wanted.size(1) > 2 else pair
+    norms = (torch.linalg.vector_norm(y, dtype=torch.float64) for y in (*pair, *centred))
+    return torch.stack(list(norms)).square().nan_to_num(math.inf, math.inf)
+
+
+def error_between(got: Iterable[Outputs], wanted: Iterable[Outputs]) -> float:
+    """The RMS of the error over that of float's result, in the worst output. NaN if none compares.
+
+    Outputs of another size, as a detector's may be, are left out.
+    """
+    sums: dict[str, Any] = defaultdict(int)
+    for ours, theirs in zip(got, wanted, strict=False):
+        for key in (key for key in theirs if key in ours and ours[key].shape == theirs[key].shape):
+            sums[key] = sums[key] + _sums(ours[key], theirs[key])
+    pairs = (pair for total in sums.values() for pair in total.view(2, 2).tolist())
+    return max((math.sqrt(noise / signal) for noise, signal in pairs if signal), default=math.nan)
+
+
+class Probe:
+    """The float model runs where it is. Its calls and results are kept on the CPU."""
+
+    def __init__(self, model: nn.Module, sample: Sample, is_unseen: bool) -> None:
+        self.is_unseen = is_unseen  # by the ranges and the techniques
+        self.calls: list[Recorded] = []
+        self.wanted: list[Outputs] = []
+
+        def record(path: str, call: Call, proceed: Callable[[], Any]) -> Any:
+            if next(turns) not in _KEPT_CALLS:
+                return proceed()
+            padding = Padding.of(model.get_submodule(path), call)
+            recorded = on_device(Recorded(path, call, padding, torch.get_rng_state()), "cpu")
+            result = proceed()
+            self.calls.append(recorded)
+            self.wanted.append(_outputs(result, recorded))
+            return result
+
+        with borrowed(model) as snapshot, outermost_calls(model, record):
+            for name, batch in sample.named():
+                turns = itertools.count()
+                run_batch(model, batch, sample.forward, name)
+            changed = set(snapshot.changed())
+        self._stateful = {path for path, module in model.named_modules() if module in changed}
+
+    @contextlib.contextmanager
+    def replaying(self, *models: nn.Module) -> Iterator[None]:
+        """Afterwards the models' states and the random generators are as they were."""
+        modules = (m for model in models for p, m in model.named_modules() if p in self._stateful)
+        with undone(modules), warnings.catch_warnings(action="ignore", category=FxqWarning):
+            yield
+
+    def error_of(self, model: nn.Module) -> float:
+        with self.replaying(model):
+            results = (replay(model, [recorded])[0] for recorded in self.calls)
+            return error_between(results, self.wanted)

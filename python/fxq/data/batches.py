@@ -1,0 +1,194 @@
+"""The user's batches, in a form that the model takes."""
+
+import heapq
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from fxq.capture.batch_copy import copy_of, leaves_of
+from fxq.capture.state import Snapshot
+from fxq.data.forms import Form, forms_for, is_encoder_decoder, rows_of_ragged, tokenized
+from fxq.data.items import count_items, is_empty, take_items
+from fxq.data.running import Forward, borrowed, called_with, first_call
+from fxq.errors import CalibrationError, warn
+
+# A sample is drawn from so many batches or bytes of a stream, and no more than the last are kept.
+MOST_READ, _MOST_BYTES_READ, _MOST_BYTES_KEPT = 10_000, 1 << 33, 1 << 29
+
+
+def spread(total: int, count: int) -> list[int]:
+    """One index from each of `count` equal stretches, at random within it, against any period."""
+    ends, chance = [total * i // count for i in range(count + 1)], random.Random(0)
+    return [chance.randrange(*pair) for pair in itertools.pairwise(ends) if pair[0] < pair[1]]
+
+
+def _count(batches: Iterable[Any]) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        return None
+
+
+def _bytes_of(batch: Any) -> int:
+    return sum(
+        leaf.numel() * leaf.element_size()
+        if isinstance(leaf, Tensor)
+        else getattr(leaf, "nbytes", 32)
+        for _, leaf in leaves_of(batch)
+    )
+
+
+class Batches:
+    """It can be iterated once, or any number of times after `draw`. Each batch has a number."""
+
+    def __init__(
+        self,
+        batches: Any,
+        model: nn.Module,
+        forward: Forward | None = None,
+        tokenizer: Any = None,
+        may_be_empty: bool = False,
+    ) -> None:
+        if isinstance(batches, Tensor | Mapping | str) or not (
+            isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+        ):
+            raise CalibrationError(
+                f"batches must be an iterable of batches, such as a DataLoader, not a "
+                f"{type(batches).__name__}. For a single batch, pass [batch]."
+            )
+        self.source, self.model, self.forward, self.tokenizer = batches, model, forward, tokenizer
+        self.count = _count(batches)
+        self._rest = self._usable(enumerate(batches))
+        # Copied, since a loader may reuse its tensors.
+        self._head = [(n, copy_of(batch)) for n, batch in itertools.islice(self._rest, 1)]
+        if not self._head and not may_be_empty:
+            raise CalibrationError("batches is empty. Calibration needs at least one with data.")
+        self._drawn: list[tuple[int, Any]] | None = None
+        self._is_whole = self._was_cut = False  # of what was drawn
+        self._formed: dict[int, Any] = {}  # by the id of a batch that is kept
+        self._form: Form = lambda batch: batch
+        if self._head and forward is None:
+            self._settle_form()
+
+    def _usable(self, numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        for number, batch in numbered:
+            parts: Iterable[Any] = [batch] if self.forward else rows_of_ragged(batch)
+            if self.tokenizer is not None:
+                parts = tokenized(self.tokenizer, batch)
+            yield from ((number, part) for part in parts if not is_empty(part))
+
+    # ---- Forms
+
+    def _runs(self, batch: Any) -> bool:
+        try:
+            with borrowed(self.model):
+                called_with(self.forward)(self.model, copy_of(batch))
+        except Exception:  # of any kind, since it is the model's
+            return False
+        return True
+
+    @cached_property
+    def has_items(self) -> bool:
+        """Whether some items of a batch are a batch too, for a model that keeps no state."""
+        if not self._head or (count := count_items(self.first)) is None:
+            return False
+        try:
+            with borrowed(self.model):
+                before = Snapshot(self.model.modules())
+                called_with(self.forward)(
+                    self.model, take_items(self.first, [0, 1][: 1 + (count > 3)])
+                )
+                return not before.changed()
+        except Exception:
+            return False
+
+    def _settle_form(self) -> None:
+        raw = self._head[0][1]
+        first_call(self.model, raw, None)  # which raises if labels cannot be told apart
+        if self.has_items:  # and so the batch runs as it is
+            return
+        del self.has_items
+        for form in forms_for(self.model, raw):
+            try:
+                batch = form(raw)
+            except Exception:
+                continue
+            if self._runs(batch):
+                self._form, self._formed = form, {id(raw): batch}
+                return
+        if is_encoder_decoder(self.model) and not hasattr(self.model, "generate"):
+            raise CalibrationError(
+                "This encoder-decoder does not run on the first batch. Add decoder_input_ids to "
+                "each batch, or labels if the model takes them."
+            )
+
+    def formed(self, batch: Any) -> Any:
+        """Of one that `draw` gave."""
+        if id(batch) not in self._formed:
+            self._formed[id(batch)] = self._form(batch)
+        return self._formed[id(batch)]
+
+    @property
+    def first(self) -> Any:
+        return self.formed(self._head[0][1])
+
+    # ---- Reading
+
+    def _from_stream(self) -> list[tuple[int, Any]]:
+        """Each batch has the same chance to be kept."""
+        kept: list[tuple[float, int, int, tuple[int, Any]]] = []
+        chance, read, held = random.Random(0), 0, 0
+        self._is_whole = True
+        for place, (number, batch) in enumerate(itertools.chain(self._head, self._rest)):
+            if place >= MOST_READ or read >= _MOST_BYTES_READ:
+                self._is_whole, self._was_cut = False, True
+                break
+            size = _bytes_of(batch)
+            heapq.heappush(kept, (chance.random(), place, size, (number, copy_of(batch))))
+            read, held = read + size, held + size
+            while held > _MOST_BYTES_KEPT and len(kept) > 1:
+                held, self._is_whole = held - heapq.heappop(kept)[2], False
+        return [numbered for *_, numbered in sorted(kept, key=lambda entry: entry[1])]
+
+    def _by_index(self, count: int) -> list[tuple[int, Any]]:
+        if isinstance(self.source, list | tuple) and self.tokenizer is None:  # it is all in memory
+            self._is_whole = True
+            return [*self._head, *self._rest]
+        most = min(MOST_READ, _MOST_BYTES_KEPT // max(1, _bytes_of(self._head[0][1])) + 1)
+        self._is_whole = count <= most
+        rows = ((i, copy_of(self.source[i])) for i in spread(count, min(count, most)))
+        return list(self._usable(rows)) or self._head
+
+    def draw(self) -> list[tuple[int, Any]]:
+        """Batches from all over the data, in their order and in bounded memory."""
+        if self._drawn is None:
+            has_index = hasattr(self.source, "__getitem__") and not isinstance(
+                self.source, IterableDataset
+            )
+            by_index = self._head and has_index and self.count
+            self._drawn = self._by_index(self.count or 0) if by_index else self._from_stream()
+        return self._drawn
+
+    def _again(self) -> Iterator[tuple[int, Any]]:
+        is_endless = self._was_cut and self.count is None
+        is_spent = is_endless or self._is_whole or isinstance(self.source, Iterator)
+        again = iter(()) if is_spent else self._usable(enumerate(self.source))
+        if head := list(itertools.islice(again, 1)):
+            return itertools.chain(head, again)
+        if self._was_cut:
+            warn(
+                f"Calibration used only the start of these batches: it reads {MOST_READ:,} batches "
+                f"or {_MOST_BYTES_READ >> 30} GiB of a stream. Shuffle it, or pass a list."
+            )
+        return iter(self.draw())
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        is_new = self._drawn is None
+        for number, batch in itertools.chain(self._head, self._rest) if is_new else self._again():
+            is_known = id(batch) in self._formed
+            yield number, self._formed[id(batch)] if is_known else self._form(batch)

@@ -1,0 +1,52 @@
+"""A batch's tensors, and the items along their first dimension."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxq.capture.batch_copy import copy_of, leaves_of
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The dense ones."""
+    tensors = (leaf for _, leaf in leaves_of(value) if isinstance(leaf, Tensor))
+    return [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
+
+
+def _parts(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping):
+        return iter(batch.values())
+    return iter(batch if isinstance(batch, tuple | list) else [batch])
+
+
+def count_items(batch: Any) -> int | None:
+    """None unless it is made of tensors that agree on that, and of flags."""
+    parts = [part for part in _parts(batch) if not isinstance(part, bool | int | float | None)]
+    are_rows = all(
+        isinstance(p, Tensor) and p.dim() and p.layout == torch.strided and not p.is_nested
+        for p in parts
+    )
+    sizes = {len(part) for part in parts} if are_rows else set()
+    return sizes.pop() if len(sizes) == 1 and any(part.dim() > 1 for part in parts) else None
+
+
+def take_items(batch: Any, items: list[int]) -> Any:
+    return copy_of(batch, lambda tensor: tensor.detach()[items])
+
+
+def on_device(batch: Any, device: torch.device | str) -> Any:
+    return copy_of(batch, lambda tensor: tensor.detach().to(device, copy=True))
+
+
+def is_empty(batch: Any) -> bool:
+    """Such as an empty text, which may still have a label."""
+    parts = [part for part in _parts(batch) if isinstance(part, list | Tensor | np.ndarray)]
+    if any(getattr(part, "is_nested", False) for part in parts):
+        return False
+    shapes = [(len(part),) if isinstance(part, list) else part.shape for part in parts]
+    if not shapes or 0 not in shapes[0]:
+        return False
+    return all(0 in shape or len(shape) < len(shapes[0]) for shape in shapes)

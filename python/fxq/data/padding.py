@@ -1,0 +1,67 @@
+"""Tells the positions that a call's masks mark as padding, in any value of that call."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.capture.calls import Call, signature_of
+from fxq.data.running import outermost_calls
+
+
+def _arguments(module: nn.Module, call: Call) -> Iterator[tuple[Any, Any]]:
+    yield from call.kwargs.items()
+    for name, value in zip(signature_of(module).parameters, call.args, strict=False):
+        yield from value.items() if isinstance(value, Mapping) else [(name, value)]
+
+
+def _real_positions(name: Any, mask: Any) -> Tensor | None:
+    if not (isinstance(name, str) and isinstance(mask, Tensor) and mask.dim() == 2):
+        return None
+    if name.endswith("attention_mask") and not name.startswith("global"):
+        return mask != 0 if bool(((mask == 0) | (mask == 1)).all()) and mask.any() else None
+    return mask == 0 if name.endswith("key_padding_mask") else None
+
+
+@dataclass
+class Padding:
+    masks: list[Tensor] = field(default_factory=list)  # `[items, positions]`, true where real
+
+    @classmethod
+    def of(cls, module: nn.Module, call: Call) -> "Padding":
+        found = (_real_positions(*argument) for argument in _arguments(module, call))
+        return cls([mask for mask in found if mask is not None])
+
+    def real(self, shape: tuple[int, ...]) -> Tensor | None:
+        """Of this shape, if a mask fits it and leaves something out."""
+        fitting = []
+        for mask in self.masks:
+            if shape in (mask.shape, (mask.numel(),)):
+                fitting.append(mask.reshape(shape))
+            elif shape == mask.shape[::-1]:
+                fitting.append(mask.T)
+        # A source and a target of one length cannot be told apart.
+        real = reduce(torch.logical_or, fitting) if fitting else None
+        return None if real is None or real.all() or not real.any() else real
+
+    def without(self, x: Tensor) -> Tensor:
+        """The rows of a value whose last dimension holds features."""
+        real = self.real(x.shape[:-1]) if self.masks and not x.is_nested else None
+        return x if real is None else x[real.to(x.device)]
+
+
+@contextlib.contextmanager
+def watching_padding(model: nn.Module) -> Iterator[Padding]:
+    """What it gives always has the masks of the call that is running."""
+    current = Padding()
+
+    def note(path: str, call: Call, proceed: Any) -> Any:
+        current.masks = Padding.of(model.get_submodule(path), call).masks
+        return proceed()
+
+    with outermost_calls(model, note):
+        yield current

@@ -1,0 +1,86 @@
+"""Checks each float value that enters an int8 region against the bounds of calibration.
+
+`definitions.is_far_out` has the rule. The region runs in float for a value that fails it, as
+`ops/in_float.py` describes. A compiled graph cannot take that branch, so there it raises.
+"""
+
+import torch
+from torch import Tensor
+
+from fxq.errors import InputError, warn
+from fxq.ops import definitions
+from fxq.ops.devices import library
+
+_FAINT = 1 / 32  # of a grid's range, which leaves a value's peak 8 levels of 255
+
+
+def bounds_for(low: float, high: float, grid: Tensor | None = None) -> Tensor:
+    """From the extremes of calibration. With a grid, values that it would erase fail too."""
+    faintest = 0.0
+    if grid is not None and high > low:
+        ends = (grid[2:] - grid[1]) * grid[0]
+        low, high = min(low, float(ends[0].min())), max(high, float(ends[1].max()))
+        faintest = float((ends[1] - ends[0]).min()) * _FAINT
+    return torch.tensor([low, high, faintest], dtype=torch.float32, device="cpu")
+
+
+def is_compiling() -> bool:
+    if not torch.jit.is_scripting():  # TorchScript only skips a plain condition
+        return torch.compiler.is_compiling()
+    return False
+
+
+def refuse(subject: str) -> None:
+    raise InputError(
+        f"{subject} is not finite, or lies far outside all that calibration saw there. Check how "
+        "the input is scaled, or calibrate on inputs like it. To clip such values instead, convert "
+        "with check_ranges=False."
+    )
+
+
+def fall_back(subject: str, may: bool) -> None:
+    """Comes before a region runs in float."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if may:
+            # With no names in it, Python shows it once, however many regions the input reaches.
+            return warn(
+                "An input is not finite, or lies far outside all that calibration saw, so this "
+                "call computes in float, which is right but slow. Check how the input is scaled, "
+                "or calibrate on inputs like it."
+            )
+    return refuse(subject)
+
+
+def checked_grid(
+    x: Tensor, grid: Tensor, bounds: Tensor | None, subject: str, debug: bool
+) -> Tensor | None:
+    """`grid`, or None if `x` is far out. What uses the result cannot be run without the check."""
+    if bounds is None:
+        return grid
+    if not torch.jit.is_scripting():
+        if is_compiling():
+            return torch.ops.fxq.expect_bounds(x, grid, bounds, subject)
+        if not debug:
+            return _native_grid(x, grid, bounds)
+    return None if definitions.is_far_out(x, bounds) else grid
+
+
+def _native_grid(x: Tensor, grid: Tensor, bounds: Tensor) -> Tensor | None:
+    try:
+        return torch.ops.fxq.bounded_grid(x, grid, bounds)
+    except IndexError:
+        return None
+
+
+def _expect_bounds(x: Tensor, grid: Tensor, bounds: Tensor, subject: str) -> Tensor | None:
+    if (result := _native_grid(x, grid, bounds)) is None:
+        refuse(subject)
+    return result
+
+
+library.define("expect_bounds(Tensor x, Tensor grid, Tensor bounds, str subject) -> Tensor")
+library.impl("expect_bounds", _expect_bounds, "CPU")
+library.impl("expect_bounds", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake(
+    "fxq::expect_bounds", lambda x, grid, *_: torch.empty_like(grid), lib=library
+)
