@@ -136,6 +136,11 @@ def with_calibration():
         results[kind] = state_of(prepared)
     torch.manual_seed(0)
     results["quantize"] = state_of(fxq.quantize(residual_net(), [data[2 + rank]]))
+    torch.manual_seed(0)
+    rows = torch.randn(2, 256, 16)
+    rows[1, ::9] *= 3000  # which rank 0 never sees
+    model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.LayerNorm(16)).eval()
+    results["auto"] = state_of(fxq.quantize(model, rows[rank].split(32)))
     try:
         fxq.calibrate(prepared, [torch.ones(1, 4 - rank, 8, 8)])
     except (fxq.CalibrationError, RuntimeError) as error:

@@ -11,7 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fxq
 
 IMAGE, VECTOR = (4, 8, 8), (16,)
-FITTED = ["FittedQuantize", "getitem", "getitem"]  # its codes and its grid
+# One range for each tensor, even before a depthwise conv.
+PER_TENSOR = fxq.default_qconfig._replace(
+    activation=fxq.HistogramObserver.with_args(qscheme="per_tensor_affine")
+)
 FLOAT_TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 

@@ -1,6 +1,6 @@
 """A model for each thing that a file has to hold. Any process can build them again by name.
 
-The files in saved/format1 load into these, so add cases and never change one.
+The files in saved/format* load into these, so add cases and never change one.
 """
 
 from collections import namedtuple
@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 
 import fxq
-from helpers import batch, chain, conv, linear, norm, small_cnn
+from helpers import PER_TENSOR, batch, chain, conv, linear, norm, small_cnn
 
 Pair = namedtuple("Pair", "scores features")
 
@@ -92,6 +93,17 @@ def with_outliers():
     return chain(*layers)
 
 
+def uneven_block(activation=nn.SiLU):
+    """An inverted residual's layers, with channels that differ by 100 times inside it."""
+    sizes = torch.logspace(0, -2, 8)
+    expand, depthwise, project = nn.Conv2d(4, 8, 1), conv(8, 8, groups=8), nn.Conv2d(8, 4, 1)
+    expand.weight.data *= sizes.view(-1, 1, 1, 1)
+    expand.bias.data *= sizes
+    depthwise.weight.data /= sizes.view(-1, 1, 1, 1)
+    excite = torchvision.ops.SqueezeExcitation(8, 4)
+    return chain(expand, activation(), depthwise, activation(), excite, project)
+
+
 def tokens(size=4):
     return torch.randint(20, (size, 6))
 
@@ -134,8 +146,11 @@ CASES = {
     "standalone": Case(lambda: chain(conv(), Block(), conv()), prepare=_standalone),
     "partly_traced": Case(Branching),
     "in_place": Case(small_cnn, options={"inplace": True}),
-    "smoothed": Case(with_outliers, lambda size: batch(size=4 * size), {"equalize": True}),
+    "smoothed": Case(
+        with_outliers, lambda size: batch(size=4 * size), {"qconfig_mapping": {"": PER_TENSOR}}
+    ),
     "dynamic": Case(Speller, tokens, {"mode": "dynamic"}),
+    "per_channel": Case(uneven_block),
     "gelu": Case(
         lambda: chain(linear(8, 32), nn.GELU(), linear(32, 8)), options={"mode": "dynamic"}
     ),

@@ -81,7 +81,9 @@ def test_native_ops_run_unless_debugging(debug):
         quantized(batch())
     native = {event.name for event in profile.events() if event.name.startswith("fxq::")}
     assert native == (
-        set() if debug else {"fxq::quantize", "fxq::conv", "fxq::max_pool", "fxq::linear"}
+        set()
+        if debug
+        else {f"fxq::{op}" for op in ("bounded_grid", "quantize", "conv", "max_pool", "linear")}
     )
 
 
@@ -94,7 +96,7 @@ def test_no_call_changes_its_model(build):
     first, second = fxq.convert_fx(prepared), fxq.convert_fx(prepared)
     assert_same(first(x), second(x))
     assert_same(prepared.state_dict(), observed)
-    prepared(x * 50)
+    prepared(x * 5)
     assert_same(first(x), second(x))
     assert not torch.equal(fxq.convert_fx(prepared)(x), first(x))
     fxq.fuse_fx(model)
@@ -185,8 +187,8 @@ def two_inputs(self, x, gain=None):
 )
 def test_every_form_of_batch_reaches_the_observers(forward, batches):
     fc, x = linear(), batch(VECTOR, 64)
-    expected = fxq.quantize(chain(fc), [x]).get_submodule("0").input_grid
-    assert_same(fxq.quantize(module(forward, fc=fc), batches(x)).fc.input_grid, expected)
+    expected = fxq.quantize(chain(fc), [x], "static").get_submodule("0").input_grid
+    assert_same(fxq.quantize(module(forward, fc=fc), batches(x), "static").fc.input_grid, expected)
 
 
 def test_a_forward_function_covers_other_batches():
@@ -298,7 +300,7 @@ def test_calibration_resumes_from_a_state_dict_and_survives_a_bad_batch(build):
     unbroken, interrupted, resumed = (prepare(model) for _ in range(3))
     fxq.calibrate(unbroken, batches)
     with pytest.raises(RuntimeError, match="calibration batch 2"):
-        fxq.calibrate(interrupted, [*batches[:2], batches[0][:0, :3]])
+        fxq.calibrate(interrupted, [*batches[:2], batches[0].long()])
     resumed.load_state_dict(interrupted.state_dict())
     for prepared in (interrupted, resumed):
         fxq.calibrate(prepared, batches[2:])

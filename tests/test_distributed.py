@@ -105,6 +105,11 @@ def test_quantize_merges_ranks_too(ranks, set_threads):
         assert_same(rank["quantize"], state_of(alone))
 
 
+def test_ranks_choose_the_same_modes_from_all_their_data(ranks):
+    assert_same(*(rank["auto"] for rank in ranks))
+    assert "0.weight_int8" in ranks[0]["auto"] and "0.input_grid" not in ranks[0]["auto"]
+
+
 def test_a_failure_on_one_rank_is_raised_on_all(ranks):
     assert "failed on rank 1, with RuntimeError" in ranks[0]["failure"]
     assert ranks[1]["failure"] in ranks[0]["failure"]

@@ -55,7 +55,7 @@ def _no_downloads(monkeypatch):
         config = transformers.LlamaConfig(vocab_size=32, num_attention_heads=2, **sizes)
         return transformers.LlamaForCausalLM(config).to(dtype).eval()
 
-    def tokenizer(text, return_tensors):
+    def tokenizer(text, return_tensors, **limits):
         return {"input_ids": torch.randint(3, 32, (1, 5))}
 
     create = timm.create_model

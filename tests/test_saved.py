@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import fxq
+from helpers import sqnr
 
 FOLDER = Path(__file__).with_name("saved")
 
@@ -87,6 +89,37 @@ def test_a_released_sample_still_opens_and_gives_its_outputs(path):
 
 def test_this_version_has_a_sample():
     assert (FOLDER / f"{fxq.__version__}.pt").exists()
+
+
+# ---- Depthwise convs had one range for their input, and gates were rounded
+
+
+def mobile_models(x):
+    excite = torchvision.ops.SqueezeExcitation(8, 4)
+    depthwise = nn.Conv2d(8, 8, 3, groups=8), nn.BatchNorm2d(8), nn.SiLU()
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.SiLU(), *depthwise, excite, nn.Conv2d(8, 4, 1))
+    prepared = fxq.prepare_fx(model, fxq.get_default_qconfig_mapping(), (x,))
+    trained = fxq.prepare_qat_fx(model, fxq.get_default_qat_qconfig_mapping(), (x,))
+    prepared(x), trained.train()(x)
+    return {"prepared": prepared, "trained": trained, "converted": fxq.convert_fx(prepared)}
+
+
+def output_of(name, model, x):
+    return (model if name == "converted" else fxq.convert_fx(model))(x)
+
+
+def depthwise_states():
+    models = mobile_models(x := torch.randn(8, 3, 8, 8))
+    return x, {name: (m.state_dict(), output_of(name, m, x)) for name, m in models.items()}
+
+
+@pytest.mark.parametrize("name", ["prepared", "trained", "converted"])
+def test_a_state_with_one_range_loads_into_a_range_for_each_channel(name):
+    x, saved = torch.load(FOLDER / "0.1.0-depthwise.states")  # `depthwise_states` of that release
+    model, (state, output) = mobile_models(3 * x)[name], saved[name]
+    model.load_state_dict(state)
+    with torch.no_grad():
+        assert sqnr(output_of(name, model, x), output) > 35  # it rounds in fewer places
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ from fxq.observers.steps import start_step
 from fxq.ops.native import engines
 from fxq.passes import pipeline
 from fxq.passes.builders import Lowering
+from fxq.passes.calibrated import warn_of_coarse_ranges
 from fxq.passes.custom_modules import convert_custom_modules
 from fxq.passes.fold import fold_all_norms
 from fxq.report import warn_of_low_coverage
@@ -160,7 +161,8 @@ def _converted(prepared: nn.Module, custom: Any, lowering: Lowering, reference: 
     model.eval()
     if isinstance(model, GraphModule):
         model._fxq_preserved += config.preserved_attributes
-    pipeline.convert(model, pipeline.read_calibration(model), lowering, reference)
+    warn_of_coarse_ranges(grids := pipeline.read_calibration(model))
+    pipeline.convert(model, grids, lowering, reference)
     convert_custom_modules(model, config)
     warn_of_low_coverage(model)
     return finished(model)

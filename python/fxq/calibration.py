@@ -15,6 +15,7 @@ from fxq.data.padding import Padding, watching_padding
 from fxq.data.running import first_call, run_batch
 from fxq.errors import CalibrationError, warn
 from fxq.nn.graph_module import fetch, graphs_in
+from fxq.observers.switches import Observing
 from fxq.passes.plan import Edge
 from fxq.training import calibrating
 
@@ -75,6 +76,11 @@ class _Unpadded(nn.Module):
         return x
 
 
+def _unpadded(padding: Padding, edge: Edge, observer: nn.Module) -> nn.Module:
+    """Training will round the padding too, so there it counts."""
+    return observer if isinstance(observer, Observing) else _Unpadded(padding, edge, observer)
+
+
 @contextlib.contextmanager
 def _watching_unplanned(model: nn.Module) -> Iterator[None]:
     """Warns of the layers that calibration runs, and that the example did not."""
@@ -106,7 +112,7 @@ def observe(model: nn.Module, numbered: Iterable[tuple[int, Any]], batches: Batc
         torch.no_grad(),
         _watching_unplanned(model),
         watching_padding(model) as padding,
-        observers_replaced(model, partial(_Unpadded, padding)),
+        observers_replaced(model, partial(_unpadded, padding)),
         progress(numbered, "Calibrating", "batch", batches.count) as bar,
     ):
         for number, batch in bar:

@@ -44,7 +44,7 @@ def rounded(x, grid):
 
 def test_the_figures_follow_their_definitions():
     model = chain(conv(), norm(), nn.ReLU(), conv())
-    quantized, x = fxq.quantize(model, [batch(size=32)]), 2 * batch()
+    quantized, x = fxq.quantize(model, [batch(size=32)], check_ranges=False), 2 * batch()
     report, first, last = fxq.compare(model, quantized, [x]), quantized[0], quantized[3]
 
     def product(layer, x):
@@ -108,9 +108,10 @@ def one_bad_layer(name="bad"):
     return model.eval()
 
 
+@pytest.mark.filterwarnings("ignore:The quantized model's result is off")
 def test_the_worst_layer_comes_first_and_its_fix_works():
     model, batches = one_bad_layer(), [batch(VECTOR, 256)]
-    report = fxq.compare(model, fxq.quantize(model, batches, **PLAIN), batches)
+    report = fxq.compare(model, fxq.quantize(model, batches, "static", **PLAIN), batches)
     worst, second = report.worst(2)
     assert worst.name == "bad" and worst.error > 10 * second.error
     assert report.layers[-1].accumulated_error > 10 * report.layers[-1].error
@@ -123,7 +124,7 @@ def test_the_worst_layer_comes_first_and_its_fix_works():
 def test_a_result_that_only_a_table_reads_counts_for_its_writer():
     model, x = chain(linear(), nn.Tanh(), linear()), batch(VECTOR, 256)
     model[0].bias[0] = 60
-    quantized = fxq.quantize(model, [x], **PLAIN)
+    quantized = fxq.quantize(model, [x], "static", **PLAIN)
     y = F.linear(rounded(x, quantized[0].input_grid), quantized[0].weight + 0, quantized[0].bias)
     want = relative(rounded(y, quantized[0].output_grid), model[0](x))
     assert fxq.compare(model, quantized, [x]).layers[0].error == pytest.approx(want, 1e-2)
@@ -143,11 +144,12 @@ class Texts(HTMLParser):
         self.by_tag.setdefault(self.tags[-1] if self.tags else "", []).append(text)
 
 
+@pytest.mark.filterwarnings("ignore:The quantized model's result is off")
 def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
     name = "<script>$a_b$ & é"
     model, batches = one_bad_layer(name), [batch(VECTOR, 64)]
     model.generate = None  # so that it keeps its class, and any name
-    report = fxq.compare(model, fxq.quantize(model, batches, **PLAIN), batches)
+    report = fxq.compare(model, fxq.quantize(model, batches, "static", **PLAIN), batches)
     report.save_html(path := tmp_path / "report.html")
     page = Texts(path.read_text("utf-8"))
     assert page.by_tag["td"][0] == name and report.worst()[0].fix in page.by_tag["td"]
@@ -203,7 +205,7 @@ def test_autotune_changes_nothing_that_is_good_enough():
         model, [x], lambda m: relative(m(x), model(x)), 0.2, higher_is_better=False
     )
     assert not result.qconfig_mapping.module_name_qconfigs
-    assert_same(result.model(x), fxq.quantize(model, [x])(x))
+    assert_same(result.model(x), fxq.quantize(model, [x], "static")(x))
 
 
 def test_autotune_judges_in_eval_mode_and_can_move_the_roots_own_weight():
@@ -229,13 +231,14 @@ def test_autotune_ranks_by_the_effect_on_the_result():
 
 
 @pytest.mark.parametrize("options", [{"max_drop": 0}, {"max_drop": 0.03, "max_layers": 1}])
+@pytest.mark.filterwarnings("ignore:The quantized model's result is off")
 def test_autotune_says_when_it_cannot_get_there(options):
     model, x = two_bad_layers(), batch(VECTOR, 256)
     evaluate = closeness_to(model, x)
     with pytest.raises(fxq.AccuracyError, match="No model that was tried is within") as caught:
         fxq.autotune(model, [x], evaluate, **options, **PLAIN)
     best = caught.value.best.model
-    assert evaluate(best) > evaluate(fxq.quantize(model, [x], **PLAIN))
+    assert evaluate(best) > evaluate(fxq.quantize(model, [x], "static", **PLAIN))
     assert fxq.summary(best).int8_mac_fraction > 0
 
 

@@ -195,48 +195,24 @@ PLACES = pytest.mark.parametrize("build", [in_root, in_child])
 SMALL = (4, 4, 4)
 
 
+def assert_runs_in_float(quantized, model, x):
+    """Only the weights' rounding is left."""
+    with pytest.warns(fxq.FxqWarning, match="this call computes in float"):
+        assert_quantized_like(quantized(x), model(x), 35)
+
+
 @PLACES
 @pytest.mark.parametrize("factor", [1, -50, -0.002])
-def test_a_layer_that_writes_float_takes_a_new_range(build, factor):
-    model = build(forks(lambda x: x * factor), conv(bias=False))
+@pytest.mark.parametrize("depth", [1, 2])
+def test_another_branch_gives_a_right_result(build, factor, depth):
+    model = build(forks(lambda x: x * factor), chain(*(conv(bias=False) for _ in range(depth))))
     prepared, x = calibrated(model), batch(SMALL)
     quantized = fxq.convert_fx(prepared)
-    assert_quantized_like(quantized(x), model(x), 30)
-    assert_same(quantized(x), fxq.convert_fx(prepared, debug=True)(x))
+    assert_runs_in_float(quantized, model, x)
+    assert_runs_in_float(fxq.convert_fx(prepared, debug=True), model, x)
     unchecked, usual = fxq.convert_fx(prepared, check_ranges=False), batch(IMAGE)
     assert sqnr(unchecked(x), model(x)) < 10
     assert_same(quantized(usual), unchecked(usual))
-
-
-@PLACES
-def test_a_longer_region_raises(build):
-    model = build(forks(lambda x: x), chain(conv(), nn.ReLU(), conv()))
-    prepared = calibrated(model)
-    with pytest.raises(
-        fxq.InputError, match=r"The input of '(rest|2).0' lies far outside.*check_ranges"
-    ):
-        fxq.convert_fx(prepared)(batch(SMALL))
-    assert fxq.convert_fx(prepared, check_ranges=False)(batch(SMALL)).isfinite().all()
-    prepared(batch(SMALL, 64))
-    x = batch(SMALL)
-    assert_quantized_like(fxq.convert_fx(prepared)(x), model(x))
-
-
-def test_outliers_and_silence_do_not_raise():
-    model = in_python(module(lambda self, x: self.mlp(x), mlp=chain(linear(), nn.ReLU(), linear())))
-    quantized, x = fxq.convert_fx(calibrated(model, VECTOR)), batch(VECTOR, 64)
-    x[0, :4] = torch.tensor([50, -50, torch.inf, torch.nan])
-    for usual in (x[1:] * 1.5, x[1:] * 0.2, x[1:] * 0, x[:0]):
-        assert quantized(usual).isfinite().all()
-    for unusual, complaint in ((x, "has outliers"), (x[1:] / 255, "is so small")):
-        with pytest.warns(fxq.FxqWarning, match=f"The input of 'mlp.0' {complaint}"):
-            assert quantized(unusual).isfinite().all()
-
-
-def test_a_few_features_are_enough_to_raise():
-    model = in_python(module(lambda self, x: self.mlp(x), mlp=chain(linear(4), linear())))
-    with pytest.raises(fxq.InputError, match="lies far outside"):
-        fxq.convert_fx(calibrated(model, (4,)))(torch.full((1, 4), 90.0))
 
 
 def scaled(x):
@@ -269,14 +245,7 @@ def in_a_hook_of_the_root():
 
 @pytest.mark.parametrize("build", [as_residual, by_changing_its_argument, in_a_hook_of_the_root])
 def test_every_way_out_of_python_code_is_guarded(build):
-    quantized = checked(build())
-    with pytest.raises(fxq.InputError, match="lies far outside"):
-        quantized(batch(size=2))
-
-
-def test_a_fully_traced_model_has_no_such_checks():
-    quantized = checked(chain(linear(), nn.ReLU(), linear()), VECTOR)
-    assert "fitted_grid" not in ops_run_by(quantized, batch(VECTOR) * 100)
+    assert_runs_in_float(checked(model := build()), model, batch(size=2))
 
 
 @pytest.mark.parametrize("keep", [lambda model: model, own_class, in_python])

@@ -11,7 +11,6 @@ from torch import fx, nn
 
 import fxq
 from helpers import (
-    FITTED,
     IMAGE,
     VECTOR,
     assert_quantized_like,
@@ -158,7 +157,7 @@ def test_only_the_innermost_module_is_refused(step):
     inner = awkward(step)
     quantized = checked(chain(chain(conv(), nn.ReLU(), inner), conv()))
     assert isinstance(quantized, fx.GraphModule)
-    assert called(quantized) == ["Quantize", "Int8Conv", "Model", *FITTED, "Int8Conv"]
+    assert called(quantized) == ["Quantize", "Int8Conv", "Model", "Quantize", "Int8Conv"]
     assert type(quantized.get_submodule("0.2")) is type(inner)
     summary = fxq.summary(quantized)
     assert summary.int8_mac_fraction == 1
@@ -336,6 +335,6 @@ def test_a_branch_that_calibration_never_took_stays_in_float():
     assert "'inner.a' never ran in calibration" in str(caught[1].message)
     assert "Only 50%" in str(caught[2].message) and caught[2].filename == __file__
     table = str(fxq.summary(quantized))
-    assert "it never ran in calibration" in table and "the example did not call it" in table
+    assert "it saw no data in calibration" in table and "the example did not call it" in table
     x = batch()
     assert_quantized_like(quantized(x), model(x))

@@ -61,7 +61,9 @@ def test_the_native_config_is_data():
     data = fxq.get_native_backend_config_dict()
     assert fxq.BackendConfig.from_dict(data).to_dict() == data
     entries = {entry["pattern"]: entry for entry in data["configs"]}
-    assert entries[nn.Conv3d, nn.BatchNorm3d, torch.add, nn.ReLU6]["dtype_configs"] == [INT8]
+    assert entries[nn.Conv3d, nn.BatchNorm3d, torch.add, nn.ReLU6]["dtype_configs"] == [
+        {**INT8, "per_channel_input": True}
+    ]
     assert entries[nn.MaxPool2d]["observation_type"] is SHARED
 
 

@@ -11,7 +11,6 @@ from torch import fx, nn
 import fxq
 from examples import digits, low_bit
 from helpers import (
-    FITTED,
     IMAGE,
     VECTOR,
     assert_quantized_like,
@@ -110,7 +109,7 @@ def compares_mode_by_identity(self, x):
         (module(functional_dropout), []),
         (module(branches_on_mode), []),
         (torchvision.ops.StochasticDepth(0.5, "row"), []),
-        (module(compares_mode_by_identity), ["Model", *FITTED]),
+        (module(compares_mode_by_identity), ["Model", "Quantize"]),
     ],
 )
 def test_modes_stay_live(noise, left_in_graph):

@@ -1,7 +1,5 @@
 """The kernels that read weights as they are stored."""
 
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +9,7 @@ from hypothesis import strategies as st
 import fxq
 from fxq.ops import definitions, native
 from fxq.ops.nibbles import dequantize_rows, quantize_groups
-from helpers import FLOAT_TYPES, SIZES, assert_same, codes, float_tensors, grid, grids, seeds, sqnr
+from helpers import FLOAT_TYPES, SIZES, assert_same, codes, float_tensors, grid, seeds, sqnr
 
 ops = torch.ops.fxq
 ACTIVATIONS = st.sampled_from(["none", "relu", "relu6"])
@@ -100,19 +98,6 @@ def test_a_large_layer_equals_its_definition(instruction_set, limit, rows):
     assert_same(ops.dynamic_linear(*dynamic), definitions.dynamic_linear(*dynamic))
 
 
-@given(float_tensors(), grids(), st.floats(0, 3))
-def test_fitted_grid_equals_its_definition(x, known, reach):
-    arguments = (x, known, torch.tensor([-reach / 2, reach]))
-    assert_same(ops.fitted_grid(*arguments), definitions.fitted_grid(*arguments))
-
-
-@pytest.mark.parametrize(
-    "values, fits",
-    [([-1, 2], True), ([0, 2.2], True), ([0], True), ([1, math.inf], True), ([0.2], True),
-     ([0, 2.4], False), ([-1.5, 1], False), ([0.1], False)],
-)  # fmt: skip
-def test_when_a_grid_does_not_fit(values, fits):
-    x, known = torch.tensor(values).float(), grid(3 / 255, 85)
-    fitted = ops.fitted_grid(x, known, torch.tensor([-1.0, 2.0]))
-    assert torch.equal(fitted, known) == fits
-    assert fits or sqnr(ops.dequantize(ops.quantize(x, fitted), fitted), x) > 45
+@given(float_tensors())
+def test_fitted_grid_equals_its_definition(x):
+    assert_same(ops.fitted_grid(x), definitions.fitted_grid(x))

@@ -72,7 +72,7 @@ def test_damage_is_named(path, damage, message):
         (lambda path: path.unlink(), "No such file"),
         (lambda path: torch.save(small_cnn().state_dict(), path), "torch.save"),
         (lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path), "did not write it"),
-        (lambda path: forge(path, *parts_of(path), "2"), "format 2.*up to 1. Upgrade"),
+        (lambda path: forge(path, *parts_of(path), "3"), "format 3.*up to 2. Upgrade"),
         (lambda path: forge(path, "[" * 100_000, {}), "malformed"),
     ],
 )

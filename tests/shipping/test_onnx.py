@@ -1,5 +1,6 @@
 """Exported files, run by ONNX Runtime."""
 
+import math
 from collections import Counter
 
 import onnx
@@ -10,8 +11,21 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fxq
-from helpers import VECTOR, assert_same, batch, chain, conv, linear, module, norm, small_cnn, sqnr
-from shippable import CASES, Block
+from helpers import (
+    VECTOR,
+    assert_quantized_like,
+    assert_same,
+    batch,
+    chain,
+    conv,
+    linear,
+    module,
+    norm,
+    own_class,
+    small_cnn,
+    sqnr,
+)
+from shippable import CASES, Block, tokens, uneven_block
 
 pytestmark = pytest.mark.xdist_group("onnx")  # the exporter takes long to load
 
@@ -72,13 +86,38 @@ def test_keywords_names_and_other_dynamic_sizes(tmp_path):
     assert sqnr(run(path, x, example["gain"])[0], quantized(x, example["gain"])) > 40
 
 
-@pytest.mark.parametrize("mode", ["dynamic", "weight_only"])
-def test_other_modes_are_refused_by_layer(mode, tmp_path):
-    quantized = fxq.quantize(chain(nn.Tanh(), linear()), [batch(VECTOR)], mode)
-    with pytest.raises(fxq.ConfigError, match=f"'1' is {mode.replace('_', '-')}.*fxq.save"):
-        fxq.export_onnx(quantized, (batch(VECTOR),), tmp_path / "model.onnx")
-    with pytest.raises(fxq.ConfigError, match="'matrix' is dynamic"):
-        fxq.export_onnx(CASES["partly_traced"].quantized(), (batch(),), tmp_path / "model.onnx")
+@pytest.mark.parametrize("mode, bits", [("dynamic", 8), ("weight_only", 8), ("weight_only", 4)])
+@pytest.mark.parametrize("keep", [lambda model: model, own_class])
+def test_other_modes_are_rounded_weights_before_a_float_product(keep, mode, bits, tmp_path):
+    table, head = nn.Embedding(50, 40), nn.Linear(40, 50)
+    table.weight.data[:, 0] *= 20  # so that its readers are smoothed
+    head.weight = table.weight
+    model, ids = keep(chain(table, linear(40, 40), nn.GELU(), head)), torch.randint(50, (64, 6))
+    quantized = fxq.quantize(model, [ids], mode, weight_bits=bits)
+    fxq.export_onnx(quantized, (ids,), path := tmp_path / "model.onnx")
+    assert sqnr(run(path, ids[:3])[0], quantized(ids[:3])) > (30 if mode == "dynamic" else 60)
+    large = [t for t in onnx.load(path).graph.initializer if math.prod(t.dims) >= 1600]
+    assert large and {tensor.data_type for tensor in large} == {onnx.TensorProto.INT8}
+
+
+def test_a_weight_that_python_code_uses(tmp_path):
+    model = module(lambda self, x, unused=None: x @ self.w, w=nn.Parameter(torch.randn(16, 8)))
+    quantized, x = fxq.quantize(own_class(model), [batch(VECTOR, 64)]), batch(VECTOR)
+    fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
+    assert_quantized_like(run(path, x)[0], model(x), 35)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU6, nn.SiLU, nn.Hardswish, nn.Identity])
+def test_grids_for_each_channel(activation, tmp_path):
+    model, x = uneven_block(activation), batch(size=32)
+    quantized = fxq.quantize(model, [x], "static")
+    fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
+    assert sqnr(run(path, x[:5])[0], quantized(x[:5])) > 38
+
+
+def test_what_has_no_form_is_refused_by_layer(tmp_path):
+    with pytest.raises(fxq.ConfigError, match="'lstm' has a recurrent layer.*fxq.save"):
+        fxq.export_onnx(CASES["dynamic"].quantized(), (tokens(),), tmp_path / "model.onnx")
     with pytest.raises(fxq.ConfigError, match="not a Sequential"):
         fxq.export_onnx(small_cnn(), (batch(),), tmp_path / "model.onnx")
 

@@ -49,6 +49,13 @@ class Error:
         return math.sqrt(self.noise / self.signal) if self.signal else math.nan
 
 
+def _by_row(got: Tensor, wanted: Tensor) -> float:
+    """Squared. A norm makes each row count alike, however large a few of them are."""
+    sizes = wanted.float().norm(dim=-1).square()
+    errors = (got.reshape(wanted.shape) - wanted).float().norm(dim=-1).square()
+    return float((errors / (sizes + sizes.median() / 10)).nansum()) if sizes.numel() else 0
+
+
 def _mode_of(pair: Pair, twins: Twins) -> str:
     layer: Any = pair.call.layer if pair.call else twins.recurrent[pair.name].directions[0].ih
     if pair.call and pair.call.grid is not None:
@@ -67,6 +74,7 @@ class Tally:
     alone: Error = field(default_factory=Error)
     accumulated: Error = field(default_factory=Error)
     safer: dict[str, Error] = field(default_factory=lambda: defaultdict(Error))
+    by_row: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # in each mode
     inputs: HistogramObserver = field(default_factory=lambda: HistogramObserver(BINS))
     ends: tuple[float, float] | None = None  # of the input's grid
     clipped: int = 0
@@ -111,7 +119,7 @@ class Meter:
         if pair.name not in self.tallies:
             self.tallies[pair.name] = Tally(pair.module, _mode_of(pair, self.twins))
         tally, call = self.tallies[pair.name], pair.call
-        tally.alone.add(self.alone(pair), pair.wanted)
+        tally.alone.add(alone := self.alone(pair), pair.wanted)
         tally.accumulated.add(pair.accumulated(), pair.wanted)
         tally.seconds += pair.seconds
         tally.float_seconds += pair.float_seconds
@@ -119,6 +127,9 @@ class Meter:
             tally.see_input(call.smoothed(pair.input), call.grid)
             for mode, product in call.in_safer_modes(pair.input):
                 tally.safer[mode].add(product, pair.wanted)
+                tally.by_row[mode] += _by_row(product, pair.wanted)
+            if tally.safer and tally.mode not in tally.safer:
+                tally.by_row[tally.mode] += _by_row(alone, pair.wanted)
 
     def measure_batch(self, batch: Any, name: str) -> None:
         got = self.twins.run_int8(batch, name)

@@ -19,7 +19,7 @@ from fxq.nn.holder import WeightHolder
 from fxq.nn.layers import Int8Conv, Int8Linear
 from fxq.nn.weight_only import WeightOnlyEmbedding
 from fxq.nn.weight_use import Role, WeightUse
-from fxq.ops.neutral.ranges import BOUNDS
+from fxq.ops import in_float
 
 
 def _bare(layer: Any, is_padded: bool) -> Any:
@@ -94,9 +94,8 @@ class LayerCall:
         """What rounding its result adds to the product `y`."""
         layer, grid = self.layer, self.layer.output_grid
         gain = 1 if layer.output_gain is None else self.along_channels(layer.output_gain)
-        low, high = BOUNDS[layer.activation]
-        y = y.clamp(low, high) * gain
-        return (torch.ops.fxq.dequantize(torch.ops.fxq.quantize(y, grid), grid) - y) / gain
+        y = in_float.activate(y, layer.activation) * gain
+        return (in_float.real(torch.ops.fxq.quantize(y, grid), grid) - y) / gain
 
     def in_safer_modes(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
         """The product with the same weights, and finer inputs."""

@@ -104,9 +104,7 @@ class Sensitivity:
                 min(module.mode, tally.mode, key=MODES.index),
                 module.macs + macs[name],
             )
-            left = {
-                mode: e.noise / max(tally.alone.noise, 1e-300) for mode, e in tally.safer.items()
-            }
+            left = {mode: e / (tally.by_row[tally.mode] or 1) for mode, e in tally.by_row.items()}
             for mode in MODES[:-1]:
                 share = left.get(mode, 1) if MODES.index(mode) > MODES.index(tally.mode) else 1
                 module.errors[mode] += error * (share if share < 1 else 1)

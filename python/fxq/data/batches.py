@@ -100,9 +100,9 @@ class Batches:
         try:
             with borrowed(self.model):
                 before = Snapshot(self.model.modules())
-                called_with(self.forward)(
-                    self.model, take_items(self.first, [0, 1][: 1 + (count > 3)])
-                )
+                # One item may pass by broadcasting, and three by being enough.
+                for items in ([0], [0, 1, 2])[: 1 + (count > 3)]:
+                    called_with(self.forward)(self.model, take_items(self.first, items))
                 return not before.changed()
         except Exception:
             return False

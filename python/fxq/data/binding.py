@@ -1,9 +1,11 @@
 """Makes a batch the arguments of a call, and leaves its labels out."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,14 +25,18 @@ def _binds(signature: inspect.Signature, call: Call) -> bool:
 
 def _may_be_labels(x: Any, y: Any) -> bool:
     """A number for each item, or class indexes of any shape."""
-    if not isinstance(y, Tensor):
-        return type(y) is int
-    if y.dim() == 0:
-        return not y.is_floating_point()
-    if not (isinstance(x, Tensor) and x.dim() and len(x) == len(y)):
+    if not (hasattr(x, "shape") and len(x.shape)):
+        return False
+    if isinstance(y, np.ndarray | np.generic) and y.dtype.kind in "biuf":
+        y = torch.tensor(y)
+    if type(y) is int or (isinstance(y, Tensor) and not (y.dim() or y.is_floating_point())):
+        return len(x.shape) in (1, 3)  # a dataset's row, of features or of an image
+    if not (isinstance(y, Tensor) and y.dim() and len(x) == len(y)):
         return False
     is_integer = not (y.is_floating_point() or y.is_complex())
-    return y.numel() == len(y) < x.numel() or (is_integer and bool(((y < 0) | (y > 1)).any()))
+    return y.numel() == len(y) < math.prod(x.shape) or (
+        is_integer and bool(((y < 0) | (y > 1)).any())
+    )
 
 
 def _is_labelled(signature: inspect.Signature, pair: tuple[Any, ...]) -> bool:

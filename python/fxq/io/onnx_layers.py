@@ -36,20 +36,21 @@ class Grid(nn.Module):
         self.low, self.high = nn.Buffer(ends[0].clone()), nn.Buffer(ends[1].clone())
         if folds and grid.dim() > 1 and not is_curve and len(grid[1].unique()) == 1:
             self.folded, grid = grid[0].flatten(), torch.tensor([1, grid[1].max()])
-        self.axis = {"axis": 1 - grid.dim()} if grid.dim() > 1 else {}
-        scale, zero_point = grid[:2].flatten(1) if self.axis else grid[:2]
+        # Runtimes also fuse ops that have a scale for each channel, and then fail on them.
+        self.each = nn.Buffer(grid[:2].clone()) if grid.dim() > 1 else None
+        scale, zero_point = torch.tensor([1.0, 0]) if grid.dim() > 1 else grid[:2]
         self.scale, self.zero_point = nn.Buffer(scale.clone()), nn.Buffer(zero_point.byte())
 
     def quantize(self, x: Tensor) -> Tensor:
         x = x.float() if self.curve == "none" else in_float.activate(x.float(), self.curve)
-        operands = [x, self.scale, self.zero_point]
-        codes = _linear_op("QuantizeLinear", operands, torch.uint8, **self.axis)
+        x = x if self.each is None else x / self.each[0] + self.each[1]
+        codes = _linear_op("QuantizeLinear", [x, self.scale, self.zero_point], torch.uint8)
         # After the rounding, where it does not keep a runtime from fusing the op before.
         return codes.clamp(self.low, self.high) if self.clamps else codes
 
     def dequantize(self, codes: Tensor) -> Tensor:
-        operands = [codes, self.scale, self.zero_point]
-        return _linear_op("DequantizeLinear", operands, torch.float32, **self.axis)
+        x = _linear_op("DequantizeLinear", [codes, self.scale, self.zero_point], torch.float32)
+        return x if self.each is None else (x - self.each[1]) * self.each[0]
 
 
 class Constant(nn.Module):
@@ -173,7 +174,11 @@ class Weight(nn.Module):
         super().__init__()
         self.smoothing, self.shape = layer.smoothing, list(layer.codes().shape)
         if not getattr(layer, "is_packed", False):
-            self.steps = Constant(layer.weight_int8, layer.float_scale(), 0)
+            # ONNX Runtime rounds the input of a plain matrix, which a weight-only layer avoids.
+            codes = (
+                layer.weight_int8.unsqueeze(1) if hasattr(layer, "is_packed") else layer.weight_int8
+            )
+            self.steps = Constant(codes, layer.float_scale(), 0)
             return
         parts = (layer.weight_int4, layer.weight_zero_point, layer.weight_scale.float())
         packed, zero_point, scale = (nibbles.by_output(part, layer.shape[0]) for part in parts)

@@ -45,7 +45,7 @@ class WeightHolder(FloatWriter):
 
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012
     transposed: Final[bool] = False
-    _FOLLOW_THE_STATE = ("bias", "smoothing", "output_gain")
+    _FOLLOW_THE_STATE = tuple[str, ...](("bias", "smoothing", "output_gain"))
 
     def __init__(
         self, weight_dtype: torch.dtype, result: FloatFormat, debug: bool, **buffers: Tensor | None

@@ -254,7 +254,8 @@ class Int8Conv(Int8Layer):
 
     def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
         """No observer has seen this call, so each item gets a grid of its own."""
-        if use.role is not Role.CONV or self.transposed:
+        has_uneven_channels = self.input_grid is not None and self.input_grid.dim() > 1
+        if use.role is not Role.CONV or self.transposed or has_uneven_channels:
             return None
         x, rank = use.input, len(self.kernel_size)
         ops: Any = definitions if self.debug else torch.ops.fxq

@@ -52,6 +52,8 @@ class LearnableFakeQuantize(FakeQuantize):
         self.fraction = Observing(
             PerChannelMinMaxObserver() if made.per_channel else MinMaxObserver()
         )
+        if made.per_channel:
+            self._size_for(made.min_val.numel())
         self._note_search(done=False)
 
     def _note_search(self, done: bool) -> None:

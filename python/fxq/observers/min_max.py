@@ -89,10 +89,16 @@ class MovingAveragePerChannelMinMaxObserver(PerChannelMinMaxObserver):
         self.averaging_constant = _checked_averaging(averaging_constant)
 
 
+def _within_wall(wanted: Tensor, seen: Tensor) -> Tensor:
+    """An end that several channels reach is an activation's limit, such as ReLU6's."""
+    is_wall = (seen >= seen.max() * 0.999).count_nonzero() > 1
+    return wanted.clamp(max=seen.max()) if is_wall else wanted
+
+
 class DepthwiseObserver(PerChannelMinMaxObserver):
     """Leaves each channel room, since a few batches show less of one than of a whole tensor."""
 
-    _ROOM, _QUIETEST = 1.25, 1 / 16  # the second is of a typical channel's range
+    _ROOM, _QUIETEST = 1.5, 1 / 16  # the second is of a typical channel's range
 
     def chosen_range(self) -> tuple[Tensor, Tensor]:
         low, high = self.seen_range()
@@ -102,7 +108,7 @@ class DepthwiseObserver(PerChannelMinMaxObserver):
         share = torch.where(is_live, self._QUIETEST, 1.0)
         least = (low * self._ROOM).minimum(low[is_live].median() * share)
         most = (high * self._ROOM).maximum(high[is_live].median() * share)
-        return least.clamp(min=low.min()), most.clamp(max=high.max())
+        return -_within_wall(-least, -low), _within_wall(most, high)
 
 
 _STOCK = (

@@ -86,7 +86,7 @@ class Observing(FixedDtypeModule):
             # A moving average would know little but the first batch.
             observer.take_in(x, observer.axis, None)
         elif x.numel() and "step_range" in self._modules:
-            self.step_range.take_in(observer, x, self.observer_enabled)  # type: ignore[union-attr,operator]
+            self.step_range.take_in(observer, x, self.observer_enabled)
         elif x.numel():
             observer.take_in(x, observer.axis, observer.averaging_constant, self.observer_enabled)
 

@@ -75,5 +75,5 @@ def avg_pool(
 
 def adaptive_avg_pool(x: Tensor, output_size: list[int]) -> Tensor:
     rank = len(output_size)
-    y = F.adaptive_avg_pool3d(as_volume(x, rank), in_3d(output_size, 1))
+    y = F.adaptive_avg_pool3d(as_volume(x, rank), in_3d(output_size, 1))  # type: ignore[arg-type]
     return like_input(y, x, rank).float()

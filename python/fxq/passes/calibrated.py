@@ -21,6 +21,7 @@ _HOW = (
 )
 # A moving average lags its data, and training goes on past a range that is frozen.
 _UNKNOWN_REACH = 8
+_COARSE = 4 / 255  # of a grid's levels
 
 
 def modules_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
@@ -122,6 +123,29 @@ def read_grids(graph_module: GraphModule, known: dict[GraphModule, list[Tensor]]
 
         known[graph_module] = [grid(edge) for edge in graph_module._fxq_plan.edges]
     return known[graph_module]
+
+
+def _coarse_layers(graph_module: GraphModule, grids: list[Tensor]) -> Iterator[str]:
+    plan: Plan = graph_module._fxq_plan
+    observers = {id(edge): observer for edge, observer in observers_of(graph_module)}
+    reports = {report.node: report for report in plan.layers}
+    for step in (step for step in plan.steps if step.weight):
+        index = step.inputs[0]
+        observer = None if index is None else observers.get(id(plan.edges[index]))
+        peak = (peaks := getattr(observer, "channel_peaks", None)) and peaks.typical()
+        if peak and index is not None and len(grid := grids[index]):
+            levels, report = peak / float(grid[0]), reports[step.nodes[0]]
+            if levels < float(grid[3] - grid[2]) * _COARSE:
+                yield f"{report.name or report.path!r} ({levels:.1f})"
+
+
+def warn_of_coarse_ranges(grids: dict[GraphModule, list[Tensor]]) -> None:
+    if layers := [name for pair in grids.items() for name in _coarse_layers(*pair)]:
+        warn(
+            "A few large values set the input range of these layers, and leave most channels only "
+            f"so many levels: {', '.join(layers)}. The result may be ruined. Call fxq.smooth and "
+            "fxq.equalize before calibration, give them another qconfig, or let fxq.quantize choose."
+        )
 
 
 def remove_observers(graph_module: GraphModule) -> None:

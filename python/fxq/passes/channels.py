@@ -100,7 +100,8 @@ class Channels:
     def _follow(self, match: Match) -> None:
         curve, rank = self._curve_after(match), match.ops[0].type.rank
         value = (curve or match).nodes[-1]
-        shape, product = self._read_by_all(value), None
+        shape = self._read_by_all(value)
+        product: Match | None = None
         if gating := self._gating(value, rank):
             product, product.gate = gating
             shape = (match.ops[0].weight_shape(self.owner)[0], *[1] * rank)

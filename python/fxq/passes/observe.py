@@ -4,11 +4,13 @@ from typing import Any
 
 from torch import nn
 
+from fxq.capture.normalise import op_of
 from fxq.nn.facts import device_of
 from fxq.nn.graph_module import GraphModule
 from fxq.observers.base import RangeObserver
 from fxq.observers.channels import per_channel_form
 from fxq.observers.fake_quantize import FakeQuantize
+from fxq.observers.peaks import ChannelPeaks
 from fxq.observers.reading import activation_observer, unwrapped, weight_observer
 from fxq.observers.switches import Observing
 from fxq.passes.plan import Edge, Plan
@@ -48,12 +50,23 @@ def insert_observers(graph_module: GraphModule, training: bool) -> None:
     plan: Plan = graph_module._fxq_plan
     graph = graph_module.graph
     nodes = {node.name: node for node in graph.nodes}
-    for edge in (edge for edge in plan.edges if edge.factory):
+    layers = {
+        step.inputs[0]: op_of(graph_module, nodes[step.nodes[0]])
+        for step in plan.steps
+        if step.weight
+    }
+    for index, edge in ((index, edge) for index, edge in enumerate(plan.edges) if edge.factory):
         value = nodes[edge.value]
         readers = [nodes[name] for name in edge.readers] or list(value.users)
         # Just before the first reader, in case the value changes until then.
         with graph.inserting_before(min(readers, default=graph.output_node())):
             module = _module_for(edge, training).to(device_of(value))
+            if (
+                isinstance(module, RangeObserver)
+                and not edge.channels
+                and (op := layers.get(index))
+            ):
+                module.channel_peaks = ChannelPeaks(-1 - op.type.rank)
             node = call_new_module(graph_module, f"{value.name}_observer", module, (value,), value)
         for reader in readers:
             reader.replace_input_with(value, node)

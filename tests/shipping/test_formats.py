@@ -1,6 +1,6 @@
 """Every release must open these files. Never replace one that has been released.
 
-To add one for a new case: PYTHONPATH=tests python tests/shipping/test_format_1.py
+To add one for a new case: PYTHONPATH=tests python tests/shipping/test_formats.py
 """
 
 from pathlib import Path
@@ -11,15 +11,21 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fxq
+from fxq.io.container import FORMAT
 from shippable import CASES
 
-FOLDER = Path(__file__).parents[1] / "saved/format1"
+FOLDER = Path(__file__).parents[1] / f"saved/format{FORMAT}"
+SAMPLES = sorted(FOLDER.parent.glob("format*/*.expected.safetensors"))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_sample_opens_and_gives_its_outputs(name):
-    known = safetensors.torch.load_file(FOLDER / f"{name}.expected.safetensors")
-    loaded = fxq.load(FOLDER / f"{name}.safetensors", CASES[name].build())
+def test_each_case_has_a_sample_in_this_format():
+    assert all((FOLDER / f"{name}.safetensors").exists() for name in CASES)
+
+
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: f"{path.parent.name}-{path.stem[:-9]}")
+def test_a_sample_opens_and_gives_its_outputs(path):
+    name, known = path.name.partition(".")[0], safetensors.torch.load_file(path)
+    loaded = fxq.load(path.with_name(f"{name}.safetensors"), CASES[name].build())
     got, want = tree_leaves(loaded(known["input"]))[0], known["output"]
     # The float ops of these models may round differently on another CPU, and so move a code.
     has_float_ops = name in ("partly_float", "dynamic", "8_bits", "4_bits", "partly_traced")
