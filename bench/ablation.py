@@ -21,6 +21,7 @@ class _Run(NamedTuple):
 
 _RUNS = (
     _Run("ResNet-18", "static", 2, 8, "smooth"),
+    _Run("MobileNetV3-S", "static", 8, 8, "smooth"),
     _Run("ViT-B", "static", 1, 32, "equalize"),
     _Run("DistilBERT", "dynamic", 128, 4, "equalize"),
     _Run("GPT-2", "4-bit weights", 4, 4, "equalize"),
@@ -43,7 +44,7 @@ def _row(run: _Run, data: Path) -> Iterator[str]:
 
     yield from (f"{run.name}, {run.mode}", score(**dict.fromkeys(_NAMES, False)), score())
     for name in _NAMES:
-        turns_on = name == "equalize" or (name == "search_ranges" and run.mode != "4-bit weights")
+        turns_on = name == "search_ranges" and run.mode != "4-bit weights"
         yield (
             ""
             if name == run.idle

@@ -1,4 +1,4 @@
-"""Classifiers on labelled data, with each library's defaults."""
+"""Pretrained models on real data, with each library's defaults."""
 
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -6,40 +6,64 @@ from typing import Any
 
 import fxq
 from bench import peers, runtimes
-from bench.tasks import MODES, TASKS, Task
+from bench.tasks import TASKS, Task
 
-HEADER = ("Agreement with float (top-1, SQNR)", "float", "torch.ao", "ONNX Runtime", "NNCF", "fxq")
+HEADER = ("Model", "Measure", "torch.ao", "ONNX Runtime", "NNCF", "fxq")
 
 Peer = Callable[[Task], Any] | None
-_STATIC: tuple[Peer, ...] = (
+_FOR_IMAGES: tuple[Peer, ...] = (
     lambda task: peers.ao_quantize(task.model, task.calibration),
     lambda task: runtimes.ort_static(task.model, task.calibration),
     lambda task: runtimes.nncf_static(task.model, task.calibration),
 )
-_DYNAMIC: tuple[Peer, ...] = (
+_FOR_TEXT: tuple[Peer, ...] = (
     lambda task: peers.ao_dynamic(task.model),
     lambda task: runtimes.ort_dynamic(task.model, task.calibration[0]),
-    None,
+    _FOR_IMAGES[2],
 )
-_RUNS = {
-    "ResNet-18": ("static", _STATIC),
-    "ResNet-50": ("static", _STATIC),
-    "ViT-B": ("static", (None, None, _STATIC[2])),
-    "DistilBERT": ("dynamic", _DYNAMIC),
+_FOR_VISION_TRANSFORMERS = (None, _FOR_TEXT[1], _FOR_IMAGES[2])
+
+
+def _agreement(task: Task, model: Any) -> str:
+    top1, agreement, sqnr = task.classes(model)
+    if model is task.model:
+        return f"Agreement (top-1, of {top1:.1%}; SQNR)"
+    return f"{agreement:.1%} ({top1:.1%}; {sqnr:.1f} dB)"
+
+
+def _cosine(task: Task, model: Any) -> str:
+    return "Cosine to float" if model is task.model else f"{task.cosine(model):.4f}"
+
+
+def _next_tokens(task: Task, model: Any) -> str:
+    return "Next-token agreement" if model is task.model else f"{task.next_tokens(model):.1%}"
+
+
+def _perplexity(task: Task, model: Any) -> str:
+    ours, floats = task.text(model)[0], task.text(task.model)[0]
+    return f"Perplexity, of {floats:.1f}" if model is task.model else f"{ours / floats:.3f}x"
+
+
+# Each measure gives its own title for the float model.
+RUNS = {
+    "ResNet-18": (_agreement, _FOR_IMAGES),
+    "ResNet-50": (_agreement, _FOR_IMAGES),
+    "MobileNetV3-S": (_agreement, _FOR_IMAGES),
+    "EfficientNet-B0": (_agreement, _FOR_IMAGES),
+    "ViT-B": (_agreement, (None, None, _FOR_IMAGES[2])),
+    "DINOv2-S": (_cosine, _FOR_VISION_TRANSFORMERS),
+    "DistilBERT": (_agreement, (*_FOR_TEXT[:2], None)),
+    "Flan-T5": (_next_tokens, (None, *_FOR_TEXT[1:])),
+    "SmolLM2": (_perplexity, _FOR_TEXT),
 }
 
 
-def _cell(task: Task, model: Any) -> str:
-    top1, agreement, sqnr = task.classes(model)
-    return f"{agreement:.1%} ({top1:.1%}, {sqnr:.1f} dB)"
-
-
 def rows(data: Path, models: Collection[str]) -> Iterator[tuple[str, ...]]:
-    for name, (mode, rivals) in _RUNS.items():
+    for name, (measure, rivals) in RUNS.items():
         if name in models:
             task = TASKS[name](data, 1)
-            quantized = fxq.quantize(task.model, task.calibration, **MODES[mode])
+            quantized = fxq.quantize(task.model, task.calibration)
             share = fxq.summary(quantized).int8_mac_fraction
-            cells = [_cell(task, peer(task)) if peer else "" for peer in rivals]
-            title = f"{name}, {mode}, {share:.0%} int8"
-            yield title, f"({task.classes(task.model)[0]:.1%})", *cells, _cell(task, quantized)
+            cells = [measure(task, peer(task)) if peer else "" for peer in rivals]
+            ours = f"{measure(task, quantized)}, {share:.0%} quantized"
+            yield name, measure(task, task.model), *cells, ours

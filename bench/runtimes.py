@@ -38,7 +38,7 @@ def onnx_session(path: Path, optimized: Path | None = None) -> Runner:
 def _export(model: nn.Module, example: Tensor | dict[str, Tensor], path: Path) -> Path:
     options: dict[str, Any] = {"external_data": False, "verbose": False}
     if isinstance(example, dict):
-        shapes: Any = {name: {1: "length"} for name in example}
+        shapes: Any = {name: {1: "answer" if "decoder" in name else "length"} for name in example}
         torch.onnx.export(model, (), path, kwargs=example, dynamic_shapes=shapes, **options)
     else:
         shapes = ({0: "batch"},)
@@ -71,28 +71,36 @@ def ort_static(model: nn.Module, batches: list[Tensor]) -> Runner:
         return onnx_session(path)
 
 
-def ort_dynamic(model: nn.Module, example: dict[str, Tensor]) -> Runner:
+def ort_dynamic(model: nn.Module, example: Tensor | dict[str, Tensor]) -> Runner:
     with tempfile.TemporaryDirectory() as folder:
         source = onnx.load(_export(model, example, Path(folder, "float.onnx")))
         del source.graph.value_info[:]  # its quantizer trips over the exporter's shapes
         path = Path(folder, "model.onnx")
-        quantization.quantize_dynamic(source, path, per_channel=True, reduce_range=True)
+        kinds = ["MatMul", "Gemm", "Gather"]  # it has no kernel for the conv that it would write
+        quantization.quantize_dynamic(source, path, kinds, per_channel=True, reduce_range=True)
         return onnx_session(path)
 
 
-def nncf_static(model: nn.Module, batches: list[Tensor]) -> Runner:
+def nncf_static(model: nn.Module, batches: list[Any]) -> Runner:
     """Run by OpenVINO, with float32 for whatever is not int8."""
     import nncf
     import openvino
 
     with tempfile.TemporaryDirectory() as folder:
         source = openvino.Core().read_model(_export(model, batches[0], Path(folder, "float.onnx")))
-    data = nncf.Dataset([item.numpy() for batch in batches for item in batch.split(1)])
+    if isinstance(batches[0], dict):
+        data = nncf.Dataset([{name: x.numpy() for name, x in batch.items()} for batch in batches])
+    else:
+        data = nncf.Dataset([item.numpy() for batch in batches for item in batch.split(1)])
     kind = nncf.ModelType.TRANSFORMER if hasattr(model, "config") else None
     options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
     nncf.disable_logging()
     with redirect_stdout(io.StringIO()):  # its progress bars would land in the table
         quantized = nncf.quantize(source, data, model_type=kind)
+
+    if isinstance(batches[0], dict):
+        run = openvino.compile_model(quantized, "CPU", options)
+        return lambda **named: torch.from_numpy(run({k: x.numpy() for k, x in named.items()})[0])
 
     @cache
     def compiled_for(shape: torch.Size) -> Any:

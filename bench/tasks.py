@@ -28,12 +28,12 @@ class Task:
     calibration: list[Any]
     batches: list[Any]
     labels: Tensor
-    output: str = ""  # the part of the result to score, if not the logits
+    is_pooled: bool = False  # its result is the first token's state
 
     def logits(self, model: Callable[..., Any], batch: Any) -> Tensor:
         result = model(**batch) if isinstance(batch, dict) else model(batch)
-        if self.output:
-            return getattr(result, self.output, result)
+        if self.is_pooled:
+            return getattr(result, "last_hidden_state", result)[:, 0]
         hidden = getattr(result, "last_hidden_state", None)
         return getattr(result, "logits", result if hidden is None else hidden.flatten(0, 1)).float()
 
@@ -92,7 +92,7 @@ def _vit(data: Path, every: int) -> Task:
 
 def _dinov2(data: Path, every: int) -> Task:
     task = _images(transformers.AutoModel.from_pretrained("facebook/dinov2-small"), data, every)
-    return replace(task, output="pooler_output")
+    return replace(task, is_pooled=True)
 
 
 def _labelled_sentences(path: Path) -> list[list[str]]:
@@ -141,6 +141,7 @@ def _wikitext(name: str) -> Callable[[Path, int], Task]:
             return whole[:: len(whole) // count][:count]
 
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        model.config.use_cache = False  # which the peers' exporter cannot return
         pair = windows("valid", _CALIBRATION_WINDOWS), windows("test", 16)[::every]
         calibration, batches = ([{"input_ids": ids[None]} for ids in part] for part in pair)
         return Task(model, calibration, batches, pair[1])
@@ -162,7 +163,6 @@ TASKS: dict[str, Callable[[Path, int], Task]] = {
     "SmolLM2": _wikitext("HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
 MODES: dict[str, dict[str, Any]] = {
-    "default": {},
     "static": {"mode": "static"},
     "dynamic": {"mode": "dynamic"},
     "8-bit weights": {"mode": "weight_only"},

@@ -19,8 +19,10 @@ from helpers import (
     chain,
     conv,
     float_weights,
+    in_python,
     linear,
     module,
+    prepare,
     small_cnn,
     sqnr,
 )
@@ -155,7 +157,8 @@ def test_labels_never_reach_an_optional_tensor():
     masked = module(
         lambda self, x, mask=None: self.fc(x if mask is None else x * mask[:, None]), fc=linear()
     )
-    assert_same_ranges(masked, [(x, labels)], x)
+    for data in ((x, labels), (x, F.one_hot(labels)), (x, None, labels)):
+        assert_same_ranges(masked, [data], x)
     timed = module(lambda self, x, time=None: self.fc(x), fc=linear())
     with pytest.raises(fxq.CalibrationError, match="could be labels, or forward's optional 'time'"):
         fxq.quantize(timed, [(x, labels)])
@@ -268,3 +271,31 @@ def test_ranges_see_all_of_a_loader_that_is_too_large_to_keep(monkeypatch):
     model, x = chain(linear()), batch(VECTOR, 1024)
     got, want = (fxq.quantize(model, data, smooth=False) for data in (DataLoader(x, 8), [x]))
     assert_same(grids_of(got), grids_of(want))
+
+
+def test_zeros_beside_real_input_are_no_dummy():
+    model = module(lambda self, x, h: self.a(x.sin()) + self.b(h), a=linear(), b=linear())
+    x, h = batch(VECTOR, 64), torch.zeros(64, 16)
+    assert_quantized_like(fxq.quantize(model, [(x, h)])(x, h), model(x, h), 30)
+
+
+def test_calibrate_refuses_constant_data_unless_it_has_had_other():
+    first, second = (prepare(in_python(small_cnn())) for _ in range(2))
+    with pytest.raises(fxq.CalibrationError, match="Every value in the calibration data is 1"):
+        fxq.calibrate(first, [(torch.ones_like(batch()), torch.arange(8))])
+    fxq.calibrate(second, [batch()])
+    fxq.calibrate(second, [torch.ones_like(batch())])
+
+
+def test_a_loader_whose_index_gives_other_things():
+    class Loader:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return "a sample"
+
+        def __iter__(self):
+            return iter([[], *x.split(16), {}])
+
+    assert_same_ranges(chain(linear()), Loader(), x := batch(VECTOR, 64))

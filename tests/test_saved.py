@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 
 import fxq
-from helpers import sqnr
+from helpers import linear, module, own_class, sqnr
 
 FOLDER = Path(__file__).with_name("saved")
 
@@ -120,6 +120,15 @@ def test_a_state_with_one_range_loads_into_a_range_for_each_channel(name):
     model.load_state_dict(state)
     with torch.no_grad():
         assert sqnr(output_of(name, model, x), output) > 35  # it rounds in fewer places
+
+
+def test_a_state_in_which_an_idle_layer_is_float():
+    model = own_class(module(lambda self, x: self.used(x), used=linear(), idle=linear()))
+    quantized, other = fxq.quantize(model, [x := torch.randn(64, 16)], "static"), linear()
+    state = {k: v for k, v in quantized.state_dict().items() if not k.startswith("idle.")}
+    quantized.load_state_dict(state | other.state_dict(prefix="idle."))
+    with torch.no_grad():
+        assert sqnr(quantized.idle(x), other(x)) > 35
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.config.request import check_attributes, read_request
 from fxq.data.batches import Batches
 from fxq.data.running import Forward
+from fxq.data.variety import Variety
 from fxq.distributed.calibration import has_other_ranks, merging_ranks
 from fxq.distributed.training import share_ranges_under_ddp
 from fxq.errors import ConfigError, check_choice
@@ -33,13 +34,14 @@ from fxq.nn.graph_module import GraphModule, graphs_in, recompiled
 from fxq.nn.module_index import ModuleIndex
 from fxq.nn.qat import warn_of_bypass
 from fxq.nn.scripting import allow_scripting
-from fxq.observers.steps import start_step
+from fxq.observers.steps import end_step, start_step
 from fxq.ops.native import engines
 from fxq.passes import pipeline
 from fxq.passes.builders import Lowering
-from fxq.passes.calibrated import warn_of_coarse_ranges
+from fxq.passes.calibrated import observers_of, warn_of_coarse_ranges
 from fxq.passes.custom_modules import convert_custom_modules
 from fxq.passes.fold import fold_all_norms
+from fxq.passes.observe import has_data
 from fxq.report import warn_of_low_coverage
 from fxq.training import add_norm_switches, remove_training_aids
 
@@ -157,7 +159,7 @@ def _converted(prepared: nn.Module, custom: Any, lowering: Lowering, reference: 
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)
     model = deep_copy(prepared, to_cpu=True)
-    remove_training_aids(model, share_ranges_under_ddp, start_step, warn_of_bypass)
+    remove_training_aids(model, share_ranges_under_ddp, start_step, end_step, warn_of_bypass)
     model.eval()
     if isinstance(model, GraphModule):
         model._fxq_preserved += config.preserved_attributes
@@ -239,4 +241,8 @@ def calibrate(
     is_shard = merge_ranks and has_other_ranks()
     with merging_ranks(prepared) if is_shard else contextlib.nullcontext(), without_autocast():
         data = Batches(batches, prepared, forward, tokenizer, may_be_empty=is_shard)
-        observe(prepared, data, data)
+        observers = [o for _, graph in graphs_in(prepared) for _, o in observers_of(graph)]
+        is_all = bool(observers) and not (is_shard or any(map(has_data, observers)))
+        observe(prepared, variety := Variety(data), data)
+        if is_all:
+            variety.check()

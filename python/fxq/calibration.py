@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fxq.data.batches import Batches
-from fxq.data.items import tensors_in
 from fxq.data.padding import Padding, watching_padding
-from fxq.data.running import first_call, run_batch
-from fxq.errors import CalibrationError, warn
+from fxq.data.running import run_batch
+from fxq.errors import warn
 from fxq.nn.graph_module import fetch, graphs_in
 from fxq.observers.switches import Observing
 from fxq.passes.plan import Edge
@@ -117,22 +116,3 @@ def observe(model: nn.Module, numbered: Iterable[tuple[int, Any]], batches: Batc
     ):
         for number, batch in bar:
             run_batch(model, batch, batches.forward, f"calibration batch {number}")
-
-
-def check_varies(batches: Batches) -> None:
-    """A dummy input has one value, and gives ranges that fit nothing else."""
-    values: dict[int, set[float]] = {}
-    for _, batch in batches.draw():
-        tensors = tensors_in(first_call(batches.model, batches.formed(batch), batches.forward)[1])
-        for i, tensor in enumerate(t for t in tensors if t.numel() and not t.is_complex()):
-            finite = tensor[tensor.isfinite()] if tensor.is_floating_point() else tensor
-            values.setdefault(i, set()).update(
-                (finite.min().item(), finite.max().item()) if finite.numel() else ()
-            )
-        if any(len(seen) > 1 for seen in values.values()):
-            return
-    if values.get(0):
-        raise CalibrationError(
-            f"Every value in the calibration data is {values[0].pop():g}, so its ranges would fit "
-            'no real input. Calibrate on real data, or pass mode="dynamic", which needs none.'
-        )

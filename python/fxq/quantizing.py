@@ -17,7 +17,7 @@ from fxq.accuracy.probe import RUINED, Probe
 from fxq.accuracy.sensitivity import Sensitivity
 from fxq.accuracy.techniques import Techniques, apply
 from fxq.api import Config, make_prepared, ordinary_tensors
-from fxq.calibration import check_varies, observe
+from fxq.calibration import observe
 from fxq.capture.calls import Call, Example
 from fxq.capture.copying import (
     check_model,
@@ -32,7 +32,8 @@ from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig, get_wei
 from fxq.data.batches import Batches
 from fxq.data.running import BATCH_FORMS, Forward, example_of
 from fxq.data.sample import FOR_ERRORS, Data
-from fxq.distributed.calibration import from_all_ranks, has_other_ranks, merging_ranks
+from fxq.data.variety import Variety
+from fxq.distributed.calibration import from_all_ranks, has_other_ranks, merging_ranks, on_each_rank
 from fxq.errors import AccuracyError, CaptureError, ConfigError, FxqWarning, check_choice, warn
 from fxq.nn.finishing import finished
 from fxq.nn.graph_module import graphs_in
@@ -122,8 +123,10 @@ class Job:
 
     def calibrated(self, mapping: QConfigMapping) -> nn.Module:
         prepared = _prepared(self.model, self.example, mapping, self.inplace)
-        if _has_ranges(prepared) and not self.data.is_shard:  # a shard may be a dull corner
-            check_varies(self.data.batches)
+        if _has_ranges(prepared):
+            variety = Variety(self.data.batches)
+            any(variety.note(batch) for batch in self.data.from_all_over())
+            variety.check()
         apply(self.techniques, prepared, self.data, self.inplace)
         self.observe(prepared, self.data)
         return prepared
@@ -132,12 +135,7 @@ class Job:
         """The first rank's result, since floats may differ from one machine to the next."""
         if not self.data.is_shard:
             return work()
-        result = failure = None
-        try:
-            result = None if torch.distributed.get_rank() else work()
-        except Exception as error:
-            failure = error
-        return from_all_ranks(result, failure)[0]
+        return from_all_ranks(on_each_rank(lambda: torch.distributed.get_rank() or work()), None)[0]
 
 
 def converted(prepared: nn.Module, check_ranges: bool, grids: Any = None) -> nn.Module:
@@ -175,8 +173,10 @@ class _Auto:
             trial = converted(cpu_copy(self.prepared), check_ranges=False)
         return trial, self.job.agreed(lambda: _error_of(trial, self.probe))
 
-    def _survey(self, trial: nn.Module, error: float) -> tuple[Modes, bool]:
+    def _survey(self, trial: nn.Module, error: float) -> tuple[Modes | None, bool]:
         sensitivity = Sensitivity(self.float_model, trial, self.probe)
+        if sensitivity.of_nothing() > error / 2:
+            return None, False
         is_deep = len(sensitivity.meter.tallies) >= _DEEP
         is_chaotic = is_deep and error > RUINED and sensitivity.of_jitter() > _AMPLIFIED
         return Modes(sensitivity.choices(), error), is_chaotic
@@ -189,6 +189,9 @@ class _Auto:
             return best
         modes, best.is_chaotic = self.job.agreed(partial(self._survey, trial, error))
         del trial
+        if modes is None:
+            warn("The model's result changes from run to run, so its modes could not be measured.")
+            return Outcome(math.nan, False)
         tried = mapping
         for retry in range(_RETRIES):
             is_ruined = best.error > RUINED and not best.is_chaotic
@@ -275,7 +278,11 @@ def quantize(
     is_auto = (mode, weight_bits) == ("auto", 8) and qconfig_mapping is None
     techniques = Techniques(equalize, smooth, search_ranges, compensate, correct_bias)
     check_model(model)
-    data = Data(Batches(batches, model, forward, tokenizer), merge_ranks and has_other_ranks())
+    read, is_shard = (
+        partial(Batches, batches, model, forward, tokenizer),
+        merge_ranks and has_other_ranks(),
+    )
+    data = Data(on_each_rank(read) if is_shard else read(), is_shard)
     job = Job(model, data, techniques, inplace)
     with restored_on_failure(model if inplace else nn.Module()) as restore:
         probe = _probe(job, holds_out=is_auto)

@@ -4,6 +4,7 @@ import copy
 import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -154,3 +155,26 @@ def test_four_bits_mean_weight_only_and_ask_for_enough_data():
         with warnings.catch_warnings(record=True, action="always") as caught:
             fxq.quantize(model, [batch((64,), rows)], weight_bits=4)
         assert sum("need about 8,192" in str(w.message) for w in caught) == count
+
+
+def test_a_detectors_boxes_may_come_in_another_order():
+    def forward(self, x):
+        found = self.head(x.flatten(0, 1))
+        return found[(1e-3 * found[:, 0] + 1).topk(len(found) - 2).indices]
+
+    quantized = fxq.quantize(module(forward, head=linear(16, 5)), [batch((200, 16), 16)])
+    assert modes(quantized) == {"head": "static"} and fxq.summary(quantized).output_error < 0.04
+
+
+def test_rows_that_are_constant_are_not_taken_for_logits():
+    model = module(lambda self, x: self.fc(x)[:, :1].expand(-1, 7) / 3, fc=linear())
+    assert fxq.summary(fxq.quantize(model, [batch(VECTOR, 256)])).output_error < 0.04
+
+
+def test_noise_that_cannot_be_repeated_leaves_the_error_unknown():
+    def forward(self, x):
+        return self.fc(x) + torch.from_numpy(np.random.default_rng().normal(size=(len(x), 16)))
+
+    with pytest.warns(fxq.FxqWarning, match="changes from run to run"):
+        quantized = fxq.quantize(module(forward, fc=linear()), [batch(VECTOR, 64)])
+    assert modes(quantized) == {"fc": "static"} and fxq.summary(quantized).output_error is None

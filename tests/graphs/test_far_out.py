@@ -126,3 +126,18 @@ def test_autocast_leaves_no_trace():
         converted = fxq.convert_fx(prepared)
     assert_same(quantized(x), fxq.quantize(model, [x])(x))
     assert converted(x).dtype == torch.float32
+
+
+def test_a_quiet_item_of_calibration_is_ordinary():
+    x = batch(VECTOR, 64)
+    x[3] /= 200
+    assert torch.jit.script(fxq.quantize(chain(linear()), [x], "static"))(x[3:4]).isfinite().all()
+
+
+def test_calls_that_bypass_the_hooks_move_the_range_as_usual():
+    model = module(lambda self, x: self.cell(self.cell(x)) if len(x) else x, cell=linear())
+    prepared = trained_on(model, [x := 10 * batch(VECTOR, 64)]).train()
+    (observer,) = (m for m in prepared.modules() if isinstance(m, fxq.MovingAverageMinMaxObserver))
+    before = float(observer.max_val)
+    prepared.forward(x / 100)
+    assert 0.97 * before < observer.max_val < 0.99 * before

@@ -1,4 +1,4 @@
-"""The kernels that take a grid for each channel, and the check of bounds, against their definitions."""
+"""The kernels with a grid for each channel, and the check of bounds, against their definitions."""
 
 import pytest
 import torch

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fxq.capture.batch_copy import leaves_of
 from fxq.capture.calls import Call
@@ -26,7 +27,20 @@ _MOST_VALUES = 1 << 22  # of one result
 _KEPT_CALLS = (0, 1, 2, 4, 8, 16)  # of a batch that makes many, as `generate` does
 _BY_PRODUCTS = ("past_key_values", "cache", "loss")
 
+_RANKINGS = ("topk", "sort", "argsort", "nms")
+_MOST_MATCHED = 4096  # rows
+
 Outputs = dict[str, Tensor]
+
+
+class _Rankings(TorchFunctionMode):
+    """Notes whether a model orders anything by its values, as a detector does its boxes."""
+
+    has_seen_one = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_one |= getattr(func, "__name__", "") in _RANKINGS
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,10 @@ class Recorded:
 
 
 def _outputs(result: Any, recorded: Recorded) -> Outputs:
-    """As rows, without padding. A cache or a loss counts only if there is nothing else."""
+    """Without padding. A cache or a loss counts only if there is nothing else.
+
+    Each is rows. Those of an image have a third dimension, since they are no logits.
+    """
     found = {}
     for key, y in leaves_of(result):
         if isinstance(y, Tensor) and y.layout == torch.strided and y.numel() and not y.is_nested:
@@ -46,7 +63,8 @@ def _outputs(result: Any, recorded: Recorded) -> Outputs:
             rows = recorded.padding.without(y) if y.dim() > 2 else y
             rows = rows.flatten(0, -2) if rows.dim() > 1 else rows.reshape(-1, 1)
             step = -(-rows.numel() // _MOST_VALUES)
-            found[recorded.path + key] = rows[::step].to("cpu", copy=True)
+            rows = rows[::step].to("cpu", copy=True)
+            found[recorded.path + key] = rows.unsqueeze(1) if y.dim() > 3 else rows
     floats = {key: y for key, y in found.items() if y.is_floating_point()}
     main = {k: y for k, y in floats.items() if not any(word in k for word in _BY_PRODUCTS)}
     return main or floats or found
@@ -61,6 +79,15 @@ def replay(model: nn.Module, calls: list[Recorded]) -> list[Outputs]:
     return results
 
 
+def _matched(got: Tensor, wanted: Tensor) -> Tensor:
+    """The row that is nearest to each of float's."""
+    if not (wanted.is_floating_point() and wanted.dim() == 2 and len(wanted) <= _MOST_MATCHED):
+        return got
+    if not (got.isfinite().all() and wanted.isfinite().all()):
+        return got
+    return got[torch.cdist(wanted.float(), got.float()).argmin(1)]
+
+
 def _sums(got: Tensor, wanted: Tensor) -> Tensor:
     """Of squares: the error and the result, and then both less the mean of each row."""
     if not wanted.is_floating_point():  # a share of wrong answers stands for an error as large
@@ -70,11 +97,12 @@ def _sums(got: Tensor, wanted: Tensor) -> Tensor:
     pair = ((got.float() - wanted).masked_fill(is_masked, 0), wanted)
     # Logits may share a large offset, which changes no answer and would hide the error.
     centred = (y - y.mean(1, keepdim=True) for y in pair) if wanted.size(1) > 2 else pair
-    norms = (torch.linalg.vector_norm(y, dtype=torch.float64) for y in (*pair, *centred))
-    return torch.stack(list(norms)).square().nan_to_num(math.inf, math.inf)
+    norms = [torch.linalg.vector_norm(y, dtype=torch.float64) for y in (*pair, *centred)]
+    is_flat = norms[3] < 1e-5 * norms[1]  # and so nothing but float32's noise is left
+    return torch.stack(norms[:2] * 2 if is_flat else norms).square().nan_to_num(math.inf, math.inf)
 
 
-def error_between(got: Iterable[Outputs], wanted: Iterable[Outputs]) -> float:
+def error_between(got: Iterable[Outputs], wanted: Iterable[Outputs], any_order: bool) -> float:
     """The RMS of the error over that of float's result, in the worst output. NaN if none compares.
 
     Outputs of another size, as a detector's may be, are left out.
@@ -82,7 +110,8 @@ def error_between(got: Iterable[Outputs], wanted: Iterable[Outputs]) -> float:
     sums: dict[str, Any] = defaultdict(int)
     for ours, theirs in zip(got, wanted, strict=False):
         for key in (key for key in theirs if key in ours and ours[key].shape == theirs[key].shape):
-            sums[key] = sums[key] + _sums(ours[key], theirs[key])
+            rows = _matched(ours[key], theirs[key]) if any_order else ours[key]
+            sums[key] = sums[key] + _sums(rows, theirs[key])
     pairs = (pair for total in sums.values() for pair in total.view(2, 2).tolist())
     return max((math.sqrt(noise / signal) for noise, signal in pairs if signal), default=math.nan)
 
@@ -94,13 +123,15 @@ class Probe:
         self.is_unseen = is_unseen  # by the ranges and the techniques
         self.calls: list[Recorded] = []
         self.wanted: list[Outputs] = []
+        self._rankings = _Rankings()
 
         def record(path: str, call: Call, proceed: Callable[[], Any]) -> Any:
             if next(turns) not in _KEPT_CALLS:
                 return proceed()
             padding = Padding.of(model.get_submodule(path), call)
             recorded = on_device(Recorded(path, call, padding, torch.get_rng_state()), "cpu")
-            result = proceed()
+            with self._rankings:
+                result = proceed()
             self.calls.append(recorded)
             self.wanted.append(_outputs(result, recorded))
             return result
@@ -122,4 +153,8 @@ class Probe:
     def error_of(self, model: nn.Module) -> float:
         with self.replaying(model):
             results = (replay(model, [recorded])[0] for recorded in self.calls)
-            return error_between(results, self.wanted)
+            return self.error_in(results)
+
+    def error_in(self, results: Iterable[Outputs]) -> float:
+        """Those of the first calls, or of all."""
+        return error_between(results, self.wanted, self._rankings.has_seen_one)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fxq.accuracy.errors_by_layer import Meter
 from fxq.accuracy.pairing import Pair, Twins, Visitor
-from fxq.accuracy.probe import Probe, error_between, replay
+from fxq.accuracy.probe import Probe, replay
 from fxq.calibration import progress
 from fxq.report import summary
 
@@ -36,14 +36,14 @@ class Sensitivity:
     def __init__(self, float_model: nn.Module, quantized: nn.Module, probe: Probe) -> None:
         self.probe, self.twins = probe, Twins(float_model, quantized, replay)
         count = min(len(probe.calls), max(3, len(probe.calls) // 4))
-        self.calls, self.wanted = probe.calls[:count], probe.wanted[:count]
+        self.calls = probe.calls[:count]
         self.meter = Meter(self.twins)
         with probe.replaying(quantized, self.twins.float):
             self.meter.measure_batch(self.calls, "the sample")
 
     def _error(self, visit: Visitor) -> float:
         with self.probe.replaying(self.twins.float):
-            return error_between(self.twins.run_float(self.calls, "the sample", visit), self.wanted)
+            return self.probe.error_in(self.twins.run_float(self.calls, "the sample", visit))
 
     def _squared_error_with(self, names: Collection[str]) -> float:
         error = self._error(lambda pair: self.meter.alone(pair) if pair.name in names else None)
@@ -52,6 +52,10 @@ class Sensitivity:
     def _local(self, names: Collection[str]) -> float:
         errors = (self.meter.tallies[name].alone.relative for name in names)
         return sum(1e-12 + (0 if math.isnan(e) else min(e, 10) ** 2) for e in errors)
+
+    def of_nothing(self) -> float:
+        """The float model's error against itself, which it has if it draws noise of its own."""
+        return self._error(lambda pair: None)
 
     def of_jitter(self) -> float:
         """The error if each layer's result is off by far less than any int8 mode leaves it."""

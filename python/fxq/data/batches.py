@@ -3,10 +3,13 @@
 import heapq
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
@@ -19,6 +22,7 @@ from fxq.errors import CalibrationError, warn
 
 # A sample is drawn from so many batches or bytes of a stream, and no more than the last are kept.
 MOST_READ, _MOST_BYTES_READ, _MOST_BYTES_KEPT = 10_000, 1 << 33, 1 << 29
+_OPAQUE = 1 << 22  # the bytes of an object that does not say, such as a photo in PIL
 
 
 def spread(total: int, count: int) -> list[int]:
@@ -34,13 +38,24 @@ def _count(batches: Iterable[Any]) -> int | None:
         return None
 
 
+def _bytes_in(leaf: Any) -> int:
+    if isinstance(leaf, Tensor):
+        return leaf.numel() * leaf.element_size()
+    if isinstance(leaf, str | bytes | Number | Sequence | Mapping | None):
+        return sys.getsizeof(leaf)
+    return getattr(leaf, "nbytes", _OPAQUE)
+
+
 def _bytes_of(batch: Any) -> int:
-    return sum(
-        leaf.numel() * leaf.element_size()
-        if isinstance(leaf, Tensor)
-        else getattr(leaf, "nbytes", 32)
-        for _, leaf in leaves_of(batch)
-    )
+    return sum(_bytes_in(leaf) for _, leaf in leaves_of(batch))
+
+
+def _has_index(source: Any) -> bool:
+    """One that gives what iterating does, which a loader's may not."""
+    if isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
+        return False
+    is_table = isinstance(source, np.ndarray) or hasattr(source, "column_names")  # of `datasets`
+    return is_table or isinstance(source, Sequence) or not isinstance(source, Iterable)
 
 
 class Batches:
@@ -167,10 +182,7 @@ class Batches:
     def draw(self) -> list[tuple[int, Any]]:
         """Batches from all over the data, in their order and in bounded memory."""
         if self._drawn is None:
-            has_index = hasattr(self.source, "__getitem__") and not isinstance(
-                self.source, IterableDataset
-            )
-            by_index = self._head and has_index and self.count
+            by_index = self._head and _has_index(self.source) and self.count
             self._drawn = self._by_index(self.count or 0) if by_index else self._from_stream()
         return self._drawn
 

@@ -23,42 +23,44 @@ def _binds(signature: inspect.Signature, call: Call) -> bool:
     return True
 
 
-def _may_be_labels(x: Any, y: Any) -> bool:
-    """A number for each item, or class indexes of any shape."""
+def _may_be_labels(x: Any, y: Any, is_pair: bool) -> bool:
+    """A number or a one-hot row for each item, or in a pair class indexes of any shape."""
     if not (hasattr(x, "shape") and len(x.shape)):
         return False
     if isinstance(y, np.ndarray | np.generic) and y.dtype.kind in "biuf":
         y = torch.tensor(y)
     if type(y) is int or (isinstance(y, Tensor) and not (y.dim() or y.is_floating_point())):
-        return len(x.shape) in (1, 3)  # a dataset's row, of features or of an image
+        return is_pair and len(x.shape) in (1, 3)  # a dataset's row, of features or of an image
     if not (isinstance(y, Tensor) and y.dim() and len(x) == len(y)):
         return False
+    if y.numel() == len(y):
+        return y.numel() < math.prod(x.shape)
+    if y.dim() == 2 and y.shape != x.shape[:2] and ((y == 1).sum(1) == 1).all():
+        return bool((y.count_nonzero(1) == 1).all())
     is_integer = not (y.is_floating_point() or y.is_complex())
-    return y.numel() == len(y) < math.prod(x.shape) or (
-        is_integer and bool(((y < 0) | (y > 1)).any())
-    )
+    return is_pair and is_integer and bool(((y < 0) | (y > 1)).any())
 
 
-def _is_labelled(signature: inspect.Signature, pair: tuple[Any, ...]) -> bool:
-    """Whether the second of two items is labels, which `forward` has no place for."""
-    if not _binds(signature, Call(pair[:1])):
+def _is_labelled(signature: inspect.Signature, parts: tuple[Any, ...]) -> bool:
+    """Whether the last part is labels, which `forward` has no place for."""
+    if len(parts) < 2 or not _binds(signature, Call(parts[:-1])):
         return False
-    if not _binds(signature, Call(pair)):
-        return True
-    named = [p for p in signature.parameters.values() if p.kind is not p.VAR_POSITIONAL]
-    if len(named) < 2 or named[1].default is inspect.Parameter.empty:
+    y, is_pair = parts[-1], len(parts) == 2
+    if not _binds(signature, Call(parts)):
+        return is_pair or _may_be_labels(parts[0], y, is_pair)
+    named = [p for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if len(named) < len(parts) or (last := named[len(parts) - 1]).default is last.empty:
         return False
-    (first, second), y = named[:2], pair[1]
-    if isinstance(second.default, bool | int | float | str):
-        return isinstance(y, Tensor)
-    if second.name in _FOR_LABELS or not _may_be_labels(*pair):
+    if isinstance(last.default, bool | int | float | str):
+        return isinstance(y, Tensor) and (is_pair or _may_be_labels(parts[0], y, is_pair))
+    if last.name in _FOR_LABELS or not _may_be_labels(parts[0], y, is_pair):
         return False
-    if "mask" in second.name and getattr(y, "dtype", None) != torch.bool:
+    if "mask" in last.name and getattr(y, "dtype", None) != torch.bool:
         return True
     raise CalibrationError(
-        f"The second part of a batch could be labels, or forward's optional {second.name!r}. If it "
-        "is labels, pass forward=lambda model, batch: model(batch[0]). If not, make each batch a "
-        f"dict, with the keys {first.name!r} and {second.name!r}."
+        f"The last part of a batch could be labels, or forward's optional {last.name!r}. If it is "
+        "labels, pass forward=lambda model, batch: model(*batch[:-1]). If not, make each batch a "
+        f"dict, with the keys {', '.join(repr(p.name) for p in named[: len(parts)])}."
     )
 
 
@@ -71,4 +73,4 @@ def batch_call(signature: inspect.Signature, batch: Any) -> Call:
     if not isinstance(batch, tuple | list):
         return Call((batch,))
     items = tuple(batch)
-    return Call(items[:1] if len(items) == 2 and _is_labelled(signature, items) else items)
+    return Call(items[:-1] if _is_labelled(signature, items) else items)

@@ -43,6 +43,8 @@ def on_device(batch: Any, device: torch.device | str) -> Any:
 
 def is_empty(batch: Any) -> bool:
     """Such as an empty text, which may still have a label."""
+    if isinstance(batch, list | tuple | Mapping) and not batch:
+        return True
     parts = [part for part in _parts(batch) if isinstance(part, list | Tensor | np.ndarray)]
     if any(getattr(part, "is_nested", False) for part in parts):
         return False

@@ -13,7 +13,7 @@ from fxq.data.batches import Batches, spread
 from fxq.data.items import count_items, on_device, take_items, tensors_in
 from fxq.data.padding import Padding
 from fxq.data.running import first_call
-from fxq.distributed.calibration import from_all_ranks
+from fxq.distributed.calibration import from_all_ranks, on_each_rank
 
 
 class Size(NamedTuple):
@@ -115,12 +115,8 @@ class Data:
         """`own` gives this rank's pieces."""
         if not self.is_shard:
             return Sample([(piece.number, piece.value()) for piece in own()], self.forward)
-        values, failure = [], None
-        try:
-            values = [piece.value() for piece in own()]
-        except Exception as error:
-            failure = error
-        parts = from_all_ranks((on_device(values, "cpu"), self._fill(values, size)), failure)
+        values = on_each_rank(lambda: [piece.value() for piece in own()])
+        parts = from_all_ranks((on_device(values, "cpu"), self._fill(values, size)), None)
         pooled = sorted((value for part, _ in parts for value in part), key=_rank_of)
         filled = max(1, sum(share for _, share in parts), len(pooled) / size.batches)
         device = next((tensor.device for tensor in tensors_in(values)), torch.device("cpu"))
@@ -135,6 +131,12 @@ class Data:
         if size not in self._samples:
             self._samples[size] = self._pooled(size, lambda: self._pieces(size))
         return self._samples[size]
+
+    def from_all_over(self) -> Iterator[Any]:
+        """As many batches as are at hand, and the same on every rank."""
+        if self.is_shard:
+            return (batch for _, batch in self.sample().named())
+        return (self.batches.formed(batch) for _, batch in self.batches.draw())
 
     def hold_out(self) -> "Sample":
         """Takes items out of all that follows, if there are enough. It comes before any sample."""

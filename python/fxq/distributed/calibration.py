@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,17 @@ def from_all_ranks(value: Any, failure: Exception | None) -> list[Any]:
     return [value for value, _ in pairs]
 
 
+def on_each_rank(work: Callable[[], Any]) -> Any:
+    """This rank's result. If any rank has failed, all raise."""
+    result = failure = None
+    try:
+        result = work()
+    except Exception as error:
+        failure = error
+    from_all_ranks(None, failure)
+    return result
+
+
 @dataclass(frozen=True)
 class _Report:
     """What one rank's observers held, by their paths."""
@@ -45,6 +56,7 @@ class _Report:
     before: dict[str, State]
     after: dict[str, State]
     padding: list[tuple[float, float]]  # of each edge
+    faintest: dict[str, Tensor]  # of the observers that note it
 
 
 def _observers(model: nn.Module) -> dict[str, nn.Module]:
@@ -121,7 +133,12 @@ def merging_ranks(model: nn.Module) -> Iterator[None]:
     except Exception as error:
         failure = error
     edges = [edge for _, graph in graphs_in(model) for edge in graph._fxq_plan.edges]
-    own = _Report(before, _states(model), [edge.padding_seen for edge in edges])
+    peaks = {path: getattr(o, "peaks", None) for path, o in _observers(model).items()}
+    faintest = {path: p.faintest.cpu() for path, p in peaks.items() if p and p.faintest is not None}
+    own = _Report(before, _states(model), [edge.padding_seen for edge in edges], faintest)
     _merge(model, reports := from_all_ranks(own, failure))
     for edge, *seen in zip(edges, *(report.padding for report in reports), strict=False):
         edge.padding_seen = min(low for low, _ in seen), max(high for _, high in seen)
+    for path, value in (pair for report in reports for pair in report.faintest.items()):
+        if own_peaks := peaks[path]:
+            own_peaks.note_faintest(value)

@@ -32,8 +32,10 @@ def _obstacles(model: nn.Module) -> Iterator[str]:
         owner = where(path.partition(PRIVATE)[0].rstrip("."))
         if isinstance(module, LiveWeights):
             yield f"a layer in {owner} computes its weight on each call"
-        elif isinstance(module, (Experts, *INT8_CLASSES.values())):
-            yield f"{owner} has {'a stack of experts' if isinstance(module, Experts) else 'a recurrent layer'}"
+        elif isinstance(module, Experts):
+            yield f"{owner} has a stack of experts"
+        elif isinstance(module, (*INT8_CLASSES.values(),)):
+            yield f"{owner} has a recurrent layer"
 
 
 def _check_exportable(model: nn.Module) -> None:

@@ -14,13 +14,17 @@ from fxq.ops.devices import library
 _FAINT = 1 / 32  # of a grid's range, which leaves a value's peak 8 levels of 255
 
 
-def bounds_for(low: float, high: float, grid: Tensor | None = None) -> Tensor:
-    """From the extremes of calibration. With a grid, values that it would erase fail too."""
-    faintest = 0.0
+def bounds_for(low: float, high: float, grid: Tensor | None = None, faintest: float = 0) -> Tensor:
+    """From the extremes of calibration, and the least peak that one of its items had.
+
+    Values fail too if they are much fainter than that, and the grid would erase them.
+    """
     if grid is not None and high > low:
         ends = (grid[2:] - grid[1]) * grid[0]
         low, high = min(low, float(ends[0].min())), max(high, float(ends[1].max()))
-        faintest = float((ends[1] - ends[0]).min()) * _FAINT
+        faintest = min(faintest / 4, float((ends[1] - ends[0]).min()) * _FAINT)
+    else:
+        faintest = 0
     return torch.tensor([low, high, faintest], dtype=torch.float32, device="cpu")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fxq.nn.bounds import bounds_for
+from fxq.ops.weights import quantize_weight
 
 _ENTRY = {"subject": "An input", "falls_back": True}
 # By class name, with the values that keep an old module as it was.
@@ -94,3 +95,18 @@ def widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str, *_: 
     for key in state.keys() - own.keys():
         if key.startswith(prefix) and ("_observer." in key or key.endswith((".table", "_grid"))):
             del state[key]
+
+
+def round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A `load_state_dict` pre-hook. Layers that the example did not call stayed in float."""
+    for path, layer in model.named_modules(prefix=prefix[:-1]):
+        source = prefix + vars(layer).get("source", "")
+        is_plain = "weight_int8" in layer._buffers and f"{path}.weight_int8" not in state
+        if (
+            is_plain
+            and source in state
+            and state[source].shape == layer._buffers["weight_int8"].shape
+        ):
+            weight = state.pop(source).float()
+            rounded = quantize_weight(weight, weight.flatten(1).abs().amax(1) / 127, 127, True)
+            state[f"{path}.weight_int8"], state[f"{path}.weight_scale"] = rounded

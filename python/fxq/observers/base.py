@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq.errors import CalibrationError, ConfigError
-from fxq.observers.peaks import ChannelPeaks
+from fxq.observers.peaks import Peaks
 from fxq.ops.buffers import FixedDtypeModule
 from fxq.ops.dtypes import plain_dtype, scheme_name
 from fxq.ops.neutral.ranges import GridRule, current_range, qparams
@@ -86,7 +86,7 @@ class RangeObserver(ObserverBase):
     skipped: Tensor
     seen: Tensor | None  # see `current_range`
     per_channel = False
-    channel_peaks: ChannelPeaks | None = None
+    peaks: Peaks | None = None
 
     def __init__(
         self,
@@ -162,8 +162,8 @@ class RangeObserver(ObserverBase):
     def get_ready_for(self, x: Tensor) -> None:
         check_floats(self, x)
         self.follow(x)
-        if self.channel_peaks is not None:
-            self.channel_peaks.note(x)
+        if self.peaks is not None:
+            self.peaks.note(x)
 
     def extra_repr(self) -> str:
         if self.min_val.is_meta or not self.has_data():

@@ -93,7 +93,7 @@ class FakeQuantize(Observing, Rounding):
         self, x: Tensor, observing: Tensor | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor]:
         observer = self.activation_post_process
-        if observing is not None and "step_range" in self._modules:
+        if observing is not None and self._is_in_step():
             self._observe(_activated(x.detach(), activation))
             observing = None
         state = (observer.min_val, observer.max_val, observer.seen, observer.skipped)

@@ -1,4 +1,6 @@
-"""The size of each channel of a value that has one range, for convert to judge that range by."""
+"""What convert needs to know of a value besides its range: how large its channels and items are."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -7,21 +9,37 @@ _MOST_VALUES = 1 << 18  # of one call, or else one item
 _LEAST_ROWS = 16
 
 
-class ChannelPeaks:
-    """It reads a little of calls 1, 2, 4, 8 and so on, which costs calibration next to nothing."""
+class Peaks:
+    """`axis` is that of a layer's channels. `is_entry` if the value comes from float."""
 
-    def __init__(self, axis: int) -> None:
-        self.axis, self.calls, self.rows = axis, 0, 0
+    def __init__(self, axis: int | None, is_entry: bool) -> None:
+        self.axis, self.is_entry, self.calls, self.rows = axis, is_entry, 0, 0
+        self.faintest: Tensor | None = None  # the least peak of an item that was not all zeros
         self.peaks: Tensor | None = None
 
     def note(self, x: Tensor) -> None:
-        if torch.compiler.is_compiling() or x.dim() <= -self.axis or not x.numel():
+        if torch.compiler.is_compiling() or not x.numel():
             return
+        if self.is_entry:
+            items = torch.atleast_2d(x.detach())
+            others = list(range(1, items.dim()))
+            peaks = items.amax(others).maximum(-items.amin(others)).float()
+            self.note_faintest(peaks.where(peaks > 0, math.inf).min())
+        if self.axis is not None and x.dim() > -self.axis:
+            self._note_channels(x, self.axis)
+
+    def note_faintest(self, peak: Tensor) -> None:
+        self.faintest = (
+            peak if self.faintest is None else peak.minimum(self.faintest.to(peak.device))
+        )
+
+    def _note_channels(self, x: Tensor, axis: int) -> None:
+        """A little of calls 1, 2, 4, 8 and so on, which costs calibration next to nothing."""
         self.calls += 1
         if self.calls & (self.calls - 1):
             return
         some = x.detach()[: max(1, _MOST_VALUES // x[0].numel())].abs()
-        peaks = some.movedim(self.axis, -1).amax(list(range(x.dim() - 1))).float()
+        peaks = some.movedim(axis, -1).amax(list(range(x.dim() - 1))).float()
         if self.peaks is not None and self.peaks.shape == peaks.shape:
             peaks = peaks.fmax(self.peaks.to(peaks.device))
         self.peaks, self.rows = peaks, self.rows + some.numel() // len(peaks)

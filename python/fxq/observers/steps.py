@@ -19,6 +19,7 @@ class StepRange(FixedDtypeModule):
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
+        self.is_open = False  # a call that bypasses the model's hooks is a batch by itself
         for name in (f"{part}_{name}" for part in ("before", "step") for name in _STATE):
             self.register_buffer(name, torch.zeros_like(like), persistent=False)
 
@@ -26,6 +27,7 @@ class StepRange(FixedDtypeModule):
         return [self._buffers[f"{part}_{name}"] for name in _STATE]  # type: ignore[misc]
 
     def start(self, observer: Any) -> None:
+        self.is_open = True
         self.follow(observer.min_val)
         torch._foreach_copy_(self._part("before"), [getattr(observer, name) for name in _STATE])
         torch._foreach_zero_(self._part("step"))
@@ -48,3 +50,9 @@ def start_step(model: nn.Module, _: Any) -> None:
     for module in model.modules() if model.training else ():
         if isinstance(step := module._modules.get("step_range"), StepRange):
             step.start(module.activation_post_process)
+
+
+def end_step(model: nn.Module, *_: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, StepRange):
+            module.is_open = False

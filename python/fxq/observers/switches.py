@@ -70,6 +70,9 @@ class Observing(FixedDtypeModule):
         is_readable = self.observer_enabled.is_cpu and not torch.compiler.is_compiling()
         return bool(self.observer_enabled) if is_readable else self._was_enabled
 
+    def _is_in_step(self) -> bool:
+        return "step_range" in self._modules and self.step_range.is_open
+
     def _is_training_step(self) -> bool:
         return self.training and not is_recomputing()
 
@@ -85,7 +88,7 @@ class Observing(FixedDtypeModule):
         if x.numel() and self.calibrating:
             # A moving average would know little but the first batch.
             observer.take_in(x, observer.axis, None)
-        elif x.numel() and "step_range" in self._modules:
+        elif x.numel() and self._is_in_step():
             self.step_range.take_in(observer, x, self.observer_enabled)
         elif x.numel():
             observer.take_in(x, observer.axis, observer.averaging_constant, self.observer_enabled)

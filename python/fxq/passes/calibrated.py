@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fxq.capture.normalise import is_dropout, op_of
 from fxq.errors import CalibrationError, warn
+from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule, fetch
 from fxq.observers.base import RangeObserver
 from fxq.observers.reading import grid_of, unwrapped
@@ -56,6 +57,8 @@ def _note_extremes(edge: Edge, module: nn.Module) -> None:
         is_averaged or isinstance(module, Observing)
     )
     room = 1 if edge.knows_extremes else _UNKNOWN_REACH
+    faintest = getattr(getattr(observer, "peaks", None), "faintest", None)
+    edge.faintest = float(faintest) if edge.knows_extremes and faintest is not None else 0
     low, high = edge.padding_seen
     edge.seen = min(low, float(lows.min()) * room), max(high, float(highs.max()) * room)
 
@@ -78,21 +81,17 @@ def _check_edges(graph_module: GraphModule, may_be_unobserved: bool) -> Iterator
             yield f"{edge.skipped} in {edge.description}"
 
 
-def _check_varies(graph_modules: list[GraphModule]) -> None:
-    """A dummy input has one value, and gives ranges that fit nothing else."""
-    inputs = [
-        (edge, observer)
-        for graph in graph_modules
-        if not graph._fxq_scope.module_path
-        for edge, observer in observers_of(graph)
-        if any(node.name == edge.value for node in graph.graph.find_nodes(op="placeholder"))
-    ]
-    ranges = [o.seen_range() for _, o in inputs if isinstance(o, RangeObserver)]
-    if ranges and all(not low.any() and not high.any() for low, high in ranges):
-        raise CalibrationError(
-            f"Calibration saw only zeros in {inputs[0][0].description}, so its ranges would fit no "
-            "real input. Calibrate on real data."
-        )
+def _check_not_zeros(graph_modules: list[GraphModule]) -> None:
+    """For a model that was called directly. It can tell only if its one input is observed."""
+    for graph in (graph for graph in graph_modules if not graph._fxq_scope.module_path):
+        inputs = [n.name for n in graph.graph.find_nodes(op="placeholder") if facts_of(n).tensor]
+        for edge, observer in observers_of(graph):
+            is_known = [edge.value] == inputs and isinstance(observer, RangeObserver)
+            if is_known and not any(end.any() for end in observer.seen_range()):  # type: ignore[operator]
+                raise CalibrationError(
+                    f"Calibration saw only zeros in {edge.description}, so its ranges would fit no "
+                    "real input. Calibrate on real data."
+                )
 
 
 def check_calibration(graph_modules: list[GraphModule]) -> None:
@@ -105,7 +104,7 @@ def check_calibration(graph_modules: list[GraphModule]) -> None:
         for note in _check_edges(graph, has_run and not graph._fxq_plan.has_ports)
     ]:
         warn(f"Calibration skipped NaN or infinite values: {'; '.join(skipped)}.")
-    _check_varies(graph_modules)
+    _check_not_zeros(graph_modules)
 
 
 def read_grids(graph_module: GraphModule, known: dict[GraphModule, list[Tensor]]) -> list[Tensor]:
@@ -132,7 +131,7 @@ def _coarse_layers(graph_module: GraphModule, grids: list[Tensor]) -> Iterator[s
     for step in (step for step in plan.steps if step.weight):
         index = step.inputs[0]
         observer = None if index is None else observers.get(id(plan.edges[index]))
-        peak = (peaks := getattr(observer, "channel_peaks", None)) and peaks.typical()
+        peak = (peaks := getattr(observer, "peaks", None)) and peaks.typical()
         if peak and index is not None and len(grid := grids[index]):
             levels, report = peak / float(grid[0]), reports[step.nodes[0]]
             if levels < float(grid[3] - grid[2]) * _COARSE:
@@ -144,7 +143,7 @@ def warn_of_coarse_ranges(grids: dict[GraphModule, list[Tensor]]) -> None:
         warn(
             "A few large values set the input range of these layers, and leave most channels only "
             f"so many levels: {', '.join(layers)}. The result may be ruined. Call fxq.smooth and "
-            "fxq.equalize before calibration, give them another qconfig, or let fxq.quantize choose."
+            "fxq.equalize before calibration, give them another qconfig, or use fxq.quantize."
         )
 
 

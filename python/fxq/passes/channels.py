@@ -57,6 +57,14 @@ class Channels:
         is_depthwise = op.weight_shape(self.owner)[1] == 1
         return (op.options["groups"], *[1] * op.type.rank) if is_depthwise else ()
 
+    def entering(self, value: fx.Node, match: Match) -> tuple[int, ...]:
+        """For a float. One from a batch norm is rounded in one op with it, which has one range."""
+        op = self.found.ops.get(value)
+        if op and op.type.kind is Kind.ACTIVATION:
+            op = self.found.ops.get(op.inputs[0])
+        is_folded = any(value in other.nodes and other.is_layer for other in self.found.matches)
+        return () if op and op.type.kind is Kind.NORM and not is_folded else self.read_by(match)
+
     def _read_by_all(self, value: fx.Node) -> tuple[int, ...]:
         matches = [self._heads.get(reader) for reader in data_readers(value, self.found.ops)]
         shapes = {self.read_by(match) if match else () for match in matches}
@@ -103,7 +111,8 @@ class Channels:
         shape = self._read_by_all(value)
         product: Match | None = None
         if gating := self._gating(value, rank):
-            product, product.gate = gating
+            product = gating[0]
+            product.gate = gating[1]
             shape = (match.ops[0].weight_shape(self.owner)[0], *[1] * rank)
         if len(shape) == rank + 1:
             self.written[value], self._changes[value] = shape, (match, curve, product)

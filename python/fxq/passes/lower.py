@@ -105,7 +105,9 @@ class _Int8Rewriter(Rewriter):
         edge = self.plan.edges[index]
         if not (self.lowering.check_ranges and edge.seen):
             return int8.Guard()
-        bounds = bounds_for(*edge.seen, self.grids[index] if edge.knows_extremes else None)
+        bounds = bounds_for(
+            *edge.seen, self.grids[index] if edge.knows_extremes else None, edge.faintest
+        )
         subject = edge.description[0].upper() + edge.description[1:]
         return int8.Guard(bounds, subject, falls_back=not self.plan.has_ports)
 

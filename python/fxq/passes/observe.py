@@ -10,7 +10,7 @@ from fxq.nn.graph_module import GraphModule
 from fxq.observers.base import RangeObserver
 from fxq.observers.channels import per_channel_form
 from fxq.observers.fake_quantize import FakeQuantize
-from fxq.observers.peaks import ChannelPeaks
+from fxq.observers.peaks import Peaks
 from fxq.observers.reading import activation_observer, unwrapped, weight_observer
 from fxq.observers.switches import Observing
 from fxq.passes.plan import Edge, Plan
@@ -61,12 +61,9 @@ def insert_observers(graph_module: GraphModule, training: bool) -> None:
         # Just before the first reader, in case the value changes until then.
         with graph.inserting_before(min(readers, default=graph.output_node())):
             module = _module_for(edge, training).to(device_of(value))
-            if (
-                isinstance(module, RangeObserver)
-                and not edge.channels
-                and (op := layers.get(index))
-            ):
-                module.channel_peaks = ChannelPeaks(-1 - op.type.rank)
+            if isinstance(module, RangeObserver):
+                op = None if edge.channels else layers.get(index)
+                module.peaks = Peaks(-1 - op.type.rank if op else None, is_entry=bool(edge.readers))
             node = call_new_module(graph_module, f"{value.name}_observer", module, (value,), value)
         for reader in readers:
             reader.replace_input_with(value, node)

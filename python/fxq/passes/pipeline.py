@@ -15,8 +15,8 @@ from fxq.config.resolve import qconfig_of_module, resolve_qconfigs
 from fxq.errors import ConfigError
 from fxq.nn.facts import facts_of
 from fxq.nn.graph_module import GraphModule, fetch, graphs_in, recompiled
-from fxq.nn.migrations import widen_to_channels
-from fxq.observers.steps import start_step
+from fxq.nn.migrations import round_idle_weights, widen_to_channels
+from fxq.observers.steps import end_step, start_step
 from fxq.observers.switches import Observing
 from fxq.ops.vocabulary import LAYER_KINDS
 from fxq.passes.builders import Lowering
@@ -114,6 +114,7 @@ def _cover_repeated_calls(model: nn.Module, paths: list[str]) -> None:
     quantizers = (m for graph in graphs for _, m in modules_of(graph) if isinstance(m, Observing))
     if sum(quantizer.expect_several_calls() for quantizer in quantizers):
         model.register_forward_pre_hook(start_step)
+        model.register_forward_hook(end_step, always_call=True)
 
 
 def prepare(
@@ -193,5 +194,7 @@ def convert(
     steps = (step for graph in graphs for step in graph._fxq_plan.steps)
     for plan in filter(None, (*(step.weight for step in steps), *(w.plan for w in whole.loose))):
         plan.tuning = plan.input_mean = None  # a plan outlives convert, and these are large
+    if whole.loose and not reference:
+        model.register_load_state_dict_pre_hook(round_idle_weights)
     whole.is_converted = True
     whole.engine = "reference" if reference else "debug" if lowering.debug else lowering.engine

@@ -29,6 +29,7 @@ class Edge:
     activation: str = ""  # in training: the ReLU or ReLU6 that its fake quantizer took over
     skipped: int = 0  # NaN and infinity in calibration; filled in by convert
     seen: tuple[float, float] | None = None  # all that calibration saw lies within; from convert
+    faintest: float = 0  # the least peak of an item in calibration, if that is known
     knows_extremes: bool = True  # or else `seen` is a wide guess
     smoothing: Tensor | None = None  # multiplies the channels of a float value before it is rounded
     channels: tuple[int, ...] = ()  # `[channels, 1...]`, if it has a grid for each

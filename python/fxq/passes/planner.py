@@ -83,7 +83,7 @@ class Planner:
             if self.regions.aliasing.is_volatile(value)
             else self._quantized.setdefault(value, [])
         )
-        channels = self.channels.read_by(match) if reader is match.nodes[0] else ()
+        channels = self.channels.entering(value, match) if reader is match.nodes[0] else ()
         alike = (i for i in known if (edges[i].factory, edges[i].channels) == (factory, channels))
         index = next(alike, None)
         if index is None:
