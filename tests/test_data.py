@@ -299,3 +299,19 @@ def test_a_loader_whose_index_gives_other_things():
             return iter([[], *x.split(16), {}])
 
     assert_same_ranges(chain(linear()), Loader(), x := batch(VECTOR, 64))
+
+
+def test_padding_is_ordinary_input_even_if_calibration_had_none():
+    model, ids = tagger(), torch.randint(1, 50, (16, 6))
+    model.table.weight[0] *= 30
+    quantized = fxq.quantize(model, [{"input_ids": ids, "attention_mask": torch.ones_like(ids)}])
+    padded = F.pad(ids, (0, 9))
+    assert sqnr(quantized(padded, (padded > 0).long())[:, :6], model(ids)) > 30
+
+
+def test_labels_are_left_out_of_a_forward_that_could_take_them():
+    def forward(self, x, labels=None):
+        return self.fc(x) if labels is None else F.cross_entropy(self.fc(x), labels)
+
+    model, x = module(forward, fc=linear()), batch(VECTOR, 64)
+    assert_quantized_like(fxq.quantize(model, [(x, torch.randint(16, (64,)))])(x), model(x))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from fxq.capture.state import undone
 from fxq.data.batches import Batches
-from fxq.data.padding import Padding, watching_padding
+from fxq.data.padding import Padding, padded_form, watching_padding
 from fxq.data.running import run_batch
 from fxq.errors import warn
 from fxq.nn.graph_module import fetch, graphs_in
@@ -104,6 +105,17 @@ def _note(ran: dict[str, None], path: str, *_: Any) -> None:
     ran[path] = None
 
 
+def _note_padding(model: nn.Module, batch: Any, batches: Batches, padding: Padding) -> None:
+    """A model that is calibrated on single texts will still be called on padded batches."""
+    if (padded := padded_form(model, batch)) is not None:
+        with (
+            observers_replaced(model, lambda edge, _: _Unpadded(padding, edge, nn.Identity())),
+            undone(module for module in model.modules() if not isinstance(module, _Unpadded)),
+            contextlib.suppress(Exception),  # it may take no padding
+        ):
+            run_batch(model, padded, batches.forward, "a padded batch")
+
+
 def observe(model: nn.Module, numbered: Iterable[tuple[int, Any]], batches: Batches) -> None:
     """`numbered` is all or a part of `batches`."""
     with (
@@ -114,5 +126,7 @@ def observe(model: nn.Module, numbered: Iterable[tuple[int, Any]], batches: Batc
         observers_replaced(model, partial(_unpadded, padding)),
         progress(numbered, "Calibrating", "batch", batches.count) as bar,
     ):
-        for number, batch in bar:
+        for turn, (number, batch) in enumerate(bar, 1):
             run_batch(model, batch, batches.forward, f"calibration batch {number}")
+            if not turn & (turn - 1):
+                _note_padding(model, batch, batches, padding)

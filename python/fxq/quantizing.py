@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxq.accuracy.modes import MOST_FLOAT, MOST_FLOAT_IF_RUINED, Modes, goal_for
-from fxq.accuracy.probe import RUINED, Probe
+from fxq.accuracy.probe import POOR, RUINED, Probe
 from fxq.accuracy.sensitivity import Sensitivity
 from fxq.accuracy.techniques import Techniques, apply
 from fxq.api import Config, make_prepared, ordinary_tensors
@@ -223,13 +223,19 @@ def _probe(job: Job, holds_out: bool) -> Probe:
 
 
 def _judge(model: nn.Module, outcome: Outcome) -> None:
-    if not outcome.error > RUINED:
-        return
     figure = f"The quantized model's result is off by {outcome.error:.0%}"
     if outcome.choices is None:
-        warn(f'{figure}. Try mode="auto", or find the layers at fault with fxq.compare.')
-    elif outcome.is_chaotic:
+        if outcome.error > RUINED:
+            warn(f'{figure}. Try mode="auto", or find the layers at fault with fxq.compare.')
+    elif math.isnan(outcome.error):
+        warn(
+            "The model's result has no numbers to compare with float's, so its modes are untested."
+        )
+    elif outcome.is_chaotic and outcome.error > POOR:
         warn(f"{figure}. The model amplifies any rounding, even bfloat16's, as untrained ones do.")
+    elif outcome.error <= RUINED:
+        if outcome.error > POOR:
+            warn(f"{figure}, with the best modes that were found. fxq.compare shows where.")
     else:
         error = AccuracyError(
             f"{figure}, with the best modes that were found. That model is this error's .best. "

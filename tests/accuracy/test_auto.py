@@ -101,8 +101,10 @@ class Result:
         lambda x, y: Result(1e6 * x, {"small": [y, None]}),
         lambda x, y: y - 500,
         lambda x, y: y.argmax(1),
+        lambda x, y: y.numpy(),
+        lambda x, y: y.tolist(),
     ],
-    ids=["nested", "offset logits", "classes"],
+    ids=["nested", "offset logits", "classes", "array", "list"],
 )
 def test_any_output_is_measured(wrap):
     model = module(lambda self, x: wrap(x, self.net(x)), net=spiked())
@@ -178,3 +180,10 @@ def test_noise_that_cannot_be_repeated_leaves_the_error_unknown():
     with pytest.warns(fxq.FxqWarning, match="changes from run to run"):
         quantized = fxq.quantize(module(forward, fc=linear()), [batch(VECTOR, 64)])
     assert modes(quantized) == {"fc": "static"} and fxq.summary(quantized).output_error is None
+
+
+def test_a_regressor_is_judged_against_its_spread():
+    model, x = chain(linear(16, 1)), batch(VECTOR, 512)
+    x[:, 0] += 300
+    quantized = fxq.quantize(model, [x], smooth=False)
+    assert (quantized(x) - model(x)).std() < 0.1 * model(x).std()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -22,13 +23,13 @@ from fxq.data.running import borrowed, outermost_calls, run_batch
 from fxq.data.sample import Sample
 from fxq.errors import FxqWarning
 
-RUINED = 0.5  # an error at which most classifiers lose over a tenth of their answers
+POOR, RUINED = 0.3, 0.5  # at the first, an ImageNet classifier changes one answer in twelve
 _MOST_VALUES = 1 << 22  # of one result
 _KEPT_CALLS = (0, 1, 2, 4, 8, 16)  # of a batch that makes many, as `generate` does
 _BY_PRODUCTS = ("past_key_values", "cache", "loss")
 
 _RANKINGS = ("topk", "sort", "argsort", "nms")
-_MOST_MATCHED = 4096  # rows
+_MOST_MATCHED, _ROWS_FOR_A_SPREAD = 4096, 4
 
 Outputs = dict[str, Tensor]
 
@@ -51,13 +52,20 @@ class Recorded:
     random_state: Tensor
 
 
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "bif"
+
+
 def _outputs(result: Any, recorded: Recorded) -> Outputs:
     """Without padding. A cache or a loss counts only if there is nothing else.
 
     Each is rows. Those of an image have a third dimension, since they are no logits.
     """
     found = {}
-    for key, y in leaves_of(result):
+    leaves = {k: torch.tensor(y) if _is_array(y) else y for k, y in leaves_of(result)}
+    if numbers := [y for y in leaves.values() if type(y) is float]:
+        leaves["numbers"] = torch.tensor(numbers)
+    for key, y in leaves.items():
         if isinstance(y, Tensor) and y.layout == torch.strided and y.numel() and not y.is_nested:
             y = torch.view_as_real(y) if y.is_complex() else y.detach()
             rows = recorded.padding.without(y) if y.dim() > 2 else y
@@ -79,6 +87,10 @@ def replay(model: nn.Module, calls: list[Recorded]) -> list[Outputs]:
     return results
 
 
+def _is_narrow(rows: Tensor) -> bool:
+    return rows.dim() == 2 and rows.size(1) <= 2
+
+
 def _matched(got: Tensor, wanted: Tensor) -> Tensor:
     """The row that is nearest to each of float's."""
     if not (wanted.is_floating_point() and wanted.dim() == 2 and len(wanted) <= _MOST_MATCHED):
@@ -96,7 +108,9 @@ def _sums(got: Tensor, wanted: Tensor) -> Tensor:
     wanted = wanted.float().masked_fill(is_masked, 0)
     pair = ((got.float() - wanted).masked_fill(is_masked, 0), wanted)
     # Logits may share a large offset, which changes no answer and would hide the error.
-    centred = (y - y.mean(1, keepdim=True) for y in pair) if wanted.size(1) > 2 else pair
+    centred = [y - y.mean(1, keepdim=True) for y in pair] if wanted.size(1) > 2 else [*pair]
+    if _is_narrow(wanted) and len(wanted) >= _ROWS_FOR_A_SPREAD:  # and so may a regressor's values
+        centred[1] = wanted - wanted.mean(0)
     norms = [torch.linalg.vector_norm(y, dtype=torch.float64) for y in (*pair, *centred)]
     is_flat = norms[3] < 1e-5 * norms[1]  # and so nothing but float32's noise is left
     return torch.stack(norms[:2] * 2 if is_flat else norms).square().nan_to_num(math.inf, math.inf)
@@ -108,10 +122,16 @@ def error_between(got: Iterable[Outputs], wanted: Iterable[Outputs], any_order: 
     Outputs of another size, as a detector's may be, are left out.
     """
     sums: dict[str, Any] = defaultdict(int)
+    narrow = defaultdict[tuple[str, int], list[tuple[Tensor, Tensor]]](list)
     for ours, theirs in zip(got, wanted, strict=False):
         for key in (key for key in theirs if key in ours and ours[key].shape == theirs[key].shape):
             rows = _matched(ours[key], theirs[key]) if any_order else ours[key]
-            sums[key] = sums[key] + _sums(rows, theirs[key])
+            if _is_narrow(rows):  # its spread is over all the calls
+                narrow[key, rows.size(1)].append((rows, theirs[key]))
+            else:
+                sums[key] = sums[key] + _sums(rows, theirs[key])
+    for (key, _), parts in narrow.items():
+        sums[key] = sums[key] + _sums(*map(torch.cat, zip(*parts, strict=True)))
     pairs = (pair for total in sums.values() for pair in total.view(2, 2).tolist())
     return max((math.sqrt(noise / signal) for noise, signal in pairs if signal), default=math.nan)
 

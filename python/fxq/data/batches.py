@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from fxq.capture.batch_copy import copy_of, leaves_of
+from fxq.capture.calls import signature_of
 from fxq.capture.state import Snapshot
 from fxq.data.forms import Form, forms_for, is_encoder_decoder, rows_of_ragged, tokenized
 from fxq.data.items import count_items, is_empty, take_items
-from fxq.data.running import Forward, borrowed, called_with, first_call
+from fxq.data.running import BATCH_FORMS, Forward, borrowed, called_with, first_call
 from fxq.errors import CalibrationError, warn
 
 # A sample is drawn from so many batches or bytes of a stream, and no more than the last are kept.
@@ -136,6 +137,12 @@ class Batches:
             if self._runs(batch):
                 self._form, self._formed = form, {id(raw): batch}
                 return
+        names = signature_of(self.model).parameters
+        if isinstance(raw, Mapping) and not raw.keys() & names.keys():
+            raise CalibrationError(
+                f"The model does not run on the first batch, whose keys are {list(raw)}, while its "
+                f"forward takes {list(names)}. Rename them. {BATCH_FORMS}"
+            )
         if is_encoder_decoder(self.model) and not hasattr(self.model, "generate"):
             raise CalibrationError(
                 "This encoder-decoder does not run on the first batch. Add decoder_input_ids to "

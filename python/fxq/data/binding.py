@@ -30,7 +30,7 @@ def _may_be_labels(x: Any, y: Any, is_pair: bool) -> bool:
     if isinstance(y, np.ndarray | np.generic) and y.dtype.kind in "biuf":
         y = torch.tensor(y)
     if type(y) is int or (isinstance(y, Tensor) and not (y.dim() or y.is_floating_point())):
-        return is_pair and len(x.shape) in (1, 3)  # a dataset's row, of features or of an image
+        return len(x.shape) in (1, 3)  # a dataset's row, of features or of an image
     if not (isinstance(y, Tensor) and y.dim() and len(x) == len(y)):
         return False
     if y.numel() == len(y):
@@ -53,7 +53,9 @@ def _is_labelled(signature: inspect.Signature, parts: tuple[Any, ...]) -> bool:
         return False
     if isinstance(last.default, bool | int | float | str):
         return isinstance(y, Tensor) and (is_pair or _may_be_labels(parts[0], y, is_pair))
-    if last.name in _FOR_LABELS or not _may_be_labels(parts[0], y, is_pair):
+    if last.name in _FOR_LABELS:  # tokens there may be a decoder's input
+        return _may_be_labels(parts[0], y, is_pair=False)
+    if not _may_be_labels(parts[0], y, is_pair):
         return False
     if "mask" in last.name and getattr(y, "dtype", None) != torch.bool:
         return True

@@ -78,7 +78,9 @@ def _as_tensor(like: Tensor, value: Any) -> Any:
         if array.dtype.kind in "biuf":
             dtype = like.dtype if array.dtype.kind == "f" else None
             return torch.from_numpy(array).to(like.device, dtype)
-    return value.to(like.device) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(like) if value.is_floating_point() else value.to(like.device)
 
 
 def _known_columns(model: nn.Module, batch: Any) -> Any:
@@ -110,7 +112,9 @@ def _with_decoder_inputs(model: Any, batch: Any) -> Any:
     """The model's own answers stand in for the labels."""
     inputs = batch if isinstance(batch, Mapping) else {model.main_input_name: batch}
     with borrowed(model):
-        answers = model.generate(**inputs, max_new_tokens=_GENERATED, do_sample=False, num_beams=1)
+        # Without the last option, Whisper leaves out the tokens that it starts from.
+        options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+        answers = model.generate(**inputs, max_new_tokens=_GENERATED, **options)["sequences"]
     return {**inputs, "decoder_input_ids": answers}
 
 

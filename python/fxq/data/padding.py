@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq.capture.batch_copy import copy_of
 from fxq.capture.calls import Call, signature_of
 from fxq.data.running import outermost_calls
 
@@ -65,3 +66,15 @@ def watching_padding(model: nn.Module) -> Iterator[Padding]:
 
     with outermost_calls(model, note):
         yield current
+
+
+def padded_form(model: nn.Module, batch: Any) -> Any:
+    """The batch with its last positions made padding. None unless its mask is all ones."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not (isinstance(mask, Tensor) and mask.dim() == 2 and mask.size(1) > 1 and mask.all()):
+        return None
+    token = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
+    result, start = dict(copy_of(batch)), mask.size(1) // 2
+    for name in result.keys() & {"input_ids", "attention_mask", "token_type_ids"}:
+        result[name][:, start:] = token if name == "input_ids" else 0
+    return result

@@ -172,7 +172,8 @@ class Weight(nn.Module):
 
     def __init__(self, layer: Module) -> None:
         super().__init__()
-        self.smoothing, self.shape = layer.smoothing, list(layer.codes().shape)
+        self.shape = list(layer.codes().shape)
+        self.smoothing = None if layer.smoothing is None else nn.Buffer(layer.smoothing)
         if not getattr(layer, "is_packed", False):
             # ONNX Runtime rounds the input of a plain matrix, which a weight-only layer avoids.
             codes = (

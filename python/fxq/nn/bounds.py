@@ -49,7 +49,7 @@ def fall_back(subject: str, may: bool) -> None:
             # With no names in it, Python shows it once, however many regions the input reaches.
             return warn(
                 "An input is not finite, or lies far outside all that calibration saw, so this "
-                "call computes in float, which is right but slow. Check how the input is scaled, "
+                "call computes in float, which is slow. Check how the input is scaled, "
                 "or calibrate on inputs like it."
             )
     return refuse(subject)
