@@ -31,7 +31,7 @@ class SlidingConv final : public Conv {
 
   void run(const Call& call) const override {
     const kernels::Epilogue& out = call.output;
-    if (!out.bytes || out.residual.data || out.float_residual || out.zero_point)
+    if (!out.bytes || out.residual.data || out.float_residual || out.curve == kernels::kGelu)
       return general_->run(call);
     const kernels::Axis& x = call.windows.axes[2];
     for_each_line(call, side_ * side_,

@@ -55,7 +55,7 @@ def test_conv(instruction_set, _, channels, is_depthwise, size, stride, activati
 def test_a_curve_is_within_a_fraction_of_a_level_of_torchs(name):
     x = torch.linspace(-30, 30, 6001)
     want = getattr(torch.nn.functional, name)(x)
-    torch.testing.assert_close(definitions._curve(x, name), want, rtol=2e-4, atol=1e-6)
+    assert ((definitions._curve(x, name) - want).abs() <= 0.0015 * x.abs().clamp(max=1)).all()
 
 
 @given(

@@ -24,12 +24,32 @@ FXQ_INLINE inline F32 gelu(F32 x) {
   return kept * (near * above / below + 0.5f);
 }
 
-// For finite values. The exponential is a power of two times a cubic, which is ample for 8 bits.
-FXQ_INLINE inline F32 silu(F32 x) {
-  const F32 power = min(max(x * -1.442695f, splat(-100.0f)), splat(100.0f));
-  const F32 shifted = power + kRoundingShift, rest = power - (shifted - kRoundingShift);
-  const F32 fraction = polynomial(rest, 0.05517167f, 0.24261113f, 0.69326097f, 0.99992806f);
-  return x / ((F32)((U32)fraction + ((U32)shifted << 23)) + 1.0f);
+// Takes one step for all the vectors before the next. A CPU cannot look far enough ahead to
+// overlap such long chains by itself, and a compiler would put them back in a row.
+template <int kCount, typename Step>
+FXQ_INLINE inline void in_lockstep(F32 (&values)[kCount], const Step& step) {
+  FXQ_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    values[i] = step(i);
+#if defined(__AVX2__)
+    asm volatile("" : "+v"(values[i]));
+#endif
+  }
+}
+
+// For finite values, as relu(x) - |x| / (1 + exp(|x|)). The exponential is the eighth power of a
+// quadratic, which takes half the steps of a usual one and leaves the result within 0.0015.
+template <int kCount>
+FXQ_INLINE inline void silu(F32 (&x)[kCount]) {
+  F32 size[kCount], y[kCount];
+  in_lockstep(size, [&](int i) FXQ_INLINE { return (F32)((U32)x[i] & 0x7fffffffu); });
+  in_lockstep(y, [&](int i) FXQ_INLINE { return size[i] * 0.009943237f + 0.12242493f; });
+  in_lockstep(y, [&](int i) FXQ_INLINE { return y[i] * size[i] + 1.0f; });
+  FXQ_UNROLL
+  for (int turn = 0; turn < 3; ++turn)
+    in_lockstep(y, [&](int i) FXQ_INLINE { return y[i] * y[i]; });
+  in_lockstep(y, [&](int i) FXQ_INLINE { return size[i] / (y[i] + 1.0f); });
+  in_lockstep(x, [&](int i) FXQ_INLINE { return max(x[i], F32{}) - y[i]; });
 }
 
 // For finite values.
@@ -37,9 +57,12 @@ FXQ_INLINE inline F32 hardswish(F32 x) {
   return x * min(max(x * 0.16666667f + 0.5f, F32{}), splat(1.0f));
 }
 
-template <Curve kCurve>
-FXQ_INLINE inline F32 curve(F32 x) {
-  return kCurve == kSilu ? silu(x) : kCurve == kHardswish ? hardswish(x) : gelu(x);
+template <Curve kCurve, int kCount>
+FXQ_INLINE inline void apply_curve(F32 (&x)[kCount]) {
+  if constexpr (kCurve == kSilu) silu(x);
+  if constexpr (kCurve == kHardswish)
+    in_lockstep(x, [&](int i) FXQ_INLINE { return hardswish(x[i]); });
+  if constexpr (kCurve == kGelu) in_lockstep(x, [&](int i) FXQ_INLINE { return gelu(x[i]); });
 }
 
 }  // namespace fxq::kernels::FXQ_ISA

@@ -83,6 +83,8 @@ FXQ_INLINE inline void store_rows(uint8_t* y, int64_t stride, U8 codes) {
 // The last step before bytes, where all columns share a grid.
 template <Residual kResidual>
 struct AddResidual {
+  static constexpr Curve kFirst = kNoCurve;
+
   template <int kVectors>
   AddResidual(const Epilogue& e, Constant<kVectors>)
       : bytes(e.residual), floats(e.float_residual) {}
@@ -99,6 +101,8 @@ struct AddResidual {
 // The same where each column has its own.
 template <Curve kCurve>
 struct RoundColumns {
+  static constexpr Curve kFirst = kCurve;  // which its caller applies, to several vectors at once
+
   template <int kVectors>
   RoundColumns(const Epilogue& e, Constant<kVectors>) : low(e.float_min), high(e.float_max) {
     FXQ_UNROLL
@@ -109,9 +113,8 @@ struct RoundColumns {
   }
 
   FXQ_INLINE F32 operator()(F32 product, int v, int64_t, int) const {
-    const F32 steps = kCurve == kNoCurve ? min(max(product, inverse[v] * low), inverse[v] * high)
-                                         : curve<kCurve>(product) * inverse[v];
-    return rounded_from(zero_point[v], steps);
+    if (kCurve != kNoCurve) return product * inverse[v] + zero_point[v];
+    return rounded_from(zero_point[v], min(max(product, inverse[v] * low), inverse[v] * high));
   }
 
   float low, high;
@@ -135,24 +138,38 @@ void finish_bytes(const Epilogue& e, const SumRows& arguments) {
     offset[v] = load<U32>(e.offset + v * kLanes);
     multiplier[v] = load<F32>(e.multiplier + v * kLanes);
   }
-  const auto value = [&](int64_t row, int wanted) FXQ_INLINE {
-    const int v = wanted < kVectors ? wanted : wanted % 2 % kVectors;  // a repeat costs nothing
-    const int lanes = v + 1 < kVectors ? kLanes : columns - v * kLanes;
-    const F32 product =
-        corrected(rows.acc + row * rows.acc_stride + v * kLanes, offset[v]) * multiplier[v];
-    return last(product, v, (rows.first + row) * stride + v * kLanes, lanes);
+  // Narrowing takes four vectors. `place(i)` is the row and the vector of each.
+  const auto codes_of = [&](const auto& place) FXQ_INLINE {
+    F32 values[4];
+    FXQ_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto [row, v] = place(i);
+      values[i] =
+          corrected(rows.acc + row * rows.acc_stride + v * kLanes, offset[v]) * multiplier[v];
+    }
+    apply_curve<Last::kFirst>(values);
+    const auto nth = [&](int i) FXQ_INLINE {
+      const auto [row, v] = place(i);
+      const int lanes = v + 1 < kVectors ? kLanes : columns - v * kLanes;
+      return last(values[i], v, (rows.first + row) * stride + v * kLanes, lanes);
+    };
+    return narrow(nth(0), nth(1), nth(2), nth(3));
+  };
+  struct Place {
+    int64_t row;
+    int vector;
   };
   int64_t row = 0;
-  // Narrowing takes four vectors, so short rows go through it together.
-  constexpr int kRows = kIsWhole ? 4 / kVectors : 1;
+  constexpr int kRows = kIsWhole ? 4 / kVectors : 1;  // short ones go through it together
   for (; kRows > 1 && row + kRows <= rows.count; row += kRows) {
-    const auto nth = [&](int i) FXQ_INLINE { return value(row + i / kVectors, i % kVectors); };
-    store_rows<kRows>(bytes + (rows.first + row) * stride, stride,
-                      narrow(nth(0), nth(1), nth(2), nth(3)));
+    const auto place = [&](int i) FXQ_INLINE { return Place{row + i / kVectors, i % kVectors}; };
+    store_rows<kRows>(bytes + (rows.first + row) * stride, stride, codes_of(place));
   }
   for (; row < rows.count; ++row) {
     const int64_t at = (rows.first + row) * stride;
-    const U8 codes = narrow(value(row, 0), value(row, 1), value(row, 2), value(row, 3));
+    // A repeat costs nothing, or little under a curve.
+    const U8 codes =
+        codes_of([&](int i) FXQ_INLINE { return Place{row, i < kVectors ? i : i % 2 % kVectors}; });
     if constexpr (kIsWhole && kVectors != 3) {
       __builtin_memcpy(bytes + at, &codes, kVectors * kLanes);
     } else {

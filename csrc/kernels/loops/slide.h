@@ -61,7 +61,30 @@ struct SlideTile {
   I32 sums[kPixels][2];
 };
 
-template <int kPixels, int kSide, int kStride>
+FXQ_INLINE inline __m256i in_slide_order(const void* values, int v) {
+  const auto* quarters = static_cast<const __m128i_u*>(values);
+  return _mm256_loadu2_m128i(quarters + 2 + v, quarters + v);
+}
+
+// As RoundColumns does, for two pixels from column `c` on.
+template <Curve kCurve>
+FXQ_INLINE inline void round_columns(const Epilogue& e, int64_t c, F32 (&values)[4]) {
+  const auto inverse = [&](int i)
+                           FXQ_INLINE { return (F32)in_slide_order(e.inverse_scale + c, i % 2); };
+  apply_curve<kCurve>(values);
+  FXQ_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const F32 zero_point = (F32)in_slide_order(e.zero_point + c, i % 2);
+    if (kCurve != kNoCurve) {
+      values[i] = values[i] * inverse(i) + zero_point;
+    } else {
+      const F32 low = inverse(i) * e.float_min, high = inverse(i) * e.float_max;
+      values[i] = rounded_from(zero_point, min(max(values[i], low), high));
+    }
+  }
+}
+
+template <int kPixels, int kSide, int kStride, bool kHasColumnGrids>
 FXQ_NOINLINE void slide_pixels(const Slide& s, const Narrower& narrow, int64_t first) {
   constexpr int kWords = kSide / 2 * kSide + kSide / 2 + 1;
   const Epilogue& e = s.out;
@@ -69,10 +92,7 @@ FXQ_NOINLINE void slide_pixels(const Slide& s, const Narrower& narrow, int64_t f
   const uint8_t* image = s.image + first * kStride * across;
   uint8_t* bytes = e.bytes + first * stride;
   const int32_t* weights = s.weights;
-  const auto in_slide_order = [](const void* values, int v) FXQ_INLINE {
-    const auto* quarters = static_cast<const __m128i_u*>(values);
-    return _mm256_loadu2_m128i(quarters + 2 + v, quarters + v);
-  };
+  const Curve curve = e.curve;
   for (int64_t block = 0; block < columns;
        block += kSlideColumns, weights += kWords * kSlideColumns) {
     const int64_t c = lesser(block, columns - kSlideColumns);
@@ -88,8 +108,13 @@ FXQ_NOINLINE void slide_pixels(const Slide& s, const Narrower& narrow, int64_t f
       const int next = pixel + 1 < kPixels ? pixel + 1 : pixel;
       const auto value = [&](int p, int v)
                              FXQ_INLINE { return to_float(tile.sums[p][v]) * multiplier[v]; };
-      const __m256i halves =
-          narrow.by_halves(value(pixel, 0), value(pixel, 1), value(next, 0), value(next, 1));
+      F32 values[] = {value(pixel, 0), value(pixel, 1), value(next, 0), value(next, 1)};
+      if constexpr (kHasColumnGrids) {
+        if (curve == kSilu) round_columns<kSilu>(e, c, values);
+        if (curve == kHardswish) round_columns<kHardswish>(e, c, values);
+        if (curve == kNoCurve) round_columns<kNoCurve>(e, c, values);
+      }
+      const __m256i halves = narrow.by_halves(values[0], values[1], values[2], values[3]);
       store_rows<2>(bytes + pixel * stride + c, (next - pixel) * stride,
                     (U8)_mm256_permute4x64_epi64(halves, 0xd8));
     }
@@ -103,7 +128,11 @@ inline void slide(const Slide& s) {
     with_constant<2>(s.stride, [&](auto stride) {
       for (int64_t first = 0; first < s.out.rows; first += kMost) {
         with_constant<kMost>(s.out.rows - first, [&](auto pixels) {
-          slide_pixels<pixels.value, 2 * half.value + 1, stride.value>(s, narrow, first);
+          constexpr int kSide = 2 * half.value + 1;
+          if (s.out.zero_point)
+            slide_pixels<pixels.value, kSide, stride.value, true>(s, narrow, first);
+          else
+            slide_pixels<pixels.value, kSide, stride.value, false>(s, narrow, first);
         });
       }
     });

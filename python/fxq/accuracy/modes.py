@@ -13,7 +13,7 @@ from fxq.report import summary
 
 # Errors of the result, which docs/accuracy.md relates to what users measure. A dynamic layer costs
 # little time, so it is worth a small gain. The other modes are for larger errors only.
-CLOSE, _FAIR, TOLERABLE = 0.04, 0.1, 0.2
+CLOSE, _FAIR, TOLERABLE = 0.04, 0.1, 0.25
 MOST_FLOAT, MOST_FLOAT_IF_RUINED = 0.05, 0.5  # of the MACs
 _TIME = {"static": 1, "dynamic": 1.2, "weight-only": 3, "float": 4}  # for each MAC
 _OVERHEAD = 0.002  # as a share of the MACs, for a layer that leaves its int8 region

@@ -168,7 +168,8 @@ def _finish(
     integer_bias = torch.where(bias == 0, 0.0, bias / scale).round()
     total = (sums + integer_bias.double()).float()
     if is_curve(activation):
-        return quantize(_curve(total * scale, activation), grid)
+        codes = _curve(total * scale, activation) * grid[0].reciprocal() + grid[1]
+        return codes.round().clamp(grid[2], grid[3]).to(torch.uint8)
     steps = total * (scale / grid[0])
     if residual is not None:
         if residual_grid is None:
@@ -250,11 +251,11 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def silu(x: Tensor) -> Tensor:
-    """Within 1e-4 of the true one, relatively, for values over -69."""
-    power = (x * -1.442695).clamp(-100, 100)
-    whole = power.round()
-    fraction = _polynomial(power - whole, [0.05517167, 0.24261113, 0.69326097, 0.99992806])
-    return x / (fraction * whole.exp2() + 1.0)
+    """Within 0.0015 of the true one, and within 0.15% of `x`."""
+    power = _polynomial(x.abs(), [0.009943237, 0.12242493, 1.0])
+    for _ in range(3):
+        power = power * power
+    return x.clamp(min=0) - x.abs() / (power + 1.0)
 
 
 def _curve(x: Tensor, activation: str) -> Tensor:
