@@ -94,9 +94,12 @@ def nncf_static(model: nn.Module, batches: list[Any]) -> Runner:
         data = nncf.Dataset([item.numpy() for batch in batches for item in batch.split(1)])
     kind = nncf.ModelType.TRANSFORMER if hasattr(model, "config") else None
     options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    advanced = nncf.AdvancedQuantizationParameters()
+    if "vnni" not in Path("/proc/cpuinfo").read_text():  # where 8-bit weights saturate
+        advanced.overflow_fix = nncf.OverflowFix.ENABLE
     nncf.disable_logging()
     with redirect_stdout(io.StringIO()):  # its progress bars would land in the table
-        quantized = nncf.quantize(source, data, model_type=kind)
+        quantized = nncf.quantize(source, data, model_type=kind, advanced_parameters=advanced)
 
     if isinstance(batches[0], dict):
         run = openvino.compile_model(quantized, "CPU", options)

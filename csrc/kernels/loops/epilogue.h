@@ -207,7 +207,7 @@ inline void copy_sums(const Epilogue& e, const SumRows& rows) {
 }
 
 // Finishes a tile of two whole vectors in its registers, for byte output.
-template <Residual kResidual>
+template <typename Last>
 class InRegisters {
  public:
   explicit InRegisters(const Epilogue& e) : e_(e), narrow_(e.target) {}
@@ -217,19 +217,23 @@ class InRegisters {
   template <int kRows>
   FXQ_INLINE void operator()(int64_t first, const I32 (&sums)[kRows][2]) const {
     const int64_t stride = e_.stride;
-    const Operand residual = e_.residual;
+    const Last last(e_, Constant<2>{});
     const F32 multiplier[] = {load<F32>(e_.multiplier), load<F32>(e_.multiplier + kLanes)};
     uint8_t* bytes = e_.bytes;
     const Narrower narrow = narrow_;
-    const auto value = [&](int row, int v) FXQ_INLINE {
-      return with_residual<kResidual>(to_float(sums[row][v]) * multiplier[v], residual, nullptr,
-                                      (first + row) * stride + v * kLanes, kLanes);
-    };
     FXQ_UNROLL
     for (int row = 0; row < kRows; row += 2) {
       const int next = row + 1 < kRows ? row + 1 : row;
+      const auto product = [&](int r, int v)
+                               FXQ_INLINE { return to_float(sums[r][v]) * multiplier[v]; };
+      F32 values[] = {product(row, 0), product(row, 1), product(next, 0), product(next, 1)};
+      apply_curve<Last::kFirst>(values);
+      const auto nth = [&](int i) FXQ_INLINE {
+        const int64_t at = (first + (i < 2 ? row : next)) * stride + i % 2 * kLanes;
+        return last(values[i], i % 2, at, kLanes);
+      };
       store_rows<2>(bytes + (first + row) * stride, (next - row) * stride,
-                    narrow(value(row, 0), value(row, 1), value(next, 0), value(next, 1)));
+                    narrow(nth(0), nth(1), nth(2), nth(3)));
     }
   }
 

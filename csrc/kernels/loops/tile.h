@@ -158,9 +158,11 @@ FXQ_INLINE inline void for_each_byte_tile(const Epilogue& out, const Multiply& m
         for (; row < end; row += height.value) multiply(height, row, finish);
       });
     };
-    if (out.bytes && !out.float_residual && !out.zero_point && out.columns == kVectors * kLanes) {
-      return out.residual.data ? with(InRegisters<Residual::kBytes>(out))
-                               : with(InRegisters<Residual::kNone>(out));
+    if (out.bytes && !out.float_residual && out.columns == kVectors * kLanes) {
+      if (out.residual.data) return with(InRegisters<AddResidual<Residual::kBytes>>(out));
+      if (!out.zero_point) return with(InRegisters<AddResidual<Residual::kNone>>(out));
+      if (out.curve == kSilu) return with(InRegisters<RoundColumns<kSilu>>(out));
+      if (out.curve == kHardswish) return with(InRegisters<RoundColumns<kHardswish>>(out));
     }
   }
   for_each_tile<kMost, kVectors>(out, [&](auto height, int64_t row, int32_t* sums)

@@ -58,6 +58,11 @@ class Symbol:
     def __getitem__(self, index: int) -> "Symbol":
         return _call(_aten.select.int, self, 0, index)
 
+    def dim(self) -> int:
+        if self.buffer is None:
+            raise UnrecordableError
+        return self.buffer.dim()
+
     def is_floating_point(self) -> bool:
         """An int8 op that is given floats raises, which leaves that call to Python."""
         return False

@@ -83,6 +83,9 @@ class Int8Mean(Int8Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return x.mean(self.dims, self.keepdim)
+        # Such a grid tells the rank, so that this usual case can be recorded.
+        if self.input_grid.dim() == 4 and self.keepdim and not self.debug:
+            return torch.ops.fxq.adaptive_avg_pool(x, self.input_grid, self.output_grid, [1, 1])
         dims = sorted([dim % x.dim() for dim in self.dims])
         shape: list[int] = []
         for dim, size in enumerate(x.shape):
