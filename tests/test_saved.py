@@ -3,6 +3,10 @@
 Run this file to add the current version's sample to tests/saved. Never replace a released one.
 """
 
+import functools
+import io
+import lzma
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +15,7 @@ import torchvision
 from torch import nn
 
 import fxq
+import released
 from helpers import linear, module, own_class, sqnr
 
 FOLDER = Path(__file__).with_name("saved")
@@ -89,6 +94,66 @@ def test_a_released_sample_still_opens_and_gives_its_outputs(path):
 
 def test_this_version_has_a_sample():
     assert (FOLDER / f"{fxq.__version__}.pt").exists()
+
+
+# ---- Every class that the first release could pickle
+
+
+def opened(data):
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
+@functools.cache
+def every_class():
+    return opened(lzma.decompress((FOLDER / "0.1.0-every-class.xz").read_bytes()))
+
+
+def assert_as_released(got, want, floor=45):
+    """Float ops may round differently on another CPU, which can move a value by a step."""
+    assert (got.shape, got.dtype) == (want.shape, want.dtype) and sqnr(got, want) > floor
+
+
+def words_of(summary):
+    """Less the engine, which is the machine's."""
+    return re.sub("native|fbgemm|qnnpack", "", str(summary)).split()
+
+
+@pytest.mark.parametrize("key", list(every_class()["models"]), ids="-".join)
+@pytest.mark.filterwarnings("ignore:(Only|Nothing):fxq.FxqWarning")
+def test_a_pickle_opens_whole_and_can_be_stored_again(key):
+    entry = every_class()["models"][key]
+    torch.save(opened(entry["pickle"]), again := io.BytesIO())
+    for model in (opened(entry["pickle"]), opened(again.getvalue())):
+        if "converted" in entry:
+            converted = released.STAGES["converted"](model)
+            assert_as_released(released.output_of(converted, entry["input"]), entry["converted"])
+        if entry.get("summary"):
+            assert words_of(fxq.summary(model)) == words_of(entry["summary"])
+        assert_as_released(released.output_of(model, entry["input"]), entry["output"])
+
+
+@pytest.mark.parametrize("stage", released.STAGES)
+@pytest.mark.parametrize("name", released.CASES)
+@pytest.mark.filterwarnings("ignore:(Only|Nothing):fxq.FxqWarning")
+def test_a_state_dict_loads_into_a_new_model_and_an_unpickled_one(name, stage):
+    entry, case = every_class()["models"][name, stage], released.CASES[name]
+    # A prepared model's state holds no choices of the techniques, so those are made again.
+    fresh = released.STAGES[stage](case.prepared(1 if case.techniques else 1.1))
+    for model in (fresh, opened(entry["pickle"])):
+        model.load_state_dict(opened(entry["state"]))
+        floor = 40 if model is fresh else 45  # before a depthwise conv, it rounds in fewer places
+        assert_as_released(released.output_of(model, entry["input"]), entry["output"], floor)
+
+
+def test_configs_and_results_open():
+    objects, x = opened(every_class()["objects"]), released.rows(64)
+    configs = (objects["mapping"], (x,), objects["custom"][0], objects["backend"])
+    fxq.calibrate(prepared := fxq.prepare_fx(released.mlp(), *configs), [x])
+    assert fxq.summary(fxq.convert_fx(prepared, objects["custom"][1])).int8_mac_fraction == 1
+    assert "100.0% of MACs" in str(objects["summary"]) and objects["summary"].output_error is None
+    assert (
+        "error alone" in str(objects["comparison"]) and objects["tuned"].model(x).shape == x.shape
+    )
 
 
 # ---- Depthwise convs had one range for their input, and gates were rounded

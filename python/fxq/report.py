@@ -36,7 +36,7 @@ class Summary:
     _layers: list[LayerReport]
     _notes: list[str]
     _engine: str
-    output_error: float | None  # what `quantize` measured, as a share of float's result
+    output_error: float | None = None  # what `quantize` measured, as a share of float's result
 
     @property
     def int8_mac_fraction(self) -> float:

@@ -70,6 +70,13 @@ def _writers(model: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
 def widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A `load_state_dict` pre-hook. Inputs of depthwise convs had one range for all channels."""
     own = model.state_dict(prefix=prefix)
+    for key in [key for key in state if key.endswith("_observer.factors") and key not in own]:
+        at, factors = key.removesuffix("factors"), state[key].flatten()
+        if getattr(own.get(f"{at}min_val"), "shape", None) == factors.shape:  # it was equalized
+            for name in ("min_val", "max_val", "skipped"):
+                saved = state.pop(f"{at}activation_post_process.{name}")
+                state[at + name] = saved if name == "skipped" else saved / factors
+            del state[key]
 
     def is_narrow(key: str) -> bool:
         saved, is_grid = state.get(key), key.endswith("_grid")
