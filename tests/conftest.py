@@ -1,3 +1,4 @@
+import gc
 import importlib
 import importlib.util
 import os
@@ -94,3 +95,8 @@ def other_device(request):
 def device(request):
     """The same, and each instruction set."""
     yield from _on_path(*request.param)
+
+
+def pytest_collection_finish():
+    """`quantize` collects garbage, which takes a second if it has to walk all that was imported."""
+    gc.freeze()

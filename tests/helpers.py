@@ -9,6 +9,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxq
+from fxq.formats.int4 import Int4Format
+from fxq.formats.tuning import Tuning
 
 IMAGE, VECTOR = (4, 8, 8), (16,)
 # One range for each tensor, even before a depthwise conv.
@@ -209,3 +211,7 @@ def float_tensors(draw, min_dims=0):
     for value in draw(st.lists(st.sampled_from(EXTREMES), max_size=3)):
         x.view(-1)[torch.randint(x.numel(), ())] = value
     return restride(draw, x.to(draw(st.sampled_from(FLOAT_TYPES))))
+
+
+def quantize_groups(weight, group_size):
+    return Int4Format(group_size).quantize(weight.float(), Tuning(), "a weight", None)

@@ -2,8 +2,7 @@
 
 import torch
 
-from fxq.ops.nibbles import quantize_groups
-from helpers import codes, grid
+from helpers import codes, grid, quantize_groups
 
 
 def valid_calls():

@@ -167,6 +167,7 @@ class Case:
 _PORTS = {"input_quantized_idxs": [0], "output_quantized_idxs": [0]}
 _CUSTOM = {"static": {Block: Observed}}
 _AVERAGED = fxq.QConfig(fxq.MovingAverageMinMaxObserver, fxq.MovingAveragePerChannelMinMaxObserver)
+_MIN_MAX = STATIC._replace(activation=fxq.MinMaxObserver)
 CASES = {
     "every op": Case(EveryOp),
     "norm first": Case(NormFirst),
@@ -179,7 +180,7 @@ CASES = {
     "ports": Case(around_a_block, custom={"standalone_module_name": [("1", None, None, _PORTS)]}),
     "custom": Case(around_a_block, custom={"float_to_observed_custom_module_class": _CUSTOM}),
     "own observer": Case(mlp, rows, fxq.QConfig(OwnObserver, fxq.MinMaxObserver)),
-    "tuned": Case(with_outliers, qconfig=STATIC._replace(activation=fxq.MinMaxObserver), techniques=TECHNIQUES),
+    "tuned": Case(with_outliers, qconfig=_MIN_MAX, techniques=TECHNIQUES),
     "dynamic": Case(Speller, tokens, DYNAMIC, techniques=TECHNIQUES),
     "smoothed": Case(with_outliers, qconfig=DYNAMIC, techniques=TECHNIQUES),
     "8 bits": Case(kept(Speller), tokens, fxq.get_weight_only_qconfig()),

@@ -52,7 +52,8 @@ from fxq.improving import (
     smooth,
 )
 from fxq.inspection import qconfig_map, scope_map
-from fxq.nn.facts import Scope
+from fxq.io.migrations.pickles import accept_old_pickles as _accept_old_pickles
+from fxq.ir.metadata import Scope
 from fxq.observers import (
     FakeQuantize,
     HistogramObserver,
@@ -77,6 +78,7 @@ from fxq.training import (
 )
 
 __version__ = _version("fxq")
+_accept_old_pickles()
 
 __all__ = [
     "AccuracyError",

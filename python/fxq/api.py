@@ -28,9 +28,9 @@ from fxq.data.variety import Variety
 from fxq.distributed.calibration import has_other_ranks, merging_ranks
 from fxq.distributed.training import share_ranges_under_ddp
 from fxq.errors import ConfigError, check_choice
+from fxq.finishing import finished
+from fxq.io.migrations.state_dicts import accept_old_state_dicts
 from fxq.nn.deferred import Deferred, check_built
-from fxq.nn.finishing import finished
-from fxq.nn.graph_module import GraphModule, graphs_in, recompiled
 from fxq.nn.module_index import ModuleIndex
 from fxq.nn.qat import warn_of_bypass
 from fxq.nn.scripting import allow_scripting
@@ -43,6 +43,8 @@ from fxq.passes.custom_modules import convert_custom_modules
 from fxq.passes.fold import fold_all_norms
 from fxq.passes.observe import has_data
 from fxq.report import warn_of_low_coverage
+from fxq.runtime.graph_module import GraphModule, graphs_in, recompiled
+from fxq.runtime.state import find_model_plan, state_of
 from fxq.training import add_norm_switches, remove_training_aids
 
 Config = Mapping[str, Any]  # any config's dict form
@@ -61,9 +63,9 @@ def ordinary_tensors() -> Iterator[None]:
 
 
 def check_prepared(verb: str, model: nn.Module) -> None:
-    whole = getattr(model, "_fxq_model_plan", None)
+    whole = find_model_plan(model)
     if whole is None:
-        is_wrapper = hasattr(getattr(model, "module", None), "_fxq_model_plan")
+        is_wrapper = find_model_plan(getattr(model, "module", None))
         raise ConfigError(
             f"{verb} takes the result of prepare_fx, not a {type(model).__name__}."
             + (" Pass its .module." if is_wrapper else "")
@@ -92,7 +94,7 @@ def make_prepared(
     model, adapted = adapt(model, example, left_alone)
     record(model, architecture, training, adapted)
     request = read_request(model, mapping, *configs)
-    return pipeline.prepare(request, example, training, keeps_root=inplace)
+    return accept_old_state_dicts(pipeline.prepare(request, example, training, inplace))
 
 
 @ordinary_tensors()
@@ -162,7 +164,7 @@ def _converted(prepared: nn.Module, custom: Any, lowering: Lowering, reference: 
     remove_training_aids(model, share_ranges_under_ddp, start_step, end_step, warn_of_bypass)
     model.eval()
     if isinstance(model, GraphModule):
-        model._fxq_preserved += config.preserved_attributes
+        state_of(model).preserved += config.preserved_attributes
     warn_of_coarse_ranges(grids := pipeline.read_calibration(model))
     pipeline.convert(model, grids, lowering, reference)
     convert_custom_modules(model, config)

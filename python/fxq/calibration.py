@@ -14,9 +14,11 @@ from fxq.data.batches import Batches
 from fxq.data.padding import Padding, padded_form, watching_padding
 from fxq.data.running import run_batch
 from fxq.errors import warn
-from fxq.nn.graph_module import fetch, graphs_in
+from fxq.ir.plan import Edge
 from fxq.observers.switches import Observing
-from fxq.passes.plan import Edge
+from fxq.paths import fetch
+from fxq.runtime.graph_module import graphs_in
+from fxq.runtime.state import find_model_plan, plan_of
 from fxq.training import calibrating
 
 Item = TypeVar("Item")
@@ -32,7 +34,7 @@ def progress(
 def observer_slots(graph: Any) -> Iterator[tuple[int, dict[str, Any], str]]:
     """Each edge that has an observer, and the dict and key under which that is."""
     targets = {node.name: node.target for node in graph.graph.nodes}
-    for index, edge in enumerate(graph._fxq_plan.edges):
+    for index, edge in enumerate(plan_of(graph).edges):
         if edge.observer:
             parent, _, name = targets[edge.observer].rpartition(".")
             yield index, fetch(graph, parent)._modules, name
@@ -43,7 +45,7 @@ def observers_replaced(
     model: nn.Module, substitute: Callable[[Edge, nn.Module], nn.Module]
 ) -> Iterator[None]:
     slots = [
-        (graph._fxq_plan.edges[index], members, name, members[name])
+        (plan_of(graph).edges[index], members, name, members[name])
         for _, graph in graphs_in(model)
         for index, members, name in observer_slots(graph)
     ]
@@ -84,7 +86,7 @@ def _unpadded(padding: Padding, edge: Edge, observer: nn.Module) -> nn.Module:
 @contextlib.contextmanager
 def _watching_unplanned(model: nn.Module) -> Iterator[None]:
     """Warns of the layers that calibration runs, and that the example did not."""
-    whole = getattr(model, "_fxq_model_plan", None)
+    whole = find_model_plan(model)
     paths = {module: path for path, module in model.named_modules()}
     missed = set(whole.uncalled()) if whole else set()
     ran: dict[str, None] = {}

@@ -22,10 +22,11 @@ from fxq.data.running import Forward
 from fxq.data.sample import Data
 from fxq.distributed.calibration import has_other_ranks
 from fxq.errors import AccuracyError, ConfigError
-from fxq.nn.finishing import finished
-from fxq.nn.graph_module import check_unchanged
+from fxq.finishing import finished
 from fxq.quantizing import Job, converted, mapping_for
 from fxq.report import warn_of_low_coverage
+from fxq.runtime.graph_module import check_unchanged
+from fxq.runtime.state import find_model_plan
 
 
 @ordinary_tensors()
@@ -101,7 +102,7 @@ def correct_bias(
 def _measured(
     float_model: nn.Module, quantized: nn.Module, batches: Iterable[Any], forward: Forward | None
 ) -> Meter:
-    whole = getattr(quantized, "_fxq_model_plan", None)
+    whole = find_model_plan(quantized)
     if whole is None or not whole.is_converted or whole.engine == "reference":
         raise ConfigError(
             "compare takes the float model, and then the result of quantize, convert_fx or load."

@@ -6,20 +6,22 @@ from torch import nn
 
 from fxq.config.qconfig import QConfig
 from fxq.errors import ConfigError
+from fxq.ir.metadata import Facts, Scope, facts_of
 from fxq.nn.deferred import check_built
-from fxq.nn.facts import Facts, Scope, facts_of
-from fxq.nn.graph_module import GraphModule, graphs_in, installed_graph, join
+from fxq.paths import join
+from fxq.runtime.graph_module import GraphModule, graphs_in, installed_graph
+from fxq.runtime.state import find_model_plan
 
 
 def _all_facts(model: nn.Module) -> Iterator[tuple[str, Facts]]:
     check_built(model)
     graphs = list(graphs_in(model)) if isinstance(model, nn.Module) else []
-    if not graphs and not hasattr(model, "_fxq_model_plan"):
+    if not graphs and not find_model_plan(model):
         raise ConfigError(
             f"This {type(model).__name__} has no fxq graph. Pass the result of prepare_fx, "
             "convert_fx or fuse_fx."
         )
-    if getattr(getattr(model, "_fxq_model_plan", None), "notes", None) is not None:
+    if getattr(find_model_plan(model), "notes", None) is not None:
         raise ConfigError(
             "A file keeps no scopes or qconfigs. fxq.summary describes a loaded model."
         )

@@ -35,14 +35,15 @@ from fxq.data.sample import FOR_ERRORS, Data
 from fxq.data.variety import Variety
 from fxq.distributed.calibration import from_all_ranks, has_other_ranks, merging_ranks, on_each_rank
 from fxq.errors import AccuracyError, CaptureError, ConfigError, FxqWarning, check_choice, warn
-from fxq.nn.finishing import finished
-from fxq.nn.graph_module import graphs_in
+from fxq.finishing import finished
+from fxq.ir.plan import Outcome
 from fxq.ops.native import release_freed_memory
 from fxq.passes import pipeline
 from fxq.passes.builders import Lowering
-from fxq.passes.plan import Outcome
 from fxq.passes.weights import check_convertible
 from fxq.report import warn_of_low_coverage
+from fxq.runtime.graph_module import graphs_in
+from fxq.runtime.state import plan_of, whole_plan
 
 _LARGE_BATCH = 1 << 20  # values
 _RETRIES = 3
@@ -86,7 +87,7 @@ def _prepared(
     if is_large and len(x) > 2 and not inplace:
         with contextlib.suppress(CaptureError):
             prepared = make_prepared(model, Call((x[:2],)), mapping)
-            if not vars(prepared)["_fxq_model_plan"].untraced:
+            if not whole_plan(prepared).untraced:
                 return prepared
     try:
         return make_prepared(model, example, mapping, inplace=inplace)
@@ -96,7 +97,7 @@ def _prepared(
 
 
 def _has_ranges(prepared: nn.Module) -> bool:
-    return any(graph._fxq_plan.edges for _, graph in graphs_in(prepared))
+    return any(plan_of(graph).edges for _, graph in graphs_in(prepared))
 
 
 @contextlib.contextmanager
@@ -316,6 +317,6 @@ def quantize(
 
 
 def _finished(model: nn.Module, outcome: Outcome) -> nn.Module:
-    vars(model)["_fxq_model_plan"].outcome = outcome
+    whole_plan(model).outcome = outcome
     warn_of_low_coverage(model)
     return finished(model)

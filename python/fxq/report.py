@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from fxq.errors import ConfigError, warn
+from fxq.ir.plan import LayerReport, ModelPlan, Outcome
 from fxq.nn.deferred import check_built
-from fxq.nn.graph_module import GraphModule, graphs_in
 from fxq.ops.native import engines
 from fxq.passes.calibrated import observers_of, skipped_by
-from fxq.passes.plan import LayerReport, ModelPlan, Outcome
+from fxq.runtime.graph_module import GraphModule, graphs_in
+from fxq.runtime.state import find_model_plan, plan_of
 
 _HEADER = ("layer", "op", "runs in", "engine", "writes", "size", "MACs")
 _TEXT_COLUMNS = 5
@@ -76,7 +77,7 @@ def _left_out(whole: ModelPlan, path: str) -> LayerReport:
 def _layers(whole: ModelPlan, graphs: list[GraphModule]) -> Iterator[LayerReport]:
     traced: dict[str, list[LayerReport]] = defaultdict(list)
     others: dict[str, list[LayerReport]] = defaultdict(list)
-    for layer in (layer for graph in graphs for layer in graph._fxq_plan.layers):
+    for layer in (layer for graph in graphs for layer in plan_of(graph).layers):
         traced[layer.path].append(layer)
     for layer in whole.layers:
         others[layer.path].append(layer)
@@ -102,8 +103,8 @@ def _untraced(whole: ModelPlan) -> Iterator[str]:
 
 
 def _skipped(graph: GraphModule) -> Iterator[tuple[str, int]]:
-    if graph._fxq_plan.is_lowered:
-        return ((edge.description, edge.skipped) for edge in graph._fxq_plan.edges)
+    if plan_of(graph).is_lowered:
+        return ((edge.description, edge.skipped) for edge in plan_of(graph).edges)
     return ((edge.description, skipped_by(observer)) for edge, observer in observers_of(graph))
 
 
@@ -138,7 +139,7 @@ def summary_of(whole: ModelPlan, graphs: list[GraphModule]) -> Summary:
 def summary(model: nn.Module) -> Summary:
     """A table of a prepared or converted model's layers, with the reason for each one in float."""
     check_built(model)
-    whole: ModelPlan | None = getattr(model, "_fxq_model_plan", None)
+    whole: ModelPlan | None = find_model_plan(model)
     if whole is None:
         raise ConfigError("summary takes the result of prepare_fx, convert_fx or quantize.")
     return summary_of(whole, [graph for _, graph in graphs_in(model)])

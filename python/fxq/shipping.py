@@ -13,13 +13,14 @@ from fxq.api import chosen_engine, convert_fx, ordinary_tensors
 from fxq.capture.calls import example_call
 from fxq.capture.copying import check_model
 from fxq.errors import ConfigError, FileError, FxqError, FxqWarning, check_type
+from fxq.finishing import finished
 from fxq.io import container, onnx_export, reading, writing
 from fxq.io.values import Malformed
+from fxq.ir.plan import ModelPlan
 from fxq.nn.deferred import check_built
-from fxq.nn.finishing import finished
-from fxq.nn.graph_module import check_unchanged
-from fxq.passes.plan import ModelPlan
 from fxq.report import Summary, summary, summary_of
+from fxq.runtime.graph_module import check_unchanged
+from fxq.runtime.state import find_model_plan
 
 Path = str | os.PathLike[str]
 
@@ -31,7 +32,7 @@ def _check_path(path: object) -> None:
 def _plan_of(verb: str, model: nn.Module) -> tuple[nn.Module, ModelPlan]:
     check_built(model)
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-    whole = getattr(model, "_fxq_model_plan", None)
+    whole = find_model_plan(model)
     if whole is None or whole.engine == "reference":
         given = "a reference model" if whole else f"a {type(model).__name__}"
         raise ConfigError(f"{verb} takes the result of quantize or convert_fx, not {given}.")

@@ -12,9 +12,11 @@ from fxq.api import convert_fx, prepare_fx, prepare_qat_fx
 from fxq.capture.calls import example_call
 from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig, get_default_qat_qconfig
 from fxq.errors import check_choice
-from fxq.nn import int8, layers, resampling
-from fxq.nn.graph_module import fetch, graphs_in
+from fxq.nn.quantized import elementwise as int8
+from fxq.nn.quantized import layers, resampling
 from fxq.ops.native import engines
+from fxq.paths import fetch
+from fxq.runtime.graph_module import graphs_in
 
 __all__ = ["NodeSpec", "QuantType", "check_graph_mode_op"]
 

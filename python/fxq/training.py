@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fxq.observers.switches import Observing, Rounding, switch
+from fxq.runtime.state import attach_state, state_of
 
 FROZEN = "stats_frozen"  # a norm's buffer, by which a state_dict records `freeze_bn_stats`
 
@@ -36,19 +37,23 @@ def disable_fake_quant(module: nn.Module) -> None:
     _call(module, "enable_fake_quant", False)
 
 
+def _is_frozen(norm: nn.Module) -> bool:
+    return state_of(norm).thawed_mode is not None
+
+
 def _record_freezing(module: nn.Module) -> None:
     if FROZEN in module._buffers:
-        module.get_buffer(FROZEN).fill_("_fxq_mode" in vars(module))
+        module.get_buffer(FROZEN).fill_(_is_frozen(module))
 
 
 def _remember_mode(norm: nn.Module, mode: bool = True) -> nn.Module:
-    vars(norm)["_fxq_mode"] = mode
+    attach_state(norm).thawed_mode = mode
     return norm
 
 
 def freeze_bn_stats(module: nn.Module) -> None:
     """Makes batch norms use their running statistics and keep them, even after `train()`."""
-    if isinstance(module, _BatchNorm) and "_fxq_mode" not in vars(module):
+    if isinstance(module, _BatchNorm) and not _is_frozen(module):
         _remember_mode(module, module.training)
         vars(module).update(training=False, train=partial(_remember_mode, module))
     _record_freezing(module)
@@ -56,9 +61,9 @@ def freeze_bn_stats(module: nn.Module) -> None:
 
 def update_bn_stats(module: nn.Module) -> None:
     """Undoes `freeze_bn_stats`."""
-    if "_fxq_mode" in vars(module):
+    if (mode := state_of(module).thawed_mode) is not None:
         del vars(module)["train"]
-        module.training = vars(module).pop("_fxq_mode")
+        module.training, state_of(module).thawed_mode = mode, None
     _record_freezing(module)
 
 
@@ -70,9 +75,7 @@ def _freeze_as_loaded(norm: nn.Module, _: Any) -> None:
 def add_norm_switches(model: nn.Module) -> None:
     for norm in model.modules():
         if isinstance(norm, _BatchNorm) and norm.running_mean is not None:
-            norm.register_buffer(
-                FROZEN, switch("_fxq_mode" in vars(norm)).to(norm.running_mean.device)
-            )
+            norm.register_buffer(FROZEN, switch(_is_frozen(norm)).to(norm.running_mean.device))
             norm.register_load_state_dict_post_hook(_freeze_as_loaded)
 
 

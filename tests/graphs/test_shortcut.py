@@ -14,7 +14,7 @@ import fxq
 from fxq.errors import FxqWarning
 from fxq.nn.recording import Symbol, UnrecordableError, on_symbols
 from fxq.nn.reference import Smooth
-from fxq.nn.shortcut import Shortcut
+from fxq.runtime.executor import Executor
 from helpers import (
     VECTOR,
     assert_same,
@@ -180,8 +180,8 @@ def test_it_keeps_no_weight_alive():
 
 
 def test_a_model_that_keeps_changing_is_seldom_recorded(model, monkeypatch):
-    made, make = [], Shortcut._made_for
-    monkeypatch.setattr(Shortcut, "_made_for", lambda *args: made.append(1) or make(*args))
+    made, make = [], Executor._made_for
+    monkeypatch.setattr(Executor, "_made_for", lambda *args: made.append(1) or make(*args))
     for number in range(100):
         model.get_submodule("6").bias = torch.full((16,), float(number))
         assert_same(model(X), node_by_node(model, X))

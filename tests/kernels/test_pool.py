@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from fxq.nn.resampling import Int8Upsample
+from fxq.nn.quantized.resampling import Int8Upsample
 from fxq.ops import definitions
 from helpers import SIZES, assert_same, codes, grid, grids, restride, seeds
 

@@ -8,8 +8,18 @@ from hypothesis import strategies as st
 
 import fxq
 from fxq.ops import definitions, native
-from fxq.ops.nibbles import dequantize_rows, quantize_groups
-from helpers import FLOAT_TYPES, SIZES, assert_same, codes, float_tensors, grid, seeds, sqnr
+from fxq.ops.int4 import dequantize_rows
+from helpers import (
+    FLOAT_TYPES,
+    SIZES,
+    assert_same,
+    codes,
+    float_tensors,
+    grid,
+    quantize_groups,
+    seeds,
+    sqnr,
+)
 
 ops = torch.ops.fxq
 ACTIVATIONS = st.sampled_from(["none", "relu", "relu6"])

@@ -171,7 +171,7 @@ def test_text_in_a_graph_stays_text(path):
     assert "FXQ_RAN" not in os.environ
 
 
-@pytest.mark.parametrize("name", ["forward", "__class__", "_modules", "_fxq_plan", "a.b"])
+@pytest.mark.parametrize("name", ["forward", "__class__", "_modules", "_fxq_state", "a.b"])
 def test_a_file_cannot_set_what_makes_a_module_work(path, name):
     description, tensors = parts_of(path)
     description["modules"][-1].setdefault("settings", {})[name] = 1

@@ -4,21 +4,18 @@ This is GPTQ (Frantar et al. 2023). With the inputs' Gram matrix factored as `R 
 upper triangular `R`, the best value for weight `i` is `w[i] + sum(R[j, i] * error[j] for j < i)`.
 """
 
-from collections.abc import Iterator
+import sys
 
 import torch
 from torch import Tensor
 
 from fxq.accuracy.layers import Layer
-from fxq.accuracy.ranges import choose_steps, input_scaling
+from fxq.accuracy.ranges import fix_qparams, input_scaling
 from fxq.accuracy.statistics import Statistics, blocks_for, in_blocks, with_silence_filled
-from fxq.ops import nibbles
-from fxq.ops.weights import PAIR_LIMIT, SMALLEST_SCALE, as_pairs, from_pairs, per_output
-from fxq.passes.tuning import Steps
-from fxq.passes.weights import in_chunks
+from fxq.formats.tuning import in_chunks
 
 # Errors move only within a block of this many inputs. Time and memory grow with it.
-WIDTHS = {8: 576, 4: 4096}
+WIDTH, LOW_BIT_WIDTH = 576, 4096
 _CHUNK, _PANEL = 1 << 21, 32
 # An embedding reads the same codes, and feels the error of every input alike.
 _TIED_DAMPING = 2.0
@@ -75,25 +72,6 @@ def _round_in_turn(
     return codes
 
 
-def _bounds(layer: Layer, rows: Tensor, steps: Steps, at: slice) -> Iterator[Tensor]:
-    """The step, the lowest code and the highest code of each weight."""
-    if steps.zero_point is not None:
-        zero_point = steps.zero_point[at].float()
-        for values in (steps.scale[at].float(), -zero_point, 15 - zero_point):
-            yield values.repeat_interleave(layer.plan.group_size, 1)[:, : rows.size(1)]
-        return
-    yield (step := per_output(steps.scale[at].clamp(min=SMALLEST_SCALE), rows)).expand_as(rows)
-    if not layer.plan.pair_limit:
-        yield from (torch.full_like(rows, sign * steps.limit) for sign in (-1, 1))
-        return
-    # The two of a pair share what is left under the limit, so that it holds whatever each gets.
-    pairs = as_pairs((rows / step).clamp(-steps.limit, steps.limit))
-    lead = ((pairs[..., 0] - pairs[..., 1]) / 2).round()
-    middle = from_pairs(torch.stack([lead, -lead], -1), rows)
-    for sign in (-1, 1):
-        yield (middle + sign * PAIR_LIMIT // 2).clamp(-steps.limit, steps.limit)
-
-
 def _reordered(blocks: Tensor, order: Tensor) -> Tensor:
     """Whole rows at a time, which is several times faster than indexing."""
     rows = order + order.size(1) * torch.arange(len(order)).unsqueeze(1)
@@ -105,7 +83,7 @@ def compensate(layer: Layer, statistics: Statistics) -> None:
     if statistics.distinct < blocks_for(layer.inputs, most)[1] / 2:
         return
     order, feedback = _factored(layer, statistics, most)
-    steps = tuning.steps or choose_steps(layer)
+    format, qparams = layer.format, tuning.qparams or fix_qparams(layer)
 
     def in_order(values: Tensor, fill: float) -> Tensor:
         blocks = in_blocks(values.flatten(1).unflatten(0, (layer.groups, -1)), most, fill).mT
@@ -113,18 +91,14 @@ def compensate(layer: Layer, statistics: Statistics) -> None:
 
     def round_rows(at: slice) -> list[Tensor]:
         rows = tuning.smoothed(weight, at)
-        parts = (rows, *_bounds(layer, rows, steps, at))
+        parts = (rows, *format.bounds(rows, qparams.of_outputs(at)))
         values, step, low, high = map(in_order, parts, (0, 1, 0, 0))
         is_pruned = values == 0
         low, high = low.masked_fill_(is_pruned, 0), high.masked_fill_(is_pruned, 0)
         ordered = _round_in_turn(values, step, low, high, feedback)
         by_group = _reordered(ordered, order.argsort(1)).view(layer.groups, -1, ordered.size(2))
         codes = by_group[:, : layer.inputs].mT.reshape(rows.shape)
-        if steps.zero_point is None:
-            return [codes.to(torch.int8)]
-        groups = nibbles.in_groups(codes, layer.plan.group_size)
-        return [nibbles.pack((groups + steps.zero_point[at].unsqueeze(2)).contiguous())]
+        return [format.pack(codes, qparams.of_outputs(at))]
 
-    unit = nibbles.PANEL if layer.plan.group_size else 1
-    size = _CHUNK if layer.groups == 1 else weight.numel() + nibbles.PANEL * layer.inputs
-    (tuning.codes,) = in_chunks(weight, round_rows, unit, size)
+    size = _CHUNK if layer.groups == 1 else sys.maxsize
+    (tuning.qdata,) = in_chunks(weight, round_rows, format.panel, size)

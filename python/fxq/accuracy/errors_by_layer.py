@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from fxq.accuracy.pairing import Pair, Twins
 from fxq.accuracy.replay import replayable
 from fxq.calibration import progress
-from fxq.nn.layers import Int8Layer
+from fxq.formats.base import FORMATS
+from fxq.nn.quantized.layers import Int8Layer
 from fxq.observers.histogram import HistogramObserver
 
 BINS = 256
@@ -62,7 +63,7 @@ def _mode_of(pair: Pair, twins: Twins) -> str:
         return "static"
     if isinstance(layer, Int8Layer) and not (pair.call and pair.call.is_lookup):
         return "dynamic"
-    return "4-bit" if getattr(layer, "is_packed", False) else "weight-only"
+    return "4-bit" if FORMATS[layer.format].bits < 8 else "weight-only"
 
 
 @dataclass

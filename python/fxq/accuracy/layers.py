@@ -5,22 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxq.capture.copying import check_is_whole
 from fxq.capture.normalise import op_of
-from fxq.nn.graph_module import GraphModule, fetch, graphs_in
-from fxq.nn.weight_use import Role
-from fxq.observers.reading import Mode, weight_range
-from fxq.ops import nibbles
-from fxq.ops.vocabulary import Kind
-from fxq.ops.weights import as_pairs, least_scale_for_pairs, per_output, round_weight
-from fxq.passes.plan import Step, WeightPlan
+from fxq.formats.base import WeightFormat
+from fxq.formats.tuning import Tuning
+from fxq.ir.plan import Step
+from fxq.ir.weights import Route, WeightUse
+from fxq.observers.reading import Mode
+from fxq.ops.weight_calls import Role
 from fxq.passes.planner import describe
-from fxq.passes.tuning import Steps, Tuning
-from fxq.passes.weight_plans import layer_name
 from fxq.passes.weights import check_finite
+from fxq.paths import fetch, layer_name
+from fxq.runtime.graph_module import GraphModule, graphs_in
+from fxq.runtime.state import plan_of, whole_plan
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Layer:
     stored: Tensor
     inputs_first: bool
     groups: int
-    plans: list[WeightPlan] = field(default_factory=list)
+    plans: list[WeightUse] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)  # less those of embeddings
 
     @property
@@ -49,8 +48,12 @@ class Layer:
         return self.stored.detach().t() if self.inputs_first else self.stored.detach()
 
     @property
-    def plan(self) -> WeightPlan:
+    def plan(self) -> WeightUse:
         return next(plan for plan in self.plans if not plan.is_embedding)
+
+    @property
+    def is_low_bit(self) -> bool:
+        return self.format.bits < 8
 
     @property
     def is_tied(self) -> bool:
@@ -75,57 +78,40 @@ class Layer:
     @cached_property
     def has_own_scales(self) -> bool:
         """Whether no two outputs share a scale."""
-        if self.plan.group_size or len(self.weight) == 1:
-            return True
-        return weight_range(self.plan.factory, torch.ones(2, 1), self.where).per_channel
+        return len(self.weight) == 1 or self.format.is_per_channel(self.where)
 
-    def plain_steps(self, rows: Tensor) -> Steps:
-        """What convert would choose for these outputs."""
-        if size := self.plan.group_size:
-            return Steps(*nibbles.group_steps(nibbles.in_groups(rows, size)))
-        chosen = weight_range(self.plan.factory, rows, self.where)
-        scale = chosen.scale.expand(len(rows))
-        if self.plan.pair_limit:
-            scale = scale.maximum(least_scale_for_pairs(as_pairs(rows)))
-        return Steps(
-            scale if chosen.per_channel else scale.max().expand_as(scale), None, chosen.limit
-        )
-
-    def rounded(self, rows: Tensor, steps: Steps) -> Tensor:
-        """What the nearest codes on these steps stand for."""
-        if steps.zero_point is None:
-            codes, scale = round_weight(rows, steps.scale, steps.limit, self.plan.pair_limit)
-            return codes * per_output(scale, codes)
-        groups = nibbles.in_groups(rows, self.plan.group_size)
-        codes = nibbles.round_groups(groups, steps.scale, steps.zero_point)
-        codes.sub_(steps.zero_point.unsqueeze(2)).mul_(steps.scale.float().unsqueeze(2))
-        return codes.flatten(1)[:, : rows.size(1)]
+    @property
+    def format(self) -> WeightFormat:
+        return self.plans[0].format
 
 
 def _uses(model: nn.Module) -> Iterator[Layer]:
-    """A layer for each plan."""
+    """A layer for each use in the weight table that the techniques can work on."""
+    places: dict[WeightUse | None, tuple[GraphModule, Step, dict[str, fx.Node]]] = {}
     for _, graph in graphs_in(model):
         nodes = {node.name: node for node in graph.graph.nodes}
-        for step in graph._fxq_plan.steps:
-            op = op_of(graph, head := nodes[step.nodes[0]]) if step.weight else None
-            if not (step.weight and op and op.state):
-                continue
-            if op.type.kind is Kind.CONV and op.type.transposed:
-                continue
-            last = op_of(graph, nodes[step.nodes[-1]]) or op
-            sites = [] if step.weight.is_embedding else [Site(graph, step, last.type.name)]
+        places |= {step.weight: (graph, step, nodes) for step in plan_of(graph).steps}
+    for weight, use in whole_plan(model).weights.uses():
+        if (
+            use.route is Route.GRAPH
+            and use.path
+            and not (use.role is Role.CONV and use.inputs_first)
+        ):
+            graph, step, nodes = places[use]
+            op, last = (op_of(graph, nodes[step.nodes[i]]) for i in (0, -1))
+            assert op is not None
+            sites = [] if use.is_embedding else [Site(graph, step, (last or op).type.name)]
             stored, groups = fetch(graph, str(op.state["weight"])), op.options.get("groups", 1)
-            yield Layer(describe(head), stored, op.type.transposed, groups, [step.weight], sites)
-    for loose in vars(model)["_fxq_model_plan"].loose:
-        stored, where = fetch(model, loose.paths[0]), repr(layer_name(loose.paths[0]))
-        # Each call of such a conv brings its own groups, and a stack has one plan for many layers.
-        if loose.role is not Role.CONV and stored.dim() == 2:
-            yield Layer(where, stored, loose.inputs_first, 1, [loose.plan])
+            yield Layer(
+                describe(nodes[step.nodes[0]]), stored, use.inputs_first, groups, [use], sites
+            )
+        # Each call of a functional conv brings its own groups, and a stack of experts is one use.
+        elif use.route is Route.FUNCTIONAL and (stored := fetch(model, weight.paths[0])).dim() == 2:
+            yield Layer(repr(layer_name(weight.paths[0])), stored, use.inputs_first, 1, [use])
 
 
 def _rule(layer: Layer) -> tuple[object, ...]:
-    plan = layer.plans[0]
-    return layer.inputs_first, layer.groups, plan.pair_limit, plan.group_size, plan.factory
+    return layer.inputs_first, layer.groups, layer.format
 
 
 def layers_of(model: nn.Module) -> list[Layer]:

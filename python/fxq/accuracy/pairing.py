@@ -20,10 +20,9 @@ from fxq.capture.architecture import architecture_of, conflicts
 from fxq.capture.copying import check_model, cpu_copy, make_ready, move_to_cpu
 from fxq.data.running import Forward, run_batch
 from fxq.errors import ConfigError
-from fxq.nn.graph_module import fetch
-from fxq.nn.recurrent import INT8_CLASSES
-from fxq.nn.weight_use import Role, base_id, looks_inside, weight_use
-from fxq.passes.weight_plans import layer_name
+from fxq.nn.quantized.recurrent import INT8_CLASSES
+from fxq.ops.weight_calls import Role, base_id, looks_inside, weight_call
+from fxq.paths import fetch, layer_name
 
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _NORMS = (F.batch_norm, torch.batch_norm)
@@ -65,7 +64,7 @@ def _layer_call(func: Any, args: Any, kwargs: Any) -> tuple[Tensor, tuple[int, b
     """Its input, and a key of its weight and whether it is a lookup."""
     if func in _TRANSPOSED and len(args) > 1:
         return args[0], (base_id(args[1]), False)
-    use = weight_use(func, args, kwargs)
+    use = weight_call(func, args, kwargs)
     return None if use is None else (use.input, (base_id(use.weight), use.role is Role.TABLE))
 
 

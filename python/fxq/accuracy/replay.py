@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq.nn.experts import Experts
-from fxq.nn.holder import WeightHolder
-from fxq.nn.layers import Int8Conv, Int8Linear
-from fxq.nn.weight_only import WeightOnlyEmbedding
-from fxq.nn.weight_use import Role, WeightUse
+from fxq.nn.quantized.experts import Experts
+from fxq.nn.quantized.layers import Int8Conv, Int8Linear
+from fxq.nn.quantized.weight_only import WeightOnlyEmbedding
+from fxq.nn.quantized.weighted import WeightHolder
 from fxq.ops import in_float
+from fxq.ops.weight_calls import Role, WeightCall
 
 
 def _bare(layer: Any, is_padded: bool) -> Any:
@@ -49,7 +49,7 @@ class LayerCall:
     replays: Replays
     input: Tensor
     seconds: float
-    use: WeightUse | None = None  # set if Python code passed the weight to a function
+    use: WeightCall | None = None  # set if Python code passed the weight to a function
     has_residual: bool = False
     output_padding: Any = None
 
@@ -131,7 +131,7 @@ def recording(model: nn.Module, replays: Replays) -> Iterator[list[LayerCall]]:
         calls.append(call)
         return result
 
-    def serve(layer: Any, run: Callable[..., Tensor | None], use: WeightUse) -> Tensor | None:
+    def serve(layer: Any, run: Callable[..., Tensor | None], use: WeightCall) -> Tensor | None:
         kept, start = use.input.clone(), time.perf_counter()
         if (result := run(use)) is not None:
             calls.append(LayerCall(layer, replays, kept, time.perf_counter() - start, use))

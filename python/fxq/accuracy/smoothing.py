@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from fxq.accuracy.layers import Layer, Site
 from fxq.accuracy.statistics import Statistics, with_silence_filled
 from fxq.calibration import observer_slots
-from fxq.nn.graph_module import GraphModule
+from fxq.ir.plan import Edge, Plan
 from fxq.observers.reading import Mode
 from fxq.observers.scaled import Scaled
 from fxq.ops import definitions
 from fxq.ops.weights import SMALLEST_SCALE, per_input
-from fxq.passes.plan import Edge, Plan
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import plan_of
 
 _STRENGTHS = (0.4, 0.55, 0.7, 0.85)  # of the inputs' peaks, against the weights'
 _WEIGHT_ONLY_STRENGTHS = (0.2, 0.35, 0.5, 0.65)  # of the inputs' RMS over the weights'
@@ -51,15 +52,15 @@ def _taken_edges(plan: Plan) -> set[int | None]:
 
 def _junctions_in(graph: GraphModule, layers: dict[int, Layer]) -> Iterator[Junction]:
     """`layers` is by the id of each one's step."""
-    plan, taken = graph._fxq_plan, _taken_edges(graph._fxq_plan)
-    readers, writers = defaultdict[int, list[Layer | None]](list), {}
+    plan, taken = plan_of(graph), _taken_edges(plan_of(graph))
+    readers, writers = defaultdict[int | None, list[Layer | None]](list), {}
     for step in plan.steps:
         readers[step.inputs[0]].append(layers.get(id(step)))
         writers[step.output] = layers.get(id(step)) if len(step.inputs) == 1 else None
     slots = {index: (members, name) for index, members, name in observer_slots(graph)}
     for index, found in readers.items():
         known = [layer for layer in found if layer]
-        if index not in slots or index in taken or len(known) < len(found):
+        if index is None or index not in slots or index in taken or len(known) < len(found):
             continue
         if plan.edges[index].channels:  # a grid for each does more
             continue
@@ -119,8 +120,11 @@ class _Reader:
         return torch.mul(*definitions.quantize_rows(x, plan.row_quant_max))
 
     def error(self, factors: Tensor) -> float:
-        weight = self.weight / per_input(factors, self.weight, slice(None))
-        rounded = self.layer.rounded(weight, self.layer.plain_steps(weight))
+        weight, format = (
+            self.weight / per_input(factors, self.weight, slice(None)),
+            self.layer.format,
+        )
+        rounded = format.fake_quantize(weight, format.choose_qparams(weight, self.layer.where))
         got = self._rounded_inputs(factors) @ self._by_group(rounded).mT
         return float(torch.linalg.vector_norm(got - self.wanted, dtype=torch.float64)) ** 2
 
@@ -150,7 +154,7 @@ def _least_gain(junction: Junction) -> float:
     plan = junction.readers[0].plan
     if junction.writer:
         return 0.5
-    return 0.5 if plan.mode is Mode.WEIGHT_ONLY and plan.bits == 8 else 0.2
+    return 0.5 if plan.mode is Mode.WEIGHT_ONLY and plan.format.bits == 8 else 0.2
 
 
 def _best_factors(junction: Junction, readers: list[_Reader]) -> Tensor | None:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq.nn.layers import for_each_axis, zero_padding
-from fxq.nn.weight_use import Role, WeightUse
+from fxq.nn.quantized.layers import for_each_axis, zero_padding
 from fxq.ops.definitions import pad_order
+from fxq.ops.weight_calls import Role, WeightCall
 
 KEPT_ROWS = 256
 _WILD = 8  # times the median norm
@@ -45,7 +45,7 @@ def with_silence_filled(sizes: Tensor) -> Tensor:
     return sizes.where(is_live, typical.nan_to_num(1))
 
 
-def _windows(use: WeightUse) -> tuple[Tensor, Tensor]:
+def _windows(use: WeightCall) -> tuple[Tensor, Tensor]:
     """The input as `[pixels, channels]`, and a view of each window's pixels, by their numbers."""
     kernel = list(use.weight.shape[2:])
     stride, dilation = (for_each_axis(use.options[k], len(kernel)) for k in ("stride", "dilation"))
@@ -78,7 +78,7 @@ class Statistics:
         self.positions += (total := math.prod(sizes))
         return torch.randperm(total, generator=self._random)[: -(-self.needs.rows // self.batches)]
 
-    def _some_rows(self, use: WeightUse) -> Tensor:
+    def _some_rows(self, use: WeightCall) -> Tensor:
         """In random order."""
         if use.role is Role.CONV:
             pixels, numbers = _windows(use)
@@ -95,7 +95,7 @@ class Statistics:
         is_usable = rows.abs().amax(1) < 1e15
         return (rows if is_usable.all() else rows[is_usable]).unflatten(1, (self.groups, -1))
 
-    def _widen(self, use: WeightUse) -> None:
+    def _widen(self, use: WeightCall) -> None:
         x = use.input.movedim(1, -1) if use.role is Role.CONV else torch.atleast_2d(use.input)
         x, others = x.unsqueeze(1), list(range(1, x.dim()))
         low, high = x.amin(others).float(), x.amax(others).float()  # of each item and channel
@@ -136,7 +136,7 @@ class Statistics:
         self._lots, own = self._lots[:KEPT_ROWS], rows[:KEPT_ROWS].cpu()
         self.rows = (torch.cat([self.rows, own]) if len(self.rows) else own)[chosen[:KEPT_ROWS]]
 
-    def add(self, use: WeightUse) -> None:
+    def add(self, use: WeightCall) -> None:
         if not use.input.numel() or not len(rows := self._some_rows(use)):
             return
         rows = self._tamed(rows)

@@ -17,7 +17,7 @@ from fxq.capture.state import undone
 from fxq.data.padding import watching_padding
 from fxq.data.running import run_batch
 from fxq.data.sample import Sample
-from fxq.nn.weight_use import Role, WeightUse, base_id, looks_inside, weight_use
+from fxq.ops.weight_calls import Role, WeightCall, base_id, looks_inside, weight_call
 
 
 class _Enough(BaseException):
@@ -25,13 +25,15 @@ class _Enough(BaseException):
 
 
 class _Uses(TorchFunctionMode):
-    def __init__(self, layers: Collection[Layer], note: Callable[[Layer, WeightUse], None]) -> None:
+    def __init__(
+        self, layers: Collection[Layer], note: Callable[[Layer, WeightCall], None]
+    ) -> None:
         super().__init__()
         self.note, self.layers = note, defaultdict[int, list[Layer]](list)
         for layer in layers:
             self.layers[base_id(layer.stored)].append(layer)
 
-    def _layers_in(self, use: WeightUse) -> Iterator[Layer]:
+    def _layers_in(self, use: WeightCall) -> Iterator[Layer]:
         upright = use.weight.mT if use.inputs_first else use.weight
         for layer in self.layers.get(base_id(use.weight), ()):
             is_same = _geometry(upright) == _geometry(layer.weight)
@@ -42,7 +44,7 @@ class _Uses(TorchFunctionMode):
         if looks_inside(func):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs or {})
-        use = weight_use(func, args, kwargs or {})
+        use = weight_call(func, args, kwargs or {})
         # A wrong input is for the layer itself to complain of.
         result = func(*args, **(kwargs or {}))
         if use and use.role is not Role.TABLE:
@@ -67,7 +69,7 @@ class Survey:
         is_known, calls = number < len(self._calls), Counter[Layer]()
         left = sum(self._calls[number][layer] for layer in found) if is_known else -1
 
-        def note(layer: Layer, use: WeightUse) -> None:
+        def note(layer: Layer, use: WeightCall) -> None:
             nonlocal left
             calls[layer] += 1
             if layer in found:

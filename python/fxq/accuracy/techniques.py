@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from fxq.accuracy.compensation import WIDTHS, compensate
+from fxq.accuracy.compensation import LOW_BIT_WIDTH, WIDTH, compensate
 from fxq.accuracy.layers import Layer, layers_of
 from fxq.accuracy.ranges import search_ranges
 from fxq.accuracy.smoothing import Junction, junctions_of, smooth
@@ -14,12 +14,12 @@ from fxq.accuracy.survey import Survey
 from fxq.calibration import progress
 from fxq.data.sample import FOR_4_BITS, FOR_STATISTICS, Data
 from fxq.errors import ConfigError, warn
+from fxq.formats.tuning import Spilled
 from fxq.ops.native import release_freed_memory
 from fxq.passes.observe import has_data
-from fxq.passes.tuning import Spilled
 
 _LEAST_BUDGET = 1 << 28  # bytes
-_ROWS = {8: 2048, 4: 8192}
+_ROWS, _LOW_BIT_ROWS = 2048, 8192
 _ROWS_FOR_A_MEAN, _LEAST_ROWS_AT_4_BITS = 16, 1024
 
 
@@ -47,7 +47,7 @@ class Techniques:
 _DEFAULTS = {
     "equalize": lambda layer: True,
     "smooth": lambda layer: True,
-    "search_ranges": lambda layer: layer.plan.bits == 4,
+    "search_ranges": lambda layer: layer.is_low_bit,
     "compensate": lambda layer: True,
     "correct_bias": lambda layer: True,
 }
@@ -67,16 +67,17 @@ class _Job:
         ):  # Python code brings its own bias, and calls differ in their mean
             is_possible = len(layer.sites) == 1
         else:
-            is_possible = layer.has_own_scales and layer.tuning.codes is None
+            is_possible = layer.has_own_scales and layer.tuning.qdata is None
         return is_possible and self.techniques.wants(name, layer)
 
     def needs(self) -> Iterator[tuple[Layer, Needs]]:
         for layer in self.layers:
-            width = WIDTHS[layer.plan.bits] if self._does("compensate", layer) else 0
+            width, rows = (LOW_BIT_WIDTH, _LOW_BIT_ROWS) if layer.is_low_bit else (WIDTH, _ROWS)
+            width = width if self._does("compensate", layer) else 0
             others = (self._does(name, layer) for name in ("search_ranges", "correct_bias"))
             if self.junction or width or any(others):
                 smooths, is_static = self.junction is not None, bool(layer.static_sites)
-                yield layer, Needs(_ROWS[layer.plan.bits], smooths, smooths and is_static, width)
+                yield layer, Needs(rows, smooths, smooths and is_static, width)
 
     def size(self) -> int:
         """The bytes of its statistics."""
@@ -100,7 +101,7 @@ class _Job:
 
 
 def _check_order(name: str, junction: Junction) -> None:
-    if any(layer.tuning.steps for layer in junction.readers):
+    if any(layer.tuning.qparams for layer in junction.readers):
         raise ConfigError(f"{name} has to come before search_ranges and compensate.")
     if junction.observer and has_data(junction.observer[0][junction.observer[1]]):
         raise ConfigError(f"{name} changes the ranges, so it has to come before calibration.")
@@ -136,7 +137,7 @@ def apply(techniques: Techniques, model: nn.Module, data: Data, is_frugal: bool 
     layers = layers_of(model)
     if not (jobs := _jobs(layers, techniques)):
         return
-    has_4_bits = any(layer.plan.bits == 4 for layer in layers)
+    has_4_bits = any(layer.is_low_bit for layer in layers)
     survey = Survey(model, layers, data.sample(FOR_4_BITS if has_4_bits else FOR_STATISTICS))
     rows_at_4_bits = []
     size = sum(layer.stored.nbytes for layer in layers)
@@ -144,16 +145,16 @@ def apply(techniques: Techniques, model: nn.Module, data: Data, is_frugal: bool 
     with progress(jobs, "Tuning", "layer") as bar:
         for group in _within(budget, jobs):
             found = survey.gather({layer: needs for job in group for layer, needs in job.needs()})
-            rows_at_4_bits += [s.distinct for layer, s in found.items() if layer.plan.bits == 4]
+            rows_at_4_bits += [s.distinct for layer, s in found.items() if layer.is_low_bit]
             for job in group:
                 job.run(found)
                 for tuning in (layer.tuning for layer in job.layers):
-                    if is_frugal and size > budget and isinstance(tuning.codes, Tensor):
-                        tuning.codes = Spilled(tuning.codes)
+                    if is_frugal and size > budget and isinstance(tuning.qdata, Tensor):
+                        tuning.qdata = Spilled(tuning.qdata)
                 bar.update()
             release_freed_memory()
-    if rows_at_4_bits and max(rows_at_4_bits) < _LEAST_ROWS_AT_4_BITS:
+    if rows_at_4_bits and (most := max(rows_at_4_bits)) < _LEAST_ROWS_AT_4_BITS:
         warn(
-            f"4-bit weights need about {_ROWS[4]:,} different tokens or rows to be rounded well, "
-            f"and at least {_LEAST_ROWS_AT_4_BITS:,}. These batches gave {max(rows_at_4_bits):,}."
+            f"4-bit weights need about {_LOW_BIT_ROWS:,} different tokens or rows to be rounded "
+            f"well, and at least {_LEAST_ROWS_AT_4_BITS:,}. These batches gave {most:,}."
         )

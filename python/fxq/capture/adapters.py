@@ -14,9 +14,10 @@ from fxq.capture.frozen_norms import FrozenBatchNorm, is_frozen_norm
 from fxq.capture.state import undone
 from fxq.capture.watching import call_stack
 from fxq.errors import CaptureError, ConfigError, check_type
+from fxq.ir.metadata import Scope
 from fxq.nn.attention import split_attention
-from fxq.nn.facts import Scope
-from fxq.nn.graph_module import replace_module
+from fxq.runtime.graph_module import replace_module
+from fxq.runtime.state import attach_state
 
 Layer = TypeVar("Layer", bound=nn.Module)
 _adapters: dict[type, Callable[[Any], nn.Module] | None] = {nn.MultiheadAttention: split_attention}
@@ -99,7 +100,7 @@ def sharing_parameters(model: nn.Module) -> set[nn.Module]:
 def _put_in(model: nn.Module, path: str, module: nn.Module, adapted: nn.Module) -> nn.Module:
     vars(adapted).update({name: vars(module)[name] for name in _HOOKS if vars(module)[name]})
     # Rules and reports go on knowing it by the user's class.
-    vars(adapted)["_fxq_scope"] = Scope(path, type(module))
+    attach_state(adapted).scope = Scope(path, type(module))
     replace_module(model, module, adapted.eval())
     return adapted if module is model else model
 

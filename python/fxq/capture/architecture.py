@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from fxq.nn.graph_module import PRIVATE, installed_graph
-from fxq.nn.premises import settings_of
+from fxq.paths import PRIVATE, where
+from fxq.runtime.graph_module import installed_graph
+from fxq.runtime.guards import settings_of
+from fxq.runtime.state import attach_state, state_of
 
-_ATTRIBUTE = "_fxq_architecture"
 # These do not change what a model computes in eval mode.
 _IRRELEVANT = ("inplace", "name_or_path", "sparse", "scale_grad_by_freq")
 
@@ -38,8 +39,8 @@ def _describe(module: nn.Module) -> Record:
 
 def architecture_of(model: nn.Module) -> Record:
     """What was recorded, or else what `model` is now."""
-    if _ATTRIBUTE in vars(model):
-        return json.loads(vars(model)[_ATTRIBUTE])
+    if recorded := state_of(model).architecture:
+        return json.loads(recorded)
     modules = model.named_modules(remove_duplicate=False)
     return {"modules": {p: _describe(m) for p, m in modules if PRIVATE not in p.split(".")}}
 
@@ -47,7 +48,7 @@ def architecture_of(model: nn.Module) -> Record:
 def record(model: nn.Module, architecture: Record, trainable: bool, adapted: list[str]) -> None:
     """The first of several verbs has seen the user's own model, so its record holds."""
     whole = {"trainable": trainable, **architecture, "adapted": adapted}
-    vars(model)[_ATTRIBUTE] = json.dumps(whole)
+    attach_state(model).architecture = json.dumps(whole)
 
 
 def forget_settings(model: nn.Module, paths: list[str]) -> None:
@@ -55,11 +56,7 @@ def forget_settings(model: nn.Module, paths: list[str]) -> None:
     architecture = architecture_of(model)
     for path in paths & architecture["modules"].keys():
         architecture["modules"][path]["settings"] = {}
-    vars(model)[_ATTRIBUTE] = json.dumps(architecture)
-
-
-def where(path: str) -> str:
-    return repr(path) if path else "the model"
+    attach_state(model).architecture = json.dumps(architecture)
 
 
 def conflicts(saved: Record, given: Record, model: nn.Module) -> Iterator[tuple[bool, str]]:

@@ -8,8 +8,8 @@ from torch import fx, nn
 
 from fxq.capture.refusal import has_hooks
 from fxq.capture.watching import AtenLog
-from fxq.nn.graph_module import installed_graph
 from fxq.nn.module_index import ModuleIndex
+from fxq.runtime.graph_module import installed_graph
 
 
 def graph_forward(module: nn.Module) -> fx.GraphModule | None:

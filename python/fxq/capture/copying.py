@@ -16,13 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 from fxq.capture.state import Snapshot
 from fxq.errors import CaptureError
-from fxq.nn.graph_module import graphs_in, installed_graph
+from fxq.runtime.graph_module import graphs_in, installed_graph
+from fxq.runtime.state import find_model_plan, state_of
 
 
 def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise CaptureError(f"The model must be an eager nn.Module, not {type(model).__name__}.")
-    if hasattr(model, "_fxq_model_plan") or any(g._fxq_plan for _, g in graphs_in(model)):
+    if find_model_plan(model) or any(state_of(g).plan for _, g in graphs_in(model)):
         raise CaptureError("This model is already prepared or converted. Pass the float model.")
     for path, module in model.named_modules():
         where = repr(path) if path else "The model"

@@ -12,7 +12,7 @@ from fxq.capture.calls import Call
 from fxq.capture.proxy import Unknown
 from fxq.capture.refusal import Refusal
 from fxq.capture.watching import AtenLog, storage_of
-from fxq.nn.facts import Effect
+from fxq.ir.metadata import Effect
 
 _GIVES_SIZE = {"shape", "size", "dim", "ndim", "numel", "item", "device", "dtype", len}
 

@@ -20,8 +20,9 @@ from fxq.capture.units import Unit, capture_unit, mismatch_of
 from fxq.capture.watching import call_stack, intercepted
 from fxq.capture.weight_log import Uses, WeightLog
 from fxq.errors import CaptureError
-from fxq.nn.graph_module import GraphModule, join, replace_module
 from fxq.ops.vocabulary import WEIGHTED_KINDS, op_type_of
+from fxq.paths import join
+from fxq.runtime.graph_module import GraphModule, replace_module
 
 # Tracing patches nn.Module for the whole process.
 _ONE_AT_A_TIME = threading.RLock()

@@ -19,9 +19,11 @@ from fxq.capture.normalise import norm_path
 from fxq.capture.norms import can_split
 from fxq.capture.proxy import ValueProxy
 from fxq.capture.watching import patched
-from fxq.nn.facts import facts_of, set_facts
-from fxq.nn.graph_module import GraphModule, fetch, join
+from fxq.ir.metadata import facts_of, set_facts
 from fxq.nn.qat import batch_norm_of
+from fxq.paths import fetch, join
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import scope_of
 
 if TYPE_CHECKING:
     from fxq.capture.tracer import Tracer
@@ -117,7 +119,7 @@ def in_training(module: nn.Module, graph: fx.Graph, opaque: set[nn.Module]) -> I
 def add_dropout_modules(graph_module: GraphModule) -> None:
     """A module follows the mode by itself, where a flag in the graph would be frozen."""
     graph, homes = graph_module.graph, {}
-    base = graph_module._fxq_scope.module_path
+    base = scope_of(graph_module).module_path
     for old in _dropout_functions(graph):
         module = DROPOUTS[old.target](old.kwargs["p"])
         with graph.inserting_before(old):

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fxq.capture.refusal import has_hooks
-from fxq.nn.facts import Effect, facts_of
-from fxq.nn.graph_module import fetch
+from fxq.ir.metadata import Effect, facts_of
 from fxq.nn.guards import expect_rank, expect_tensor
 from fxq.nn.qat import batch_norm_of
 from fxq.ops.vocabulary import (
@@ -25,6 +24,7 @@ from fxq.ops.vocabulary import (
     transposed_linear,
 )
 from fxq.ops.weights import swap_channels
+from fxq.paths import fetch
 
 _PER_AXIS = ("kernel_size", "stride", "padding", "output_padding", "dilation", "output_size")
 # Options with only one value that the int8 ops can honour.

@@ -7,10 +7,10 @@ from torch import fx
 
 from fxq.capture.calls import Call, placeholder_values
 from fxq.capture.interception import traced_len
-from fxq.nn.facts import Scope
-from fxq.nn.graph_module import join
+from fxq.ir.metadata import Scope
 from fxq.nn.guards import GUARDS
 from fxq.nn.module_index import recorded_scopes
+from fxq.paths import join
 
 if TYPE_CHECKING:
     from fxq.capture.tracer import Tracer

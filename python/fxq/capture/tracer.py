@@ -28,10 +28,11 @@ from fxq.capture.proxy import Source, Unknown, ValueProxy
 from fxq.capture.refusal import Refusal, has_hooks
 from fxq.capture.retrace import Retracer
 from fxq.capture.state import PythonRandomness, undone
+from fxq.ir.metadata import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
 from fxq.nn import guards
-from fxq.nn.facts import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
-from fxq.nn.graph_module import fetch, join
 from fxq.nn.qat import batch_norm_of
+from fxq.paths import fetch, join
+from fxq.runtime.state import state_of
 
 _CONSTANTS = (type(None), bool, str, torch.dtype)
 _VALUES = (
@@ -139,7 +140,8 @@ class Tracer(fx.Tracer):
 
     def _forward_of(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         graph = graph_forward(module)
-        self.inlined.update(p.module for p in getattr(graph, "_fxq_premises", ()) if p.is_bypassed)
+        guarded = state_of(graph).guards if graph is not None else []
+        self.inlined.update(guard.module for guard in guarded if guard.is_bypassed)
         return forward if graph is None else Retracer(self, graph)
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:

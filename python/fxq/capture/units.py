@@ -11,8 +11,9 @@ from fxq.capture.refusal import Refusal
 from fxq.capture.state import undone
 from fxq.capture.tracer import Tracer
 from fxq.capture.verify import Mismatch, Replay, find_mismatch
-from fxq.nn.graph_module import GraphModule, used_paths
-from fxq.nn.premises import Premise, premises_of
+from fxq.runtime.graph_module import GraphModule, used_paths
+from fxq.runtime.guards import Premise, premises_of
+from fxq.runtime.state import state_of
 
 _RESERVED = ("graph", "code", "meta")
 
@@ -27,7 +28,8 @@ class Unit:
 
     def as_view(self, context: Context) -> GraphModule:
         view = GraphModule.view_of(self.module, self.graph, context.index.scope_of(self.module))
-        vars(view).update(self.constants, _fxq_premises=self.premises)
+        vars(view).update(self.constants)
+        state_of(view).guards = self.premises
         return view
 
 

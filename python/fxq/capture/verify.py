@@ -11,8 +11,8 @@ from fxq.capture.calls import Call, placeholder_values
 from fxq.capture.context import Context
 from fxq.capture.state import undone
 from fxq.capture.watching import AtenLog, call_stack
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import state_used_by
+from fxq.ir.metadata import facts_of
+from fxq.runtime.graph_module import state_used_by
 
 
 @dataclass(frozen=True)

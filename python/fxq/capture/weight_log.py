@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fxq.nn.weight_use import (
+from fxq.ops.weight_calls import (
     Role,
-    WeightUse,
+    WeightCall,
     index_into_stack,
     is_transposing,
     looks_inside,
-    weight_use,
+    weight_call,
     writes_to_first,
 )
 
@@ -44,7 +44,7 @@ class WeightLog(TorchFunctionMode):
         # The tensors are kept, so that no other can get their ids. The flag marks a transpose.
         self._views = {id(p): (p, uses.setdefault(id(p), Uses()), False) for p in weights}
 
-    def _note(self, use: WeightUse, result: Tensor) -> None:
+    def _note(self, use: WeightCall, result: Tensor) -> None:
         _, uses, is_flipped = self._views[id(use.weight)]
         uses.roles.add((use.role, use.inputs_first != is_flipped))
         # A stack's matrices only serve as linear layers, and a kernel only as it is stored.
@@ -64,7 +64,7 @@ class WeightLog(TorchFunctionMode):
         changes = writes_to_first(func)
         if not known or (result is known[0] and not changes):  # as `.to` the dtype that it has
             return result
-        use = weight_use(func, args, kwargs or {})
+        use = weight_call(func, args, kwargs or {})
         if use and id(use.weight) in self._views:
             self._note(use, result)
             known = [value for value in (use.input, use.bias) if id(value) in self._views]

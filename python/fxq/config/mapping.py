@@ -7,8 +7,8 @@ from typing import Any, Self
 from fxq.compat.qconfigs import is_from_torch_ao
 from fxq.config.qconfig import QConfig, as_qconfig, get_default_qat_qconfig, get_default_qconfig
 from fxq.errors import ConfigError, check_choice, check_type
-from fxq.nn.graph_module import join
 from fxq.ops.vocabulary import Spelling
+from fxq.paths import join
 
 # The keys of the dict form, and what one entry under each holds.
 _RULES = {

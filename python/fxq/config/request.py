@@ -12,8 +12,8 @@ from fxq.config.custom import STANDALONE_KEYS, PrepareCustomConfig, StandaloneEn
 from fxq.config.mapping import QConfigMapping, as_mapping, rooted_at
 from fxq.config.resolve import check_module_name, check_names, has_rule
 from fxq.errors import ConfigError, suggestion
-from fxq.nn.graph_module import fetch, join
 from fxq.nn.module_index import ModuleIndex
+from fxq.paths import fetch, join
 
 
 @dataclass

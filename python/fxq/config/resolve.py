@@ -11,10 +11,10 @@ from torch import fx, nn
 from fxq.config.mapping import QConfigMapping
 from fxq.config.qconfig import QConfig
 from fxq.errors import ConfigError, suggestion
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import graphs_in
+from fxq.ir.metadata import facts_of
 from fxq.nn.module_index import ModuleIndex
 from fxq.ops.vocabulary import Spelling
+from fxq.runtime.graph_module import graphs_in
 
 # A rule on `+` is meant for `+=` too.
 _OUT_OF_PLACE: dict[Any, Any] = {

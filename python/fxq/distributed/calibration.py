@@ -11,14 +11,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fxq.errors import CalibrationError, FxqWarning
-from fxq.nn.graph_module import graphs_in
 from fxq.observers.histogram import HistogramObserver
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.reading import unwrapped
 from fxq.ops.neutral.histogram import rebinned
 from fxq.ops.neutral.ranges import current_range
+from fxq.runtime.graph_module import graphs_in
+from fxq.runtime.state import plan_of
 
-State = dict[str, Tensor]
+_Buffers = dict[str, Tensor]
 
 
 def has_other_ranks() -> bool:
@@ -53,8 +54,8 @@ def on_each_rank(work: Callable[[], Any]) -> Any:
 class _Report:
     """What one rank's observers held, by their paths."""
 
-    before: dict[str, State]
-    after: dict[str, State]
+    before: dict[str, _Buffers]
+    after: dict[str, _Buffers]
     padding: list[tuple[float, float]]  # of each edge
     faintest: dict[str, Tensor]  # of the observers that note it
 
@@ -67,18 +68,18 @@ def _observers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _states(model: nn.Module) -> dict[str, State]:
+def _states(model: nn.Module) -> dict[str, _Buffers]:
     return {
         path: {name: value.to("cpu", copy=True) for name, value in observer.state_dict().items()}
         for path, observer in _observers(model).items()
     }
 
 
-def _is_same(a: State, b: State) -> bool:
+def _is_same(a: _Buffers, b: _Buffers) -> bool:
     return all(torch.equal(a[name], b[name]) for name in a)
 
 
-def _merged(befores: list[State], afters: list[State]) -> State:
+def _merged(befores: list[_Buffers], afters: list[_Buffers]) -> _Buffers:
     """What several ranks held alike beforehand, as after an earlier merge, counts once."""
     repeated = [s for i, s in enumerate(befores) if any(_is_same(s, o) for o in befores[:i])]
     # A per-channel observer that saw nothing does not know its channels yet.
@@ -93,7 +94,7 @@ def _merged(befores: list[State], afters: list[State]) -> State:
             "seen": known.float()
         }
 
-    def count(state: State, name: str) -> Tensor:
+    def count(state: _Buffers, name: str) -> Tensor:
         own = (state["min_val"], state["max_val"])
         return rebinned(state[name], own, (low, high)) if name == "histogram" else state[name]
 
@@ -132,7 +133,7 @@ def merging_ranks(model: nn.Module) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    edges = [edge for _, graph in graphs_in(model) for edge in graph._fxq_plan.edges]
+    edges = [edge for _, graph in graphs_in(model) for edge in plan_of(graph).edges]
     peaks = {path: getattr(o, "peaks", None) for path, o in _observers(model).items()}
     faintest = {path: p.faintest.cpu() for path, p in peaks.items() if p and p.faintest is not None}
     own = _Report(before, _states(model), [edge.padding_seen for edge in edges], faintest)

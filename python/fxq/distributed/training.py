@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fxq.errors import ConfigError, FxqWarning
-from fxq.nn.graph_module import join
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.switches import Observing, Rounding
 from fxq.ops.devices import library
 from fxq.ops.neutral.ranges import current_range
+from fxq.paths import join
 from fxq.training import FROZEN
 
 _STATE = ("min_val", "max_val", "seen", "skipped")

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxq.nn import guards
-from fxq.nn.layers import output_padding_for
+from fxq.nn.quantized.layers import output_padding_for
+from fxq.runtime.state import scope_of
 
 _NAMESPACES: dict[str, Any] = {
     "builtins": builtins,
@@ -121,8 +122,8 @@ def _in_reach_of(cls: type) -> Iterator[Any]:
 
 def _declared_by(model: nn.Module) -> Iterator[Any]:
     """The output classes that the model's code names, and its functions marked with `fx.wrap`."""
-    types = {getattr(m, "_fxq_scope", None) or ("", type(m)) for m in model.modules()}
-    classes = {c for _, cls in types for c in cls.__mro__ if not _is_library(c.__module__)}
+    types = {scope_of(module).module_type for module in model.modules()}
+    classes = {c for cls in types for c in cls.__mro__ if not _is_library(c.__module__)}
     wrapped = fx._symbolic_trace._wrapped_fns_to_patch
     marked = {id(scope.get(name)) for (_, name), scope in wrapped.items()}
     packages = {cls.__module__.partition(".")[0] for cls in classes}

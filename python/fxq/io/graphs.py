@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from fxq.errors import FileError
 from fxq.io import allowed
 from fxq.io.values import decode, encode, require
-from fxq.nn.graph_module import fetch
+from fxq.paths import fetch
 
 _PLAIN_TYPES = {cls.__name__: cls for cls in (bool, int, float, str, Tensor)}
 _TYPES: dict[str, Any] = {

@@ -1,6 +1,6 @@
 """The modules that a file may ask for by name, and the attributes that it gives each.
 
-These names and attributes are part of the format. `nn/migrations.py` has what format 1 lacks.
+These names and attributes are part of the format. `migrations/` has what format 1 lacks.
 """
 
 from typing import Any
@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxq.errors import FileError
+from fxq.formats.base import FORMATS
+from fxq.io.migrations.modules import ADDED_OPTIONS, RENAMED_KINDS, default_format
 from fxq.io.values import decode, encode, require
-from fxq.nn import int8, layers, resampling, weight_only
-from fxq.nn.experts import Experts
 from fxq.nn.folded import LinearNorm
-from fxq.nn.holder import WeightHolder
-from fxq.nn.migrations import ADDED_OPTIONS, RENAMED_KINDS
-from fxq.nn.recurrent import Direction
+from fxq.nn.quantized import elementwise as int8
+from fxq.nn.quantized import layers, resampling, weight_only
+from fxq.nn.quantized.experts import Experts
+from fxq.nn.quantized.recurrent import Direction
+from fxq.nn.quantized.weight_only import WeightOnly
+from fxq.nn.quantized.weighted import WeightHolder
 
 _WRITER = "float_dtype reorders dim_order"
 _HOLDER = f"{_WRITER} weight_dtype groups transposed source place has_norm"
@@ -66,7 +70,10 @@ def is_own(module: nn.Module) -> bool:
 
 
 def options_of(module: nn.Module) -> dict[str, Any]:
-    return {name: encode(getattr(module, name)) for name in _OPTIONS[type(module)].split()}
+    options = {name: encode(getattr(module, name)) for name in _OPTIONS[type(module)].split()}
+    if isinstance(module, WeightOnly) and module.format != default_format(module):
+        options["format"] = module.format
+    return options
 
 
 def empty(cls: type[nn.Module]) -> nn.Module:
@@ -80,6 +87,7 @@ def build(kind: str, options: dict[str, Any], engine: str, debug: bool) -> nn.Mo
     """The module, as yet without its buffers and children."""
     kind = RENAMED_KINDS.get(kind, kind)
     options = {**ADDED_OPTIONS.get(kind, {}), **options}
+    format = options.pop("format", None)
     require(kind in _BY_NAME, f"{kind!r:.60} is not a kind of module")
     module, names = empty(_BY_NAME[kind]), _OPTIONS[_BY_NAME[kind]].split()
     require(options.keys() == set(names), f"a {kind} has the wrong options")
@@ -88,6 +96,10 @@ def build(kind: str, options: dict[str, Any], engine: str, debug: bool) -> nn.Mo
         vars(module)["debug"] = debug
     if isinstance(module, layers.Int8Layer | Direction):
         vars(module)["engine"] = engine
+    if isinstance(module, WeightOnly):
+        if (format := format or default_format(module)) not in FORMATS:
+            raise FileError(f"The file has weights in the format {format!r:.40}. Upgrade fxq.")
+        module.set_format(format)
     if isinstance(module, Direction):
         module.hr = None
     if isinstance(module, WeightHolder):

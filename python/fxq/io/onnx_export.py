@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from fxq.capture.architecture import where
 from fxq.capture.calls import Call, signature_of
 from fxq.capture.copying import deep_copy
 from fxq.errors import CaptureError, ConfigError, FileError, warn
 from fxq.io.container import replacing
 from fxq.io.onnx_layers import Weight
 from fxq.io.onnx_modules import SPELLINGS
-from fxq.nn.experts import Experts
-from fxq.nn.graph_module import PRIVATE, graphs_in
-from fxq.nn.layers import LiveWeights
-from fxq.nn.recurrent import INT8_CLASSES
-from fxq.nn.stand_in import DequantizedWeight
+from fxq.nn.quantized.experts import Experts
+from fxq.nn.quantized.layers import LiveWeights
+from fxq.nn.quantized.recurrent import INT8_CLASSES
+from fxq.nn.quantized.tensor_subclass import DequantizedWeight
+from fxq.paths import PRIVATE, where
+from fxq.runtime.graph_module import graphs_in
+from fxq.runtime.state import state_of
 
 OPSET = 20
 _MAX_BYTES = 2**31 - 2**20  # of a protobuf message
@@ -75,7 +76,7 @@ def _respelled(model: nn.Module) -> nn.Module:
         children = parent._modules
         children.update({k: spelled[child] for k, child in children.items() if child in spelled})
     for _, graph in graphs_in(model):
-        graph._fxq_premises = []
+        state_of(graph).guards = []
     return model.eval()
 
 

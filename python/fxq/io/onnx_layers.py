@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq.ops import definitions, in_float, nibbles
+from fxq.nn.quantized.weight_only import WeightOnly
+from fxq.ops import definitions, in_float
 from fxq.ops.weights import per_input
 
 Module = Any  # one of fxq's, whose attributes vary
@@ -172,19 +173,16 @@ class Weight(nn.Module):
 
     def __init__(self, layer: Module) -> None:
         super().__init__()
-        self.shape = list(layer.codes().shape)
         self.smoothing = None if layer.smoothing is None else nn.Buffer(layer.smoothing)
-        if not getattr(layer, "is_packed", False):
-            # ONNX Runtime rounds the input of a plain matrix, which a weight-only layer avoids.
-            codes = (
-                layer.weight_int8.unsqueeze(1) if hasattr(layer, "is_packed") else layer.weight_int8
-            )
-            self.steps = Constant(codes, layer.float_scale(), 0)
+        if not isinstance(layer, WeightOnly):
+            self.steps = Constant(layer.weight_int8, layer.float_scale(), 0)
+            self.shape = list(layer.weight_int8.shape)
             return
-        parts = (layer.weight_int4, layer.weight_zero_point, layer.weight_scale.float())
-        packed, zero_point, scale = (nibbles.by_output(part, layer.shape[0]) for part in parts)
-        groups = nibbles.centred_codes(packed, zero_point).to(torch.int8)
-        self.steps, self.shape = Constant(groups.flatten(0, 1), scale.flatten(), 0), layer.shape
+        qdata, scale = layer.unpacked()
+        self.steps, self.shape = (
+            Constant(qdata.flatten(0, 1)[:, None], scale.flatten(), 0),
+            layer.shape,
+        )
 
     def smoothed(self) -> Tensor:
         """With its outputs first."""

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.io.onnx_layers import Conv, Embedding, FloatLinear, Grid, Linear, Module
-from fxq.nn import int8, layers, resampling, weight_only
+from fxq.nn.quantized import elementwise as int8
+from fxq.nn.quantized import layers, resampling, weight_only
 from fxq.ops import in_float
 
 

@@ -8,23 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from fxq.capture.adapters import adapt_again
-from fxq.capture.architecture import architecture_of, conflicts, count_hooks, record, where
+from fxq.capture.architecture import architecture_of, conflicts, count_hooks, record
 from fxq.capture.copying import hollow_copy, make_ready
 from fxq.errors import FileError, warn
 from fxq.io import kinds
 from fxq.io.allowed import Functions
 from fxq.io.container import Description
 from fxq.io.graphs import build_graph, is_member_name
+from fxq.io.migrations.modules import upgrade_graph, upgrade_module
 from fxq.io.values import decode, require
-from fxq.nn.facts import Scope
-from fxq.nn.graph_module import GraphModule, Namespace, installed_graph, recompiled
-from fxq.nn.holder import WeightHolder
-from fxq.nn.migrations import upgrade_graph, upgrade_module
-from fxq.nn.premises import premises_of
-from fxq.nn.recurrent import become_int8
-from fxq.nn.stand_in import DequantizedWeight, StoredBias
+from fxq.ir.metadata import Scope
+from fxq.ir.plan import LayerReport, ModelPlan, Outcome, Plan
+from fxq.nn.quantized.recurrent import become_int8
+from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
+from fxq.nn.quantized.weighted import WeightHolder
 from fxq.observers.reading import Mode
-from fxq.passes.plan import LayerReport, ModelPlan, Outcome, Plan
+from fxq.paths import where
+from fxq.runtime.graph_module import GraphModule, Namespace, installed_graph, recompiled
+from fxq.runtime.guards import premises_of
+from fxq.runtime.state import attach_state, scope_of, state_of
 
 Entry = dict[str, Any]
 _RESERVED = frozenset(dir(nn.Module()))
@@ -90,9 +92,7 @@ class _Reader:
         return values
 
     def _scope(self, path: str) -> Scope:
-        source = self.floats[path]
-        known = vars(source).get("_fxq_scope")
-        return Scope(path, known.module_type if known else type(source))
+        return Scope(path, scope_of(self.floats[path]).module_type)
 
     def _float(self, path: str, name: str) -> nn.Module:
         module = self.floats.get(path)
@@ -171,12 +171,13 @@ class _Reader:
                 if "." not in name and not hasattr(module, name):
                     module.preserve(self.floats[entry["path"]], name)
                 else:
-                    module._fxq_preserved.append(name)
+                    state_of(module).preserved.append(name)
         else:
             result = GraphModule.view_of(module, graph, self._scope(entry["path"]))
             inlined = {module.get_submodule(path) for path in entry["graph"]["inlined"]}
-            result._fxq_premises, vars(module)["forward"] = premises_of(module, inlined), result
-        vars(result).update(constants, _fxq_plan=Plan(is_lowered=True))
+            state_of(result).guards, vars(module)["forward"] = premises_of(module, inlined), result
+        vars(result).update(constants)
+        state_of(result).plan = Plan(is_lowered=True)
 
     def add(self, entry: Entry, engine: str, debug: bool) -> None:
         if entry["kind"] == "script":
@@ -234,7 +235,7 @@ def build_model(
         reader.add(entry, engine, debug)
     model = recompiled(reader.modules[-1])
     record(model, saved, saved["trainable"], saved["adapted"])
-    vars(model)["_fxq_model_plan"] = read_summary(description, "debug" if debug else engine)
+    attach_state(model).model_plan = read_summary(description, "debug" if debug else engine)
     if differences := list(dict.fromkeys([*differences, *reader.differences])):
         warn(
             f"This model differs from the one that was saved: {_listed(differences)}. Numbers are "

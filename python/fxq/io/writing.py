@@ -8,17 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fxq.capture.architecture import architecture_of, count_hooks, where
+from fxq.capture.architecture import architecture_of, count_hooks
 from fxq.errors import FileError
 from fxq.io import kinds
 from fxq.io.container import Description
 from fxq.io.graphs import describe_graph, is_member_name
 from fxq.io.values import Malformed, encode
-from fxq.nn.facts import TensorFacts
-from fxq.nn.graph_module import GraphModule, Namespace, installed_graph, join, used_paths
-from fxq.nn.premises import is_plain
-from fxq.nn.stand_in import DequantizedWeight, StoredBias
+from fxq.ir.metadata import TensorFacts
+from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
+from fxq.paths import join, where
 from fxq.report import Summary
+from fxq.runtime.graph_module import GraphModule, Namespace, installed_graph, used_paths
+from fxq.runtime.guards import is_plain
+from fxq.runtime.state import state_of
 
 Entry = dict[str, Any]
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -99,7 +101,7 @@ class _Writer:
                 f"The graph of {where(path)} cannot be saved: {str(error).rstrip('.')}. Keep the "
                 "module with that call out of the graph, with set_non_traceable_module_names."
             ) from error
-        inlined = [premise.path for premise in graph._fxq_premises if premise.is_bypassed]
+        inlined = [premise.path for premise in state_of(graph).guards if premise.is_bypassed]
         return {"nodes": nodes, "constants": constants, "inlined": inlined}
 
     def _entry(self, module: nn.Module, path: str) -> Entry:
@@ -115,7 +117,7 @@ class _Writer:
         else:
             entry |= self._state_of_the_users(module, path)
         if isinstance(module, GraphModule):
-            entry |= {"kind": "graph", "preserved": module._fxq_preserved}
+            entry |= {"kind": "graph", "preserved": state_of(module).preserved}
             entry["settings"] = {k: v for k, v in entry["settings"].items() if k[0] != "_"}
         elif isinstance(module, Namespace):
             entry["kind"] = "namespace"

@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from torch import fx, nn
 
-from fxq.nn.facts import Scope, facts_of
-from fxq.nn.graph_module import join
+from fxq.ir.metadata import Scope, facts_of
+from fxq.paths import join
+from fxq.runtime.state import scope_of
 
 
 def recorded_scopes(node: fx.Node) -> list[Scope]:
@@ -23,8 +24,7 @@ class ModuleIndex:
         self._paths: dict[nn.Module, list[str]] = defaultdict(list)
         self._modules = dict(model.named_modules(remove_duplicate=False))
         for path, module in self._modules.items():
-            known = vars(module).get("_fxq_scope")
-            self.scopes[path] = Scope(path, known.module_type if known else type(module))
+            self.scopes[path] = Scope(path, scope_of(module).module_type)
             self._paths[module].append(path)
         for path, module in self._modules.items():
             if isinstance(module, fx.GraphModule):

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fxq.errors import FxqWarning
+from fxq.formats.int8 import Int8Format
+from fxq.formats.tuning import Tuning, WeightQParams
 from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.learnable import ratio_of
 from fxq.observers.min_max import is_stock_min_max
-from fxq.observers.reading import ObserverFactory, weight_observer, weight_range
+from fxq.observers.reading import weight_observer
 from fxq.observers.recomputing import Memory, is_recomputing, now, recall, remember
 from fxq.observers.switches import Rounding
 from fxq.ops.clipping import best_fraction
@@ -62,15 +64,6 @@ class Norm(NamedTuple):
         return shift if self.bias is None else shift + self.bias
 
 
-class TrainedWeight(NamedTuple):
-    """A weight as training rounded it, with the outputs first and any norm folded in."""
-
-    codes: Tensor
-    scale: Tensor
-    limit: int
-    per_channel: bool
-
-
 class FakeQuantizeWeight(Rounding):
     """Rounds a layer's weight and bias as convert would at this moment.
 
@@ -82,19 +75,18 @@ class FakeQuantizeWeight(Rounding):
 
     def __init__(
         self,
-        factory: ObserverFactory,
-        pair_limit: bool,
+        format: Int8Format,
         transposed_groups: int | None,
         like: Tensor,
         where: str,
     ) -> None:
         """`like` has the shape of the weight as it is stored."""
         super().__init__()
-        self.pair_limit, self.transposed_groups = pair_limit, transposed_groups
-        chosen = weight_range(factory, self._swapped(like).float().cpu(), where)
+        self.pair_limit, self.transposed_groups = format.pair_limit, transposed_groups
+        chosen = format.observe(self._swapped(like).float().cpu(), where)
         self.limit, self.per_channel = chosen.limit, chosen.per_channel
-        observer = weight_observer(factory)
-        self.own_observer = None if is_stock_min_max(observer) else factory
+        observer = weight_observer(format.observer)
+        self.own_observer = None if is_stock_min_max(observer) else format.observer
         self.least_scale = observer.eps if is_stock_min_max(observer) else SMALLEST_SCALE
         self.register_parameter("log_ratio", None)
         self._gains: Memory = []
@@ -146,13 +138,14 @@ class FakeQuantizeWeight(Rounding):
             remember(self._gains, gain := norm.gain(), now())
         return gain
 
-    def trained(self, weight: Tensor, norm: tuple[Any, ...] | None) -> TrainedWeight:
+    def trained(self, weight: Tensor, norm: tuple[Any, ...] | None) -> Tuning:
+        """The weight as training rounds it, with the outputs first and any norm folded in."""
         gain = None if norm is None else Norm(*norm).gain()
         on = torch.ones_like(self.fake_quant_enabled)
         rounded, grid, scale = self._rounded(self._swapped(weight).float(), gain, on)
         step = grid[:, 0] if gain is None else grid[:, 0].copysign(gain).where(gain != 0, torch.inf)
         codes = (rounded / per_output(step, rounded)).round().to(torch.int8)
-        return TrainedWeight(codes, scale, self.limit, self.per_channel)
+        return Tuning(qparams=WeightQParams(scale, None, self.limit, self.per_channel), qdata=codes)
 
     def forward(
         self,

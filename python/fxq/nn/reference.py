@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from fxq.nn.int8 import FloatFormat, FloatWriter, Int8Module
 from fxq.nn.qat import FakeQuantizeWeight
+from fxq.nn.quantized.elementwise import FloatFormat, FloatWriter, Int8Module
 from fxq.ops import definitions
 
 

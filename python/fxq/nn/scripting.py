@@ -6,8 +6,8 @@ from functools import partial
 from torch import nn
 
 from fxq.errors import ConfigError
-from fxq.nn.graph_module import GraphModule, check_unchanged, installed_graph, replace_module
-from fxq.nn.stand_in import StandIn
+from fxq.nn.quantized.tensor_subclass import StandIn
+from fxq.runtime.graph_module import GraphModule, check_unchanged, installed_graph, replace_module
 
 _HOOK = "__prepare_scriptable__"
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fxq.errors import ConfigError
 from fxq.observers.base import ObserverBase
-from fxq.ops.nibbles import LARGEST_GROUP, WORD
+from fxq.ops.int4 import LARGEST_GROUP, WORD
 
 
 class _Marker(ObserverBase):
@@ -32,14 +32,14 @@ class WideRange(_Marker):
 
 
 class GroupRange(_Marker):
-    """4-bit weights, with a scale and a zero point for each group of inputs."""
+    """Names a weight format that has qparams for each group of inputs."""
 
     _WHY_NO_SCALE = "4-bit groups only work with the activation of get_weight_only_qconfig()."
 
-    def __init__(self, group_size: int = 32, **arguments: Any) -> None:
+    def __init__(self, group_size: int = 32, format: str = "int4", **arguments: Any) -> None:
         super().__init__(**arguments)
         if type(group_size) is not int or group_size not in range(WORD, LARGEST_GROUP + 1, WORD):
             raise ConfigError(
                 f"group_size is {group_size!r}. Use a multiple of {WORD}, up to {LARGEST_GROUP}."
             )
-        self.group_size = group_size
+        self.group_size, self.format = group_size, format

@@ -3,7 +3,6 @@
 import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,14 +11,15 @@ from torch import Tensor, nn
 from fxq.errors import CalibrationError, ConfigError
 from fxq.observers.base import RangeObserver
 from fxq.observers.learnable import LearnableFakeQuantize
-from fxq.observers.markers import DynamicRange, GroupRange, WideRange
+from fxq.observers.markers import DynamicRange, WideRange
 from fxq.ops.dtypes import code_range, name_of
 from fxq.ops.weights import SMALLEST_SCALE
+from fxq.stored import Stored
 
 ObserverFactory = Callable[[], nn.Module]
 
 
-class Mode(enum.Enum):
+class Mode(Stored, enum.Enum):
     STATIC = "static"
     DYNAMIC = "dynamic"
     WEIGHT_ONLY = "weight-only"
@@ -73,12 +73,6 @@ def row_quant_max(factory: ObserverFactory) -> int:
     return observer.quant_max - observer.quant_min if isinstance(observer, DynamicRange) else 255
 
 
-def group_size_of(factory: ObserverFactory) -> int:
-    """Zero unless a weight factory asks for 4-bit groups."""
-    observer = _make(factory, "weight")
-    return observer.group_size if isinstance(observer, GroupRange) else 0
-
-
 def learns_scale(factory: ObserverFactory) -> bool:
     return isinstance(_make(factory, "weight"), LearnableFakeQuantize)
 
@@ -98,7 +92,7 @@ def weight_observer(factory: ObserverFactory) -> nn.Module:
     return observer
 
 
-def _qparams(observer: Any, where: str) -> tuple[Tensor, Tensor]:
+def checked_qparams(observer: Any, where: str) -> tuple[Tensor, Tensor]:
     scale, zero_point = (
         torch.as_tensor(v).detach().reshape(-1) for v in observer.calculate_qparams()
     )
@@ -114,7 +108,7 @@ def grid_of(module: nn.Module, where: str, shape: tuple[int, ...] = ()) -> Tenso
     """
     observer = unwrapped(module)
     # A fake quantizer may have learned another scale than its observer's.
-    scale, zero_point = _qparams(
+    scale, zero_point = checked_qparams(
         module if hasattr(module, "calculate_qparams") else observer, where
     )
     dtype, low, high = code_range(observer)
@@ -126,28 +120,3 @@ def grid_of(module: nn.Module, where: str, shape: tuple[int, ...] = ()) -> Tenso
     shift = 128 if dtype == torch.int8 else 0
     codes = (zero_point.float().round(), *(torch.full_like(scale, end) for end in (low, high)))
     return torch.stack([scale, *(values + shift for values in codes)]).view(4, *shape).cpu()
-
-
-@dataclass(frozen=True)
-class WeightRange:
-    scale: Tensor  # one, or one for each output
-    limit: int  # codes are within -limit..limit
-
-    @property
-    def per_channel(self) -> bool:
-        return len(self.scale) > 1
-
-
-def weight_range(factory: ObserverFactory, weight: Tensor, where: str) -> WeightRange:
-    observer = weight_observer(factory)
-    # fxq's own read any dtype where it lies, which spares a large weight a copy.
-    observer(weight if isinstance(observer, RangeObserver) else weight.float())
-    scale, zero_point = _qparams(observer, f"the weight of {where}")
-    _, low, high = code_range(observer)
-    middle = (low + high + 1) // 2
-    if len(scale) not in (1, len(weight)) or not ((zero_point == 0) | (zero_point == middle)).all():
-        raise ConfigError(f"The weight observer of {where} must be symmetric, and along axis 0.")
-    # An all-zero channel's placeholder scale would round its bias away.
-    dims = list(range(len(scale) > 1, weight.dim()))
-    used = (weight.amin(dims) != 0) | (weight.amax(dims) != 0)
-    return WeightRange(torch.where(used, scale, SMALLEST_SCALE), max(1, high - middle))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq.ops.nibbles import by_output, centred_codes
+from fxq.ops.int4 import by_output, centred_codes
 from fxq.ops.weights import SMALLEST_SCALE, swap_channels
 
 

@@ -110,3 +110,7 @@ def quantize_weight(
     if pair_limit:
         scale = scale.float().maximum(least_scale_for_pairs(as_pairs(weight)))
     return round_weight(weight, scale, limit, pair_limit, per_channel)
+
+
+def in_groups(rows: Tensor, group_size: int) -> Tensor:
+    return F.pad(rows, (0, -rows.size(1) % group_size)).unflatten(1, (-1, group_size))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fxq.capture.normalise import Op
-from fxq.nn.facts import Effect, facts_of
+from fxq.ir.metadata import Effect, facts_of
 from fxq.ops.vocabulary import Kind
 
 

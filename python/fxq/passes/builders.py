@@ -9,22 +9,32 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxq.capture.normalise import Op, is_padded_same, nodes_in
-from fxq.nn import int8, resampling
-from fxq.nn.bounds import bounds_for
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule
-from fxq.nn.holder import Rounded, WeightHolder
-from fxq.nn.layers import ConvGeometry, Int8Conv, Int8Layer, Int8Linear, LayerState, LiveWeights
-from fxq.nn.qat import TrainedWeight
-from fxq.nn.weight_only import WeightOnlyEmbedding, WeightOnlyLinear
-from fxq.observers.reading import Mode, weight_range
+from fxq.formats.base import Packed
+from fxq.ir.metadata import facts_of
+from fxq.ir.plan import Step
+from fxq.ir.weights import WeightUse
+from fxq.nn.quantized import elementwise as int8
+from fxq.nn.quantized import resampling
+from fxq.nn.quantized.bounds import bounds_for
+from fxq.nn.quantized.layers import (
+    ConvGeometry,
+    Int8Conv,
+    Int8Layer,
+    Int8Linear,
+    LayerState,
+    LiveWeights,
+)
+from fxq.nn.quantized.weight_only import WeightOnlyEmbedding, WeightOnlyLinear
+from fxq.nn.quantized.weighted import QuantizedWeight, WeightHolder
+from fxq.observers.reading import Mode
 from fxq.ops.definitions import input_scales
 from fxq.ops.vocabulary import Kind
 from fxq.passes.constants import constant_value, evaluate
-from fxq.passes.plan import Step, WeightPlan
 from fxq.passes.planner import describe
 from fxq.passes.retire import Retirement
 from fxq.passes.weights import SharedWeights, rounded_weights
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import plan_of
 
 
 @dataclass
@@ -36,8 +46,6 @@ class Lowering:
     check_ranges: bool = False
     retirement: Retirement = field(init=False)
     shared: SharedWeights = field(default_factory=SharedWeights)
-    # By the id of a layer's plan, if training has chosen its codes and scales.
-    trained: dict[int, TrainedWeight] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,13 +68,13 @@ class Site:
         return last.name if last.kind in (Kind.ACTIVATION, Kind.POINTWISE) else "none"
 
     @property
-    def weight_plan(self) -> WeightPlan:
+    def weight_plan(self) -> WeightUse:
         assert self.step.weight is not None
         return self.step.weight
 
     def residual_bounds(self) -> Tensor | None:
         """For a float residual whose sum is rounded. It is the sum less the layer's own output."""
-        step, edges = self.step, self.owner._fxq_plan.edges
+        step, edges = self.step, plan_of(self.owner).edges
         if step.inner is None or step.output is None or step.inputs[1] is not None:
             return None
         total, own = edges[step.output].seen, edges[step.inner].seen
@@ -88,15 +96,13 @@ class Site:
         weight = op.swapped(weight)
         return weight, None if bias is None else bias.expand(len(weight))
 
-    def rounded(self, weight: Tensor, bias: Tensor | None) -> Rounded:
+    def rounded(self, weight: Tensor, bias: Tensor | None) -> QuantizedWeight:
         plan, step, lowering = self.weight_plan, self.step, self.lowering
         input_scale = None
         if step.output is not None:
             input_scale = input_scales(self.grid(step.inputs[0]), len(weight))
-        where, trained = describe(self.nodes[0]), lowering.trained.get(id(plan))
-        return lowering.shared.of(
-            weight, rounded_weights(weight, bias, plan, where, trained, input_scale)
-        )
+        rounded = rounded_weights(weight, bias, plan, describe(self.nodes[0]), input_scale)
+        return lowering.shared.of(weight, rounded)
 
 
 def float_format(node: fx.Node) -> int8.FloatFormat:
@@ -110,8 +116,8 @@ Built = tuple[nn.Module, tuple[Any, ...]]
 
 
 def linear_layer(
-    weights: Rounded,
-    plan: WeightPlan,
+    weights: QuantizedWeight,
+    plan: WeightUse,
     lowering: Lowering,
     result: int8.FloatFormat,
     transposed: bool = False,
@@ -132,12 +138,14 @@ def _embedding(site: Site, operands: list[fx.Node]) -> Built:
     )
 
 
-def _hollow(site: Site) -> Rounded:
+def _hollow(site: Site) -> QuantizedWeight:
     """A layer with live weights holds none, but keeps their sizes for its attributes."""
     op = site.ops[0]
     shape = op.swapped(torch.empty(op.weight_shape(site.owner), device="meta")).shape
     codes = torch.zeros((), dtype=torch.int8).expand(shape)
-    return Rounded(torch.float32, tuple(shape), codes, torch.empty(0), None)
+    return QuantizedWeight(
+        site.weight_plan.format, torch.float32, tuple(shape), Packed(codes, torch.empty(0))
+    )
 
 
 def _layer(site: Site, operands: list[fx.Node]) -> Built:
@@ -159,13 +167,17 @@ def _layer(site: Site, operands: list[fx.Node]) -> Built:
     else:
         layer = linear_layer(weights, plan, lowering, result, op.type.transposed, activation, grids)
     if isinstance(layer, Int8Layer):
-        layer.falls_back = not site.owner._fxq_plan.has_ports
+        layer.falls_back = not plan_of(site.owner).has_ports
     if fixed:
         return layer, args
     layer.weight_int8 = torch.zeros([options.get("groups", 1), 1], dtype=torch.int8)
-    chosen = weight_range(plan.factory, torch.ones(2, 1), describe(site.nodes[0]))
+    chosen = plan.int8_format.observe(torch.ones(2, 1), describe(site.nodes[0]))
     live = LiveWeights(
-        layer, chosen.limit, plan.pair_limit, chosen.per_channel, is_padded_same(site.nodes[0])
+        layer,
+        chosen.limit,
+        plan.int8_format.pair_limit,
+        chosen.per_channel,
+        is_padded_same(site.nodes[0]),
     )
     # Read from the node as it is now: lowering may have replaced what computes them.
     head = site.nodes[0]

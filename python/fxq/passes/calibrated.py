@@ -7,14 +7,16 @@ from torch import Tensor, nn
 
 from fxq.capture.normalise import is_dropout, op_of
 from fxq.errors import CalibrationError, warn
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule, fetch
+from fxq.ir.metadata import facts_of
+from fxq.ir.plan import Edge
 from fxq.observers.base import RangeObserver
 from fxq.observers.reading import grid_of, unwrapped
 from fxq.observers.switches import Observing
 from fxq.passes.observe import has_data
-from fxq.passes.plan import Edge, Plan
 from fxq.passes.rewrite import bypass
+from fxq.paths import fetch
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import plan_of, scope_of
 
 _HOW = (
     "Run batches that are not empty through the prepared model (in train mode, if it is for QAT), "
@@ -28,7 +30,7 @@ _COARSE = 4 / 255  # of a grid's levels
 def modules_of(graph_module: GraphModule) -> Iterator[tuple[Edge, nn.Module]]:
     """Each edge's observer, or in training the module around it."""
     targets = {node.name: node.target for node in graph_module.graph.nodes}
-    for edge in graph_module._fxq_plan.edges:
+    for edge in plan_of(graph_module).edges:
         if edge.observer:
             yield edge, fetch(graph_module, targets[edge.observer])
 
@@ -83,7 +85,7 @@ def _check_edges(graph_module: GraphModule, may_be_unobserved: bool) -> Iterator
 
 def _check_not_zeros(graph_modules: list[GraphModule]) -> None:
     """For a model that was called directly. It can tell only if its one input is observed."""
-    for graph in (graph for graph in graph_modules if not graph._fxq_scope.module_path):
+    for graph in (graph for graph in graph_modules if not scope_of(graph).module_path):
         inputs = [n.name for n in graph.graph.find_nodes(op="placeholder") if facts_of(n).tensor]
         for edge, observer in observers_of(graph):
             is_known = [edge.value] == inputs and isinstance(observer, RangeObserver)
@@ -101,7 +103,7 @@ def check_calibration(graph_modules: list[GraphModule]) -> None:
     if skipped := [
         note
         for graph in graph_modules
-        for note in _check_edges(graph, has_run and not graph._fxq_plan.has_ports)
+        for note in _check_edges(graph, has_run and not plan_of(graph).has_ports)
     ]:
         warn(f"Calibration skipped NaN or infinite values: {'; '.join(skipped)}.")
     _check_not_zeros(graph_modules)
@@ -118,14 +120,14 @@ def read_grids(graph_module: GraphModule, known: dict[GraphModule, list[Tensor]]
             if edge.port is None:
                 return grid_of(observers[id(edge)], edge.description, edge.channels)
             unit = fetch(graph_module, edge.port[0])
-            return read_grids(unit, known)[unit._fxq_plan.ports[edge.port[1]]]
+            return read_grids(unit, known)[plan_of(unit).ports[edge.port[1]]]
 
-        known[graph_module] = [grid(edge) for edge in graph_module._fxq_plan.edges]
+        known[graph_module] = [grid(edge) for edge in plan_of(graph_module).edges]
     return known[graph_module]
 
 
 def _coarse_layers(graph_module: GraphModule, grids: list[Tensor]) -> Iterator[str]:
-    plan: Plan = graph_module._fxq_plan
+    plan = plan_of(graph_module)
     observers = {id(edge): observer for edge, observer in observers_of(graph_module)}
     reports = {report.node: report for report in plan.layers}
     for step in (step for step in plan.steps if step.weight):
@@ -148,7 +150,7 @@ def warn_of_coarse_ranges(grids: dict[GraphModule, list[Tensor]]) -> None:
 
 
 def remove_observers(graph_module: GraphModule) -> None:
-    plan: Plan = graph_module._fxq_plan
+    plan = plan_of(graph_module)
     added = {edge.observer for edge in plan.edges}
     for node in graph_module.graph.nodes:
         if node.name in added:

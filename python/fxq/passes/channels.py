@@ -10,13 +10,13 @@ evened them out, and for that the gate must stay a float, since some of it is ne
 from torch import fx
 
 from fxq.capture.normalise import Op, is_exact_gelu
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule
+from fxq.ir.metadata import facts_of, qconfig_of
 from fxq.observers.channels import may_go_per_channel
 from fxq.ops.definitions import is_curve
 from fxq.ops.vocabulary import Kind
 from fxq.passes.aliasing import data_readers
 from fxq.passes.match import Match, Matcher
+from fxq.runtime.graph_module import GraphModule
 
 
 def _is_global_average(op: Op, rank: int) -> bool:
@@ -41,7 +41,7 @@ class Channels:
                 self._follow(match)
 
     def _is_open(self, match: Match) -> bool:
-        op, factory = match.ops[0], facts_of(match.nodes[0]).qconfig.activation
+        op, factory = match.ops[0], qconfig_of(match.nodes[0]).activation
         is_conv = op.type.kind is Kind.CONV and not op.type.transposed
         return is_conv and match.dtypes.per_channel_input and may_go_per_channel(factory)
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxq.nn.facts import Effect, facts_of
-from fxq.nn.graph_module import GraphModule
+from fxq.ir.metadata import Effect, facts_of
+from fxq.runtime.graph_module import GraphModule
 
 
 def evaluate(graph_module: GraphModule, nodes: list[fx.Node], known: dict[fx.Node, Any]) -> Any:

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from fxq.config.custom import ConvertCustomConfig
 from fxq.config.qconfig import QConfig
 from fxq.errors import ConfigError
-from fxq.nn.graph_module import replace_module
 from fxq.observers.reading import Mode, activation_observer, mode_of, unwrapped
+from fxq.runtime.graph_module import replace_module
+from fxq.runtime.state import attach_state, state_of
 
 
 def _observe_output(module: Any, args: Any, output: Any) -> Any:
@@ -28,7 +29,7 @@ def observe_custom_module(
         )
     vars(module)["qconfig"] = qconfig
     observed = classes[quant_type].from_float(module)
-    vars(observed)["_fxq_quant_type"] = quant_type
+    attach_state(observed).quant_type = quant_type
     if not dynamic and not hasattr(observed, "activation_post_process"):
         made = activation_observer(qconfig.activation)
         observed.activation_post_process = made if training else unwrapped(made)
@@ -40,8 +41,7 @@ def observe_custom_module(
 
 def convert_custom_modules(model: nn.Module, config: ConvertCustomConfig) -> None:
     for path, observed in list(model.named_modules()):
-        quant_type = vars(observed).get("_fxq_quant_type")
-        if quant_type is None:
+        if not (quant_type := state_of(observed).quant_type):
             continue
         quantized: Any = config.observed_to_quantized_mapping.get(quant_type, {}).get(
             type(observed)

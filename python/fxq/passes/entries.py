@@ -8,13 +8,13 @@ import torch
 from torch import fx
 
 from fxq.capture.normalise import Op, op_of
-from fxq.nn import int8
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule
-from fxq.nn.layers import Int8Conv
+from fxq.ir.metadata import facts_of
+from fxq.nn.quantized import elementwise as int8
+from fxq.nn.quantized.layers import Int8Conv
 from fxq.ops.vocabulary import Kind
 from fxq.passes.fold import gain_and_shift
 from fxq.passes.rewrite import module_of, replace_chain
+from fxq.runtime.graph_module import GraphModule
 
 
 def _feeding(owner: GraphModule, node: fx.Node, kind: Kind) -> Op | None:

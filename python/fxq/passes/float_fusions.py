@@ -4,15 +4,16 @@ No format changes, so the plan need not know. After a static layer, such a one i
 """
 
 from fxq.capture.normalise import is_exact_gelu, op_of
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule
-from fxq.nn.int8 import Int8Gate
-from fxq.nn.layers import Int8Linear
+from fxq.ir.metadata import facts_of
+from fxq.nn.quantized.elementwise import Int8Gate
+from fxq.nn.quantized.layers import Int8Linear
 from fxq.passes.rewrite import bypass, module_of
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import plan_of
 
 
 def fuse_gelus(owner: GraphModule) -> None:
-    reports = {report.node: report for report in owner._fxq_plan.layers}
+    reports = {report.node: report for report in plan_of(owner).layers}
     for node in list(owner.graph.nodes):
         if not is_exact_gelu(owner, node) or facts_of(node).excluded:
             continue

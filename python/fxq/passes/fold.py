@@ -6,16 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from fxq.capture.normalise import Op, normalise, op_of
-from fxq.nn.facts import facts_of
+from fxq.ir.metadata import facts_of
 from fxq.nn.folded import LinearNorm
-from fxq.nn.graph_module import GraphModule, fetch
 from fxq.nn.guards import expect_rank
 from fxq.ops.vocabulary import Kind
 from fxq.ops.weights import per_output
 from fxq.passes.aliasing import data_readers
-from fxq.passes.plan import Plan
 from fxq.passes.respell import float_padding
 from fxq.passes.rewrite import add_guard, first_argument, home_of, replace_chain
+from fxq.paths import fetch
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import plan_of
 
 
 def _on_cpu(tensor: Tensor | None) -> Tensor | None:
@@ -60,7 +61,7 @@ def _folded_layer(owner: nn.Module, layer: Op, norm: Op) -> Any:
 
 def fold_planned_norms(graph_module: GraphModule) -> None:
     """Folds the norms that the plan's steps contain, and takes them out of the plan."""
-    plan: Plan = graph_module._fxq_plan
+    plan = plan_of(graph_module)
     graph = graph_module.graph
     nodes, homes, renamed = {node.name: node for node in graph.nodes}, {}, {}
     for step in plan.steps:

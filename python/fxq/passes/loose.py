@@ -5,6 +5,7 @@ Each gives way to a stand-in, whose kernels take their input's range from the ca
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -15,21 +16,17 @@ from fxq.capture.weight_log import Uses
 from fxq.config.request import Request
 from fxq.config.resolve import qconfig_of_module
 from fxq.errors import ConfigError
-from fxq.nn.experts import Experts
-from fxq.nn.facts import Effect, facts_of
-from fxq.nn.graph_module import GraphModule, fetch, graphs_in, join
-from fxq.nn.holder import WeightHolder
-from fxq.nn.int8 import FloatFormat
-from fxq.nn.layers import ConvGeometry, Int8Conv, LayerState
-from fxq.nn.weight_only import WeightOnlyEmbedding
-from fxq.nn.weight_use import Role
+from fxq.ir.metadata import Effect, facts_of
+from fxq.ir.plan import LayerReport, ModelPlan
+from fxq.ir.weights import Route, WeightUse
 from fxq.observers.reading import Mode, mode_of
 from fxq.ops.native import LARGE_LAYER
 from fxq.ops.vocabulary import BY_NAME, OpType
-from fxq.passes.builders import Lowering, linear_layer
-from fxq.passes.plan import LayerReport, LooseWeight, ModelPlan
-from fxq.passes.weight_plans import embedding_plan, layer_name, run_time_plan, weight_report
-from fxq.passes.weights import rounded_weights
+from fxq.ops.weight_calls import Role
+from fxq.passes.weight_plans import plan_use, weight_report
+from fxq.paths import fetch, join, layer_name
+from fxq.runtime.graph_module import GraphModule, graphs_in
+from fxq.runtime.state import plan_of
 
 _STOCK_ROLES = {nn.Linear: Role.LINEAR, nn.Embedding: Role.TABLE}
 
@@ -52,7 +49,7 @@ class _GraphUses:
         self.paths: dict[int, set[str]] = defaultdict(set)
         self.places: dict[int, set[str]] = defaultdict(set)
         for base, graph in graphs_in(model):
-            heads = {step.nodes[0] for step in graph._fxq_plan.steps if step.weight}
+            heads = {step.nodes[0] for step in plan_of(graph).steps if step.weight}
             for path, node in _reads(graph):
                 key = id(fetch(graph, path))
                 self.paths[key].add(join(base, path))
@@ -77,7 +74,7 @@ def _op_type(role: Role, weight: Tensor) -> OpType:
 
 def _plan(
     request: Request, path: str, owner: nn.Module, weight: Tensor, uses: Uses
-) -> LooseWeight | None:
+) -> WeightUse | None:
     place = path.rpartition(".")[0]
     settings = request.settings_for(place)
     functions = [_op_type(role, weight).spellings[1] for role, _ in uses.roles]
@@ -91,27 +88,24 @@ def _plan(
     inputs = weight.size(1 if role is Role.CONV else -1 - inputs_first)
     if not (entry and entry.dtype_configs) or (role is Role.CONV and not is_static):
         return None
-    if role is Role.TABLE:
-        return LooseWeight(embedding_plan(qconfig, path, inputs), role, inputs_first)
     pair_limit = entry.dtype_configs[0].pair_limit and (role is Role.LINEAR or inputs > 1)
-    return LooseWeight(run_time_plan(qconfig, pair_limit, path, inputs), role, inputs_first)
+    use = plan_use(Route.FUNCTIONAL, role, path, qconfig, inputs, pair_limit)
+    return replace(use, inputs_first=inputs_first)
 
 
-def _report(path: str, loose: LooseWeight, weight: Tensor, macs: int) -> LayerReport:
-    op = _op_type(loose.role, weight).name
-    report = weight_report(layer_name(path), op, macs, [weight], loose.plan)
-    is_large = loose.role is Role.LINEAR and weight.shape[-2:].numel() >= LARGE_LAYER
-    report.is_native |= is_large or (loose.role is Role.CONV and weight.size(1) == 1)
+def _report(path: str, use: WeightUse, weight: Tensor, macs: int) -> LayerReport:
+    report = weight_report(layer_name(path), _op_type(use.role, weight).name, macs, [weight], use)
+    is_large = use.role is Role.LINEAR and weight.shape[-2:].numel() >= LARGE_LAYER
+    report.is_native |= is_large or (use.role is Role.CONV and weight.size(1) == 1)
     return report
 
 
-def _agreed(request: Request, plans: dict[str, LooseWeight | None]) -> LooseWeight | None:
+def _agreed(request: Request, plans: dict[str, WeightUse | None]) -> WeightUse | None:
     """Python code may reach a tied weight by any of its names, so it can have only one form."""
-    found = [plan for plan in plans.values() if plan]
-    named = {at: plan for at, plan in plans.items() if request.has_rule(at.rpartition(".")[0])}
-    if len({plan.plan.group_size if plan else None for plan in named.values()}) > 1 or (
-        len(found) < len(plans) and any(named.values())
-    ):
+    found = [use for use in plans.values() if use]
+    named = {at: use for at, use in plans.items() if request.has_rule(at.rpartition(".")[0])}
+    layouts = {use and use.format.layout for use in named.values()}
+    if len(layouts) > 1 or (len(found) < len(plans) and any(named.values())):
         raise ConfigError(
             f"{' and '.join(map(repr, plans))} are one weight that untraced code uses, so they "
             "cannot be rounded differently. Give them the same qconfig."
@@ -138,31 +132,9 @@ def plan_loose_weights(
         if not (macs or untraced):
             continue
         plans = [_plan(request, path, owner, weight, used) for path, owner in by_path.items()]
-        if loose := _agreed(request, dict(zip(by_path, plans, strict=True))):
-            loose.paths, loose.is_also_traced = list(by_path), bool(traced)
-            whole.loose.append(loose)
+        if use := _agreed(request, dict(zip(by_path, plans, strict=True))):
+            whole.weights.add(use)
             first, *others = untraced or by_path
-            whole.layers.append(_report(first, loose, weight, sum(macs.values())))
-            whole.layers += [_report(path, loose, weight, 0) for path in others]
+            whole.layers.append(_report(first, use, weight, sum(macs.values())))
+            whole.layers += [_report(path, use, weight, 0) for path in others]
             whole.macs.update({at: max(0, whole.macs.get(at, 0) - n) for at, n in macs.items()})
-
-
-def _holder(loose: LooseWeight, weight: Tensor, lowering: Lowering) -> WeightHolder:
-    if loose.role is Role.LINEAR and weight.dim() == 3:
-        return Experts([_holder(loose, matrix, lowering) for matrix in weight])
-    upright = weight.t() if loose.inputs_first else weight
-    rounded = rounded_weights(upright, None, loose.plan, repr(layer_name(loose.paths[0])))
-    rounded, result = lowering.shared.of(weight, rounded), FloatFormat(weight.dtype)
-    if loose.role is Role.TABLE:
-        return WeightOnlyEmbedding(rounded, None, lowering.debug)
-    if loose.role is Role.LINEAR:
-        return linear_layer(rounded, loose.plan, lowering, result, loose.inputs_first)
-    ones = [1] * (weight.dim() - 2)  # each call brings its own geometry
-    options = ("none", result, lowering.engine, lowering.debug)
-    return Int8Conv(ConvGeometry(ones, [0, 0] * len(ones), ones, 1), LayerState(rounded), *options)
-
-
-def lower_loose_weights(model: nn.Module, weights: list[LooseWeight], lowering: Lowering) -> None:
-    for loose in weights:
-        holder = _holder(loose, fetch(model, loose.paths[0]), lowering).eval()
-        lowering.retirement.loosened(loose.paths, holder, loose.is_also_traced)

@@ -4,20 +4,21 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxq.capture.normalise import op_of
-from fxq.nn import int8
-from fxq.nn.bounds import bounds_for
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule
+from fxq.ir.metadata import facts_of
+from fxq.ir.plan import Step
 from fxq.nn.guards import expect_codes
-from fxq.nn.holder import WeightHolder
+from fxq.nn.quantized import elementwise as int8
+from fxq.nn.quantized.bounds import bounds_for
+from fxq.nn.quantized.weighted import WeightHolder
 from fxq.passes.builders import Lowering, Site, build, float_format
 from fxq.passes.constants import drop_unread
 from fxq.passes.entries import fuse_entry_norms
 from fxq.passes.float_fusions import fuse_gate_functions, fuse_gelus
 from fxq.passes.match import outside_reads
-from fxq.passes.plan import Plan, Step
 from fxq.passes.ports import set_slot, slots_of
 from fxq.passes.rewrite import add_guard, call_new_module, home_of, replace_chain
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import plan_of, state_of
 
 
 class Rewriter:
@@ -25,7 +26,7 @@ class Rewriter:
 
     def __init__(self, graph_module: GraphModule, grids: list[Tensor], lowering: Lowering) -> None:
         self.owner, self.grids, self.lowering = graph_module, grids, lowering
-        self.plan: Plan = graph_module._fxq_plan
+        self.plan = plan_of(graph_module)
         self.nodes = {node.name: node for node in graph_module.graph.nodes}
         self.homes: dict[fx.Node, str] = {}
 
@@ -80,7 +81,7 @@ class Rewriter:
                     add_guard(graph, expect_codes, arguments, facts_of(node).scope)
         for name, edge in self.plan.ports.items():
             self.owner.register_buffer(name, self.grids[edge].clone())
-            self.owner._fxq_preserved.append(name)
+            state_of(self.owner).preserved.append(name)
         self.owner.tidy(self.homes)
 
 

@@ -7,7 +7,7 @@ from torch import fx
 
 from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig
 from fxq.capture.normalise import Op
-from fxq.nn.facts import Effect, TensorFacts, facts_of
+from fxq.ir.metadata import Effect, TensorFacts, facts_of
 from fxq.observers.reading import Mode, mode_of
 from fxq.ops.vocabulary import ELEMENTWISE_KINDS, LAYER_KINDS, WEIGHTED_KINDS, Kind
 from fxq.passes.aliasing import Aliasing, data_readers

@@ -5,27 +5,26 @@ from typing import Any
 from torch import nn
 
 from fxq.capture.normalise import op_of
-from fxq.nn.facts import device_of
-from fxq.nn.graph_module import GraphModule
+from fxq.ir.metadata import device_of
+from fxq.ir.plan import Edge
 from fxq.observers.base import RangeObserver
 from fxq.observers.channels import per_channel_form
 from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.peaks import Peaks
-from fxq.observers.reading import activation_observer, unwrapped, weight_observer
+from fxq.observers.reading import activation_observer, unwrapped
 from fxq.observers.switches import Observing
-from fxq.passes.plan import Edge, Plan
 from fxq.passes.rewrite import call_new_module
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import attach_state, plan_of, state_of
 
 
 def _note_data(observer: nn.Module, *_: Any) -> None:
-    vars(observer)["_fxq_saw_data"] = True
+    attach_state(observer).saw_data = True
 
 
 def has_data(observer: nn.Module) -> bool:
     return (
-        observer.has_data()
-        if isinstance(observer, RangeObserver)
-        else "_fxq_saw_data" in vars(observer)
+        observer.has_data() if isinstance(observer, RangeObserver) else state_of(observer).saw_data
     )
 
 
@@ -47,7 +46,7 @@ def _module_for(edge: Edge, training: bool) -> nn.Module:
 
 
 def insert_observers(graph_module: GraphModule, training: bool) -> None:
-    plan: Plan = graph_module._fxq_plan
+    plan = plan_of(graph_module)
     graph = graph_module.graph
     nodes = {node.name: node for node in graph.nodes}
     layers = {
@@ -68,9 +67,4 @@ def insert_observers(graph_module: GraphModule, training: bool) -> None:
         for reader in readers:
             reader.replace_input_with(value, node)
         edge.observer = node.name
-    # Weights are observed at convert, but a bad factory should not cost a calibration run.
-    for factory in {
-        id(step.weight.factory): step.weight.factory for step in plan.steps if step.weight
-    }.values():
-        weight_observer(factory)
     graph_module.tidy({})

@@ -13,9 +13,10 @@ from fxq.config.custom import PrepareCustomConfig
 from fxq.config.request import Request
 from fxq.config.resolve import qconfig_of_module, resolve_qconfigs
 from fxq.errors import ConfigError
-from fxq.nn.facts import facts_of
-from fxq.nn.graph_module import GraphModule, fetch, graphs_in, recompiled
-from fxq.nn.migrations import round_idle_weights, widen_to_channels
+from fxq.formats.int8 import Int8Format
+from fxq.ir.metadata import facts_of
+from fxq.ir.plan import LayerReport, ModelPlan
+from fxq.ir.weights import WeightTable
 from fxq.observers.steps import end_step, start_step
 from fxq.observers.switches import Observing
 from fxq.ops.vocabulary import LAYER_KINDS
@@ -31,14 +32,13 @@ from fxq.passes.constants import settle_devices
 from fxq.passes.custom_modules import observe_custom_module
 from fxq.passes.embeddings import keep_embeddings_in_float, tie_embeddings
 from fxq.passes.fold import fold_planned_norms
-from fxq.passes.loose import lower_loose_weights, plan_loose_weights
+from fxq.passes.loose import plan_loose_weights
 from fxq.passes.lower import lower
 from fxq.passes.match import Matcher
 from fxq.passes.observe import insert_observers
-from fxq.passes.plan import LayerReport, ModelPlan
 from fxq.passes.planner import Planner
 from fxq.passes.ports import find_ports
-from fxq.passes.recurrent import lower_recurrent_layers, plan_recurrent_layers
+from fxq.passes.recurrent import plan_recurrent_layers
 from fxq.passes.reference import REFERENCE_REASON, lower_to_reference
 from fxq.passes.respell import (
     as_function,
@@ -49,6 +49,11 @@ from fxq.passes.respell import (
 from fxq.passes.retire import Retirement
 from fxq.passes.simulate import simulate_int8, stop_simulating
 from fxq.passes.unobserved import demote_unobserved
+from fxq.passes.untraced import lower_functional_weights, lower_recurrent_layers
+from fxq.passes.weight_plans import table_of_graphs
+from fxq.paths import fetch, layer_name
+from fxq.runtime.graph_module import GraphModule, graphs_in, recompiled
+from fxq.runtime.state import attach_state, state_of, whole_plan
 
 
 def _marked_modules(model: nn.Module, request: Request) -> dict[Any, PrepareCustomConfig]:
@@ -99,13 +104,13 @@ def _model_plan(survey: Survey, request: Request) -> ModelPlan:
     return ModelPlan(survey.macs, survey.untraced, reports)
 
 
-def _check_trainable(graph: GraphModule) -> None:
-    keep_embeddings_in_float(graph, "embeddings are not quantized in training")
-    for layer in graph._fxq_plan.layers:
-        if layer.bits == 4 and not layer.reason:
+def _check_trainable(model: nn.Module, table: WeightTable) -> None:
+    keep_embeddings_in_float(model, table, lambda *_: "embeddings are not quantized in training")
+    for weight, use in table.uses():
+        if not isinstance(use.format, Int8Format):
             raise ConfigError(
-                f"{layer.path!r} has 4-bit groups, which training cannot simulate. Use prepare_fx, "
-                "or a FakeQuantize with bits=4."
+                f"{layer_name(weight.paths[0])!r} has {use.format.bits}-bit groups, which training "
+                "cannot simulate. Use prepare_fx, or a FakeQuantize with bits=4."
             )
 
 
@@ -135,13 +140,17 @@ def prepare(
             _spell_layers_as_functions(graph)
         ports = find_ports(graph, path, marked.get)
         found = Matcher(graph.graph, normalise(graph), request.settings_for(path).backend)
-        graph._fxq_plan = Planner(graph, found, ports).make()
-    if not training:
+        state_of(graph).plan = Planner(graph, found, ports).make()
+    whole.weights = table_of_graphs(model)
+    if training:
+        _check_trainable(model, whole.weights)
+    else:
         plan_loose_weights(model, request, survey.uses, whole)
-        tie_embeddings(model, request, whole.loose, survey.uses)
+        tie_embeddings(model, request, whole.weights, survey.uses)
     for _, graph in graphs:
         # Training needs each norm as it is, so there the fold is simulated, and done at convert.
-        _check_trainable(graph) if training else fold_planned_norms(graph)
+        if not training:
+            fold_planned_norms(graph)
         insert_observers(graph, training)
         if training:
             simulate_int8(graph)
@@ -152,9 +161,7 @@ def prepare(
         path = request.index.scope_of(module).module_path
         if qconfig := qconfig_of_module(path, request.settings_for(path).mapping, request.index):
             observe_custom_module(model, module, classes, qconfig, training)
-    vars(model)["_fxq_model_plan"] = whole
-    if any(edge.channels for _, graph in graphs for edge in graph._fxq_plan.edges):
-        model.register_load_state_dict_pre_hook(widen_to_channels)
+    attach_state(model).model_plan = whole
     return recompiled(model)
 
 
@@ -171,15 +178,18 @@ def read_calibration(model: nn.Module) -> dict[GraphModule, list[Tensor]]:
 def convert(
     model: nn.Module, grids: dict[GraphModule, list[Tensor]], lowering: Lowering, reference: bool
 ) -> None:
-    graphs, whole = [graph for _, graph in graphs_in(model)], vars(model)["_fxq_model_plan"]
+    graphs, whole = [graph for _, graph in graphs_in(model)], whole_plan(model)
     for graph in graphs:
-        lowering.trained |= stop_simulating(graph)
+        stop_simulating(graph)
         settle_devices(graph)
         remove_observers(graph)
         fold_planned_norms(graph)
     demote_unobserved(graphs)
     lowering.retirement = Retirement(model)
-    lower_loose_weights(model, [] if reference else whole.loose, lowering)
+    if reference:
+        keep_embeddings_in_float(model, whole.weights, lambda *_: REFERENCE_REASON)
+    else:
+        lower_functional_weights(model, whole.weights, lowering)
     for graph in graphs:
         spell_views_as_reshapes(graph)
         (lower_to_reference if reference else lower)(graph, grids[graph], lowering)
@@ -190,11 +200,8 @@ def convert(
         for layer in whole.layers:
             layer.reason = REFERENCE_REASON
     else:
-        lower_recurrent_layers(model, lowering)
-    steps = (step for graph in graphs for step in graph._fxq_plan.steps)
-    for plan in filter(None, (*(step.weight for step in steps), *(w.plan for w in whole.loose))):
-        plan.tuning = plan.input_mean = None  # a plan outlives convert, and these are large
-    if whole.loose and not reference:
-        model.register_load_state_dict_pre_hook(round_idle_weights)
+        lower_recurrent_layers(model, whole.weights, lowering)
+    for _, use in whole.weights.uses():
+        use.tuning = use.input_mean = None  # the table outlives convert, and these are large
     whole.is_converted = True
     whole.engine = "reference" if reference else "debug" if lowering.debug else lowering.engine

@@ -1,24 +1,29 @@
 """Writes down what the matches and the regions amount to: edges, steps and reasons."""
 
 import math
+from dataclasses import replace
 
 from torch import fx
 
 from fxq.backends.config import ObservationType
 from fxq.capture.normalise import Op
 from fxq.config.qconfig import default_qconfig
-from fxq.nn.facts import Effect, facts_of
-from fxq.nn.graph_module import GraphModule, fetch, join
+from fxq.ir.metadata import Effect, facts_of, qconfig_of
+from fxq.ir.plan import Arrival, Departure, Edge, LayerReport, Plan, Step
+from fxq.ir.weights import Route, WeightUse
 from fxq.observers.reading import Mode, ObserverFactory, mode_of
 from fxq.ops.native import LARGE_LAYER
 from fxq.ops.vocabulary import GRID_KEEPING_KINDS, WEIGHTED_KINDS, Kind
+from fxq.ops.weight_calls import Role
 from fxq.passes.aliasing import Aliasing, data_readers
 from fxq.passes.channels import Channels
 from fxq.passes.match import Match, Matcher
-from fxq.passes.plan import Arrival, Departure, Edge, LayerReport, Plan, Step, WeightPlan
 from fxq.passes.ports import Port, Ports, slots_of
 from fxq.passes.regions import Regions
-from fxq.passes.weight_plans import embedding_plan, layer_name, layer_plan
+from fxq.passes.weight_plans import plan_use
+from fxq.paths import fetch, join, layer_name
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import scope_of, state_of
 
 
 def describe(node: fx.Node) -> str:
@@ -38,11 +43,11 @@ def _is_opaque(graph_module: GraphModule, node: fx.Node) -> bool:
 
 def _exposed(graph_module: GraphModule, aliasing: Aliasing) -> set[fx.Node]:
     """The values that depend on Python code, whose branches calibration may not all have taken."""
-    graph, hosts = graph_module.graph, graph_module._fxq_premises[:1]
+    graph, hosts = graph_module.graph, state_of(graph_module).guards[:1]
     found = {node for node in graph.nodes if _is_opaque(graph_module, node)}
     # It may also change what it is given.
     found |= aliasing.aliases_of(found)
-    if any(graph_module._fxq_scope.module_path or h.module._forward_pre_hooks for h in hosts):
+    if any(scope_of(graph_module).module_path or h.module._forward_pre_hooks for h in hosts):
         found.update(graph.find_nodes(op="placeholder"))
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes):
@@ -76,7 +81,7 @@ class Planner:
         needs_guard = value in self._exposed and match.nodes[-1] in self.regions.int8
         if reader is not match.nodes[0] and not needs_guard:
             return None
-        edges, factory = self.plan.edges, facts_of(match.nodes[0]).qconfig.activation
+        edges, factory = self.plan.edges, qconfig_of(match.nodes[0]).activation
         # Readers of a value that changes each see another tensor.
         known = (
             []
@@ -97,18 +102,19 @@ class Planner:
         shape, groups = op.weight_shape(self.owner), op.options.get("groups", 1)
         return groups > 1 and (shape[0] == groups if op.type.transposed else shape[1] == 1)
 
-    def _weight(self, match: Match) -> WeightPlan:
-        op, qconfig = match.ops[0], facts_of(match.nodes[0]).qconfig
+    def _weight(self, match: Match) -> WeightUse:
+        op, qconfig = match.ops[0], qconfig_of(match.nodes[0])
         path, inputs = op.state.get("weight"), op.weight_shape(self.owner)[not op.type.transposed]
-        if op.type.kind is Kind.EMBEDDING:
-            return embedding_plan(qconfig, path, inputs)
         # Depthwise kernels widen their weights, and so cannot saturate.
         pair_limit = match.dtypes.pair_limit and not self._is_depthwise(op)
-        return layer_plan(qconfig, pair_limit, path, inputs)
+        use = plan_use(
+            Route.GRAPH, Role(op.type.kind.name.lower()), path, qconfig, inputs, pair_limit
+        )
+        return replace(use, inputs_first=op.type.transposed)
 
     def _step(self, match: Match) -> Step:
         head, last = match.nodes[0], match.nodes[-1]
-        factory, name = facts_of(head).qconfig.activation, f"the output of {describe(head)}"
+        factory, name = qconfig_of(head).activation, f"the output of {describe(head)}"
         inputs = [self._input_edge(value, reader, match) for value, reader in match.reads()]
         step = Step([node.name for node in match.nodes], inputs, None, is_table=match.is_table)
         if match.is_layer:
@@ -138,7 +144,7 @@ class Planner:
         return next(static, default_qconfig).activation
 
     def _port_edge(self, value: fx.Node, port: Port, readers: list[str]) -> int:
-        owner = port.module or self.owner._fxq_scope.module_path or "the model"
+        owner = port.module or scope_of(self.owner).module_path or "the model"
         description = f"{port.name.replace('_grid_', ' ')} of {owner!r}"
         if port.module:
             return self._add(
@@ -180,7 +186,7 @@ class Planner:
             report.reason = "its qconfig is None" if report.is_excluded else unknown
             return report
         if (path := op.state.get("weight")) and not facts.called:
-            report.name = layer_name(join(self.owner._fxq_scope.module_path, path))
+            report.name = layer_name(join(scope_of(self.owner).module_path, path))
         report.weights = math.prod(op.weight_shape(self.owner))
         report.float_bytes = facts.tensor.dtype.itemsize if facts.tensor else 4
         if match is None:

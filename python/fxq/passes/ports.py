@@ -10,10 +10,11 @@ from torch import fx
 from fxq.capture.normalise import nodes_in, normalise
 from fxq.config.custom import PrepareCustomConfig
 from fxq.errors import ConfigError
-from fxq.nn.facts import Effect, facts_of
-from fxq.nn.graph_module import GraphModule, fetch
+from fxq.ir.metadata import Effect, facts_of
 from fxq.nn.guards import GUARDS
 from fxq.passes.aliasing import Aliasing
+from fxq.paths import fetch
+from fxq.runtime.graph_module import GraphModule
 
 
 @dataclass(frozen=True)

@@ -4,33 +4,28 @@ import torch
 from torch import Tensor, fx
 
 from fxq.capture.normalise import nodes_in
-from fxq.nn.graph_module import GraphModule
-from fxq.nn.holder import Rounded
+from fxq.nn.quantized.weighted import QuantizedWeight
 from fxq.nn.reference import Bias, DequantizeWeight, RoundRows, RoundWeight, Smooth
 from fxq.observers.reading import Mode
-from fxq.ops.nibbles import by_output, centred_codes
 from fxq.ops.weights import per_output
 from fxq.passes.builders import Lowering, Site
 from fxq.passes.constants import drop_unread
-from fxq.passes.embeddings import keep_embeddings_in_float
 from fxq.passes.lower import Rewriter
 from fxq.passes.planner import describe
 from fxq.passes.respell import as_function
 from fxq.passes.rewrite import call_new_module
+from fxq.runtime.graph_module import GraphModule
 
 REFERENCE_REASON = "a reference model has no form of it"
 
 
-def _codes_and_scales(weights: Rounded) -> tuple[Tensor, Tensor]:
+def _codes_and_scales(weights: QuantizedWeight) -> tuple[Tensor, Tensor]:
     """Whose product is the weight."""
-    if weights.zero_point is None:
-        return weights.codes, per_output(weights.scale, weights.codes)
-    outputs, inputs = weights.shape
-    parts = (weights.codes, weights.zero_point, weights.scale.float())
-    packed, zero_point, scale = (by_output(part, outputs) for part in parts)
-    codes = centred_codes(packed, zero_point)
-    scales = scale.unsqueeze(2).expand_as(codes)
-    return codes.flatten(1)[:, :inputs].contiguous(), scales.flatten(1)[:, :inputs]
+    qdata, scale = weights.format.unpack(weights.packed, weights.shape[0])
+    if not weights.format.group_size:
+        return qdata.view(weights.shape), per_output(scale, weights.packed.qdata)
+    scales, inputs = scale.unsqueeze(2).expand_as(qdata), weights.shape[1]
+    return qdata.flatten(1)[:, :inputs].contiguous(), scales.flatten(1)[:, :inputs]
 
 
 class _ReferenceRewriter(Rewriter):
@@ -79,7 +74,7 @@ class _ReferenceRewriter(Rewriter):
         if not fixed:
             groups = op.transposed_groups
             like = torch.ones(op.weight_shape(self.owner))
-            rounder = RoundWeight(plan.factory, plan.pair_limit, groups, like, describe(head))
+            rounder = RoundWeight(plan.int8_format, groups, like, describe(head))
             head.update_arg(1, self.insert(rounder, weight, "round", head))
             return
         rounded = site.rounded(*fixed)
@@ -87,11 +82,12 @@ class _ReferenceRewriter(Rewriter):
         if op.type.transposed:
             scales = op.swapped(scales.expand(-1, codes.size(1), *scales.shape[2:]))
         module = DequantizeWeight(op.swapped(codes), scales.contiguous(), fixed[0].dtype)
+        is_tuned = (plan.tuning and not plan.fake_quantizer) or plan.input_mean is not None
         with self.owner.graph.inserting_before(head):
             head.update_arg(
                 1, call_new_module(self.owner, f"{head.name}_weight", module, (), weight)
             )
-            if rounded.bias is not None and (plan.tuning or plan.input_mean is not None):
+            if rounded.bias is not None and is_tuned:
                 bias = Bias(rounded.bias, rounded.dtype)
                 head.update_arg(
                     2, call_new_module(self.owner, f"{head.name}_bias", bias, (), weight)
@@ -100,5 +96,4 @@ class _ReferenceRewriter(Rewriter):
 
 
 def lower_to_reference(graph_module: GraphModule, grids: list[Tensor], lowering: Lowering) -> None:
-    keep_embeddings_in_float(graph_module, REFERENCE_REASON)
     _ReferenceRewriter(graph_module, grids, lowering).run()

@@ -6,13 +6,14 @@ import torch.nn.functional as F
 from torch import fx
 
 from fxq.capture.normalise import Op, is_padded_same, normalise, product_with_weight
-from fxq.nn.facts import Effect, Facts, facts_of, set_facts
-from fxq.nn.graph_module import GraphModule, fetch
-from fxq.nn.layers import output_padding_for
+from fxq.ir.metadata import Effect, Facts, facts_of, set_facts
+from fxq.nn.quantized.layers import output_padding_for
 from fxq.ops.definitions import pad_order
 from fxq.ops.vocabulary import Kind, op_type_of
 from fxq.passes.aliasing import Aliasing
 from fxq.passes.rewrite import add_node, first_argument, read_attribute
+from fxq.paths import fetch
+from fxq.runtime.graph_module import GraphModule
 
 _COPYING: dict[object, str] = {"view": "reshape", "view_as": "reshape_as"}
 

@@ -10,19 +10,18 @@ from collections import defaultdict
 import torch
 from torch import Tensor, fx, nn
 
-from fxq.nn.graph_module import (
-    PRIVATE,
+from fxq.ir.weights import WeightUse
+from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
+from fxq.nn.quantized.weighted import WeightHolder
+from fxq.paths import PRIVATE, fetch, join
+from fxq.runtime.graph_module import (
     GraphModule,
     add_private,
-    fetch,
     graphs_in,
     installed_graph,
-    join,
     private_home,
 )
-from fxq.nn.holder import WeightHolder
-from fxq.nn.stand_in import DequantizedWeight, StoredBias
-from fxq.passes.plan import WeightPlan
+from fxq.runtime.state import state_of
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 
@@ -59,7 +58,7 @@ class Retirement:
         self._model = model
         self._loose: list[tuple[list[str], WeightHolder]] = []
         self._readers: dict[Slot, list[fx.Node]] = defaultdict(list)
-        self._waiting: list[tuple[Slot, WeightPlan, WeightHolder]] = []
+        self._waiting: list[tuple[Slot, WeightUse, WeightHolder]] = []
         self._biases: list[tuple[Slot, WeightHolder]] = []
         self._stand_ins: dict[tuple[int, bool], DequantizedWeight] = {}
         for graph, host in self._hosts.items():
@@ -86,7 +85,7 @@ class Retirement:
         del owner._parameters[name]
         vars(owner)[name] = DequantizedWeight(layer, True) if unfolds else self._stand_in(layer)
 
-    def _retire(self, slot: Slot, plan: WeightPlan, layer: WeightHolder) -> None:
+    def _retire(self, slot: Slot, plan: WeightUse, layer: WeightHolder) -> None:
         weight = slot[0]._parameters.get(slot[1])
         if weight is None:
             return
@@ -98,12 +97,12 @@ class Retirement:
         self._replace(slot, layer, plan.gain is not None)
 
     def taken_over(
-        self, graph: GraphModule, plan: WeightPlan, bias: str | None, layer: WeightHolder, turn: int
+        self, graph: GraphModule, plan: WeightUse, bias: str | None, layer: WeightHolder, turn: int
     ) -> None:
         layer.place = self._paths[graph], turn
         layer.source = join(self._paths[graph], plan.path) if plan.path else ""
         layer.has_norm = plan.gain is not None
-        if graph._fxq_installed and plan.path and PRIVATE not in plan.path.split("."):
+        if state_of(graph).is_installed and plan.path and PRIVATE not in plan.path.split("."):
             self._retire(_slot(self._hosts[graph], plan.path), plan, layer)
             if bias and plan.gain is None:
                 self._biases.append((_slot(self._hosts[graph], bias), layer))
@@ -113,7 +112,7 @@ class Retirement:
         layer.source = paths[0]
         self._stand_in(layer)  # so that Python's calls go to this layer, and not to a graph's
         # A graph that owns its modules drops or rebuilds them as it is lowered.
-        if is_also_traced or not all(graph._fxq_installed for graph in self._hosts):
+        if is_also_traced or not all(state_of(graph).is_installed for graph in self._hosts):
             self._loose.append((paths, layer))
         else:
             self._replace_everywhere(paths, layer)

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxq.nn.facts import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
-from fxq.nn.graph_module import GraphModule, fetch
+from fxq.ir.metadata import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
+from fxq.paths import fetch
+from fxq.runtime.graph_module import GraphModule
 
 
 def module_of(owner: GraphModule, node: fx.Node) -> nn.Module | None:

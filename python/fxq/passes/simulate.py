@@ -10,17 +10,21 @@ import torch.nn.functional as F
 from torch import fx
 
 from fxq.capture.normalise import Op, norm_path, normalise, op_of
-from fxq.nn.facts import Effect, Facts, device_of, facts_of, set_facts
-from fxq.nn.graph_module import GraphModule, fetch, installed_graph, join
-from fxq.nn.qat import FakeQuantizeWeight, TrainedWeight, batch_norm_of, round_like, warn_of_bypass
+from fxq.formats.tuning import Tuning
+from fxq.ir.metadata import Effect, Facts, device_of, facts_of, set_facts
+from fxq.ir.plan import Step
+from fxq.ir.weights import WeightUse
+from fxq.nn.qat import FakeQuantizeWeight, batch_norm_of, round_like, warn_of_bypass
 from fxq.observers.fake_quantize import ACTIVATIONS, FakeQuantize
 from fxq.observers.reading import learns_scale
 from fxq.ops.vocabulary import GRID_KEEPING_KINDS, Kind
 from fxq.passes.aliasing import Aliasing
 from fxq.passes.constants import constant_value
-from fxq.passes.plan import Plan, Step, WeightPlan
 from fxq.passes.planner import describe
 from fxq.passes.rewrite import add_node, bypass, call_new_module, first_argument, read_attribute
+from fxq.paths import fetch, join
+from fxq.runtime.graph_module import GraphModule, installed_graph
+from fxq.runtime.state import plan_of, scope_of, state_of
 
 
 def _values(graph_module: GraphModule, arguments: Any) -> Any:
@@ -36,7 +40,7 @@ def _only_selects(op: Op) -> bool:
 class _Simulation:
     def __init__(self, graph_module: GraphModule) -> None:
         self.owner, self.graph = graph_module, graph_module.graph
-        self.plan: Plan = graph_module._fxq_plan
+        self.plan = plan_of(graph_module)
         self.ops = normalise(graph_module)
         self.nodes = {node.name: node for node in self.graph.nodes}
         # The user's own kinds of fake quantizer are called with their input alone.
@@ -62,20 +66,20 @@ class _Simulation:
         return *state, op.options["eps"], self._read(f"{path}.training", node) if path else False
 
     def _weight_quantizer(
-        self, head: fx.Node, plan: WeightPlan, norm: tuple[Any, ...] | None
+        self, head: fx.Node, plan: WeightUse, norm: tuple[Any, ...] | None
     ) -> FakeQuantizeWeight:
         op, stored = self.ops[head], head.args[1]
         assert isinstance(stored, fx.Node)
         weight = fetch(self.owner, plan.path) if plan.path else constant_value(self.owner, stored)
         like = torch.ones(op.weight_shape(self.owner)) if weight is None else weight.detach()
         groups = op.transposed_groups
-        module = FakeQuantizeWeight(plan.factory, plan.pair_limit, groups, like, describe(head))
+        module = FakeQuantizeWeight(plan.int8_format, groups, like, describe(head))
         # A weight that changes from call to call gets a new scale on each, after convert too.
-        if weight is not None and learns_scale(plan.factory):
+        if weight is not None and learns_scale(plan.int8_format.observer):
             module.learn_scale(like, _values(self.owner, norm))
         return module.to(device_of(stored))
 
-    def round_weights(self, step: Step, plan: WeightPlan) -> None:
+    def round_weights(self, step: Step, plan: WeightUse) -> None:
         """The layer is spelled as a function, as `function(x, weight, bias)`."""
         head = self.nodes[step.nodes[0]]
         source = None if step.output is None else self.quantizers.get(step.inputs[0])  # type: ignore[arg-type]
@@ -123,29 +127,29 @@ class _Simulation:
 def _watch_for_bypasses(graph_module: GraphModule) -> None:
     """The user's modules are still there beside an installed graph, for Python to call."""
     called = {node.target for node in graph_module.graph.find_nodes(op="call_module")}
-    paths = {step.weight.path for step in graph_module._fxq_plan.steps if step.weight}
+    paths = {step.weight.path for step in plan_of(graph_module).steps if step.weight}
     for path in {p.rpartition(".")[0] for p in paths if p} - {"", *called}:
         if not installed_graph(layer := fetch(graph_module, path)):
-            where = repr(join(graph_module._fxq_scope.module_path, path))
+            where = repr(join(scope_of(graph_module).module_path, path))
             layer.register_forward_pre_hook(partial(warn_of_bypass, where))
 
 
 def simulate_int8(graph_module: GraphModule) -> None:
     simulation = _Simulation(graph_module)
     simulation.fold_activations()
-    for step in graph_module._fxq_plan.steps:
+    for step in plan_of(graph_module).steps:
         if step.weight:
             simulation.round_weights(step, step.weight)
         else:
             simulation.round_again(step)
-    if graph_module._fxq_installed:
+    if state_of(graph_module).is_installed:
         _watch_for_bypasses(graph_module)
     graph_module.tidy({})
 
 
 def _restore_activations(graph_module: GraphModule, nodes: dict[str, fx.Node]) -> None:
     graph = graph_module.graph
-    for edge in (edge for edge in graph_module._fxq_plan.edges if edge.activation):
+    for edge in (edge for edge in plan_of(graph_module).edges if edge.activation):
         quantizer = nodes[edge.observer]
         with graph.inserting_before(quantizer):
             node = graph.call_function(ACTIVATIONS[edge.activation], quantizer.args[:1])
@@ -154,7 +158,7 @@ def _restore_activations(graph_module: GraphModule, nodes: dict[str, fx.Node]) -
         quantizer.args, edge.observer, edge.activation = (node,), quantizer.name, ""
 
 
-def _restore_weights(graph_module: GraphModule, head: fx.Node, pair: Any) -> TrainedWeight | None:
+def _restore_weights(graph_module: GraphModule, head: fx.Node, pair: Any) -> Tuning | None:
     module, items = fetch(graph_module, pair.target), list(pair.users)
     stored, bias, norm, _ = pair.args
     head.args = (head.args[0], stored, bias, *head.args[3:])
@@ -174,17 +178,15 @@ def _spell_out_norm(graph_module: GraphModule, node: fx.Node) -> None:
     node.target, node.args = F.batch_norm, (node.args[0], *state, False, 0.0, op.options["eps"])
 
 
-def stop_simulating(graph_module: GraphModule) -> dict[int, TrainedWeight]:
-    """Leaves only the observers. Returns each weight as training rounded it, by its plan's id."""
-    nodes, trained = {node.name: node for node in graph_module.graph.nodes}, {}
+def stop_simulating(graph_module: GraphModule) -> None:
+    """Leaves only the observers, and notes in each weight's use how training rounded it."""
+    nodes = {node.name: node for node in graph_module.graph.nodes}
     _restore_activations(graph_module, nodes)
-    for step in graph_module._fxq_plan.steps:
+    for step in plan_of(graph_module).steps:
         if step.weight and step.weight.fake_quantizer:
             head, pair = nodes[step.nodes[0]], nodes[step.weight.fake_quantizer]
-            if weight := _restore_weights(graph_module, head, pair):
-                trained[id(step.weight)] = weight
+            step.weight.tuning = _restore_weights(graph_module, head, pair)
     for node in graph_module.graph.find_nodes(op="call_function", target=round_like):
         bypass(graph_module, node)
     for node in graph_module.graph.find_nodes(op="call_function", target=batch_norm_of):
         _spell_out_norm(graph_module, node)
-    return trained

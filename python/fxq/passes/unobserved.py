@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from fxq.capture.normalise import op_of
 from fxq.errors import warn
-from fxq.nn.graph_module import GraphModule
+from fxq.ir.plan import LayerReport, Plan, Step
 from fxq.observers.reading import Mode
 from fxq.ops.vocabulary import Kind
-from fxq.passes.plan import LayerReport, Plan, Step
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import plan_of
 
 _WHY = "it saw no data in calibration"
 
@@ -27,7 +28,7 @@ def _lost_steps(plan: Plan) -> list[Step]:
 
 def _demote(graph: GraphModule) -> Iterator[LayerReport]:
     """Yields the layers that stay in float."""
-    plan: Plan = graph._fxq_plan
+    plan = plan_of(graph)
     nodes = {node.name: node for node in graph.graph.nodes}
     reports = {report.node: report for report in plan.layers}
     lost = _lost_steps(plan)

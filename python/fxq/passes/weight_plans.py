@@ -1,48 +1,60 @@
-"""How a qconfig has a weight rounded, and what `summary` says of it."""
+"""Plans each use of a weight from its qconfig, and fills the weight table with the graphs' uses."""
 
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxq.config.qconfig import QConfig, default_qconfig
-from fxq.observers.reading import Mode, group_size_of, mode_of, row_quant_max
-from fxq.passes.plan import LayerReport, WeightPlan
+from fxq.formats.base import FORMATS, WeightFormat
+from fxq.formats.int8 import Int8Format
+from fxq.ir.plan import LayerReport
+from fxq.ir.weights import Route, WeightTable, WeightUse
+from fxq.observers.markers import GroupRange
+from fxq.observers.reading import Mode, ObserverFactory, mode_of, row_quant_max, weight_observer
+from fxq.ops.weight_calls import Role
+from fxq.runtime.graph_module import graphs_in
+from fxq.runtime.state import plan_of
 
 
-def layer_plan(qconfig: QConfig, pair_limit: bool, path: str | None, inputs: int) -> WeightPlan:
-    mode, factory = mode_of(qconfig.activation), qconfig.weight
-    if mode is not Mode.WEIGHT_ONLY:
-        return WeightPlan(factory, pair_limit, path, mode, row_quant_max(qconfig.activation))
-    size = group_size_of(factory)
-    if inputs < size:  # part of a group may take more room than 8 bits do
-        factory, size = default_qconfig.weight, 0
-    return WeightPlan(factory, False, path, mode, group_size=size)
+def _weight_only_format(factory: ObserverFactory, inputs: int) -> WeightFormat:
+    marker = weight_observer(factory)
+    if not isinstance(marker, GroupRange):
+        return Int8Format(factory)
+    if inputs < marker.group_size:  # part of a group may take more room than 8 bits do
+        return Int8Format(default_qconfig.weight)
+    return FORMATS[marker.format](marker.group_size)  # type: ignore[call-arg]
 
 
-def run_time_plan(qconfig: QConfig, pair_limit: bool, path: str, inputs: int) -> WeightPlan:
-    """For a layer whose input no observer can see."""
-    plan = layer_plan(qconfig, pair_limit, path, inputs)
-    plan.mode = Mode.DYNAMIC if plan.mode is Mode.STATIC else plan.mode
-    return plan
-
-
-def embedding_plan(qconfig: QConfig, path: str | None, width: int) -> WeightPlan:
-    """Rows differ too much to share a scale, whatever suits the layers that multiply."""
-    plan = WeightPlan(default_qconfig.weight, False, path, Mode.WEIGHT_ONLY)
-    if mode_of(qconfig.activation) is Mode.WEIGHT_ONLY:
-        plan = layer_plan(qconfig, False, path, width)
-    plan.is_embedding = True
-    return plan
-
-
-def layer_name(weight_path: str) -> str:
-    owner, _, name = weight_path.rpartition(".")
-    return owner if name == "weight" else weight_path
+def plan_use(
+    route: Route, role: Role, path: str | None, qconfig: QConfig, inputs: int, pair_limit: bool
+) -> WeightUse:
+    """`inputs` is how many each output has. It raises for a bad factory, before calibration."""
+    mode = mode_of(qconfig.activation)
+    if mode is Mode.WEIGHT_ONLY:
+        return WeightUse(route, role, path, _weight_only_format(qconfig.weight, inputs), mode)
+    if role is Role.TABLE:  # rows differ too much to share a scale, whatever suits other layers
+        return WeightUse(route, role, path, Int8Format(default_qconfig.weight), Mode.WEIGHT_ONLY)
+    weight_observer(qconfig.weight)
+    # Outside a graph, no observer can see the input.
+    mode, format = (
+        mode if route is Route.GRAPH else Mode.DYNAMIC,
+        Int8Format(qconfig.weight, pair_limit),
+    )
+    return WeightUse(route, role, path, format, mode, False, row_quant_max(qconfig.activation))
 
 
 def weight_report(
-    path: str, op: str, macs: int, weights: Sequence[Tensor], plan: WeightPlan
+    path: str, op: str, macs: int, weights: Sequence[Tensor], use: WeightUse
 ) -> LayerReport:
     """For a layer that is in no graph."""
     count, size = sum(w.numel() for w in weights), weights[0].element_size()
-    return LayerReport(path, op, macs, count, size).planned(plan)
+    return LayerReport(path, op, macs, count, size).planned(use)
+
+
+def table_of_graphs(model: nn.Module) -> WeightTable:
+    """The model's weight table, with the uses that the plans of its graphs have."""
+    table = WeightTable.of(model)
+    for path, graph in graphs_in(model):
+        for use in filter(None, (step.weight for step in plan_of(graph).steps)):
+            table.add(use, path)
+    return table

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq.nn.int8 import Int8Module
+from fxq.nn.quantized.elementwise import Int8Module
 from fxq.ops import definitions, in_float
 
 

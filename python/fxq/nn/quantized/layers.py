@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.errors import InputError
-from fxq.nn.bounds import checked_grid, fall_back
-from fxq.nn.holder import Rounded, WeightHolder
-from fxq.nn.int8 import FloatFormat, is_autocasting, warn_of_lost_gradient
-from fxq.nn.weight_use import Role, WeightUse
+from fxq.nn.quantized.bounds import checked_grid, fall_back
+from fxq.nn.quantized.elementwise import FloatFormat, is_autocasting, warn_of_lost_gradient
+from fxq.nn.quantized.weighted import QuantizedWeight, WeightHolder
 from fxq.ops import definitions, in_float
 from fxq.ops.native import forget_packed
+from fxq.ops.weight_calls import Role, WeightCall
 from fxq.ops.weights import least_scale_for_bias, quantize_weight, swap_channels
 
 
@@ -22,7 +22,7 @@ from fxq.ops.weights import least_scale_for_bias, quantize_weight, swap_channels
 class LayerState:
     """The buffers of a layer. A grid is absent where the layer reads or writes float."""
 
-    weights: Rounded
+    weights: QuantizedWeight
     input_grid: Tensor | None = None
     residual_grid: Tensor | None = None
     output_grid: Tensor | None = None
@@ -54,8 +54,8 @@ class Int8Layer(WeightHolder):
             weights.dtype,
             result if state.output_grid is None else FloatFormat(result.dtype),
             debug,
-            weight_int8=weights.codes,
-            weight_scale=weights.scale,
+            weight_int8=weights.packed.qdata,
+            weight_scale=weights.packed.scale,
             bias=weights.bias,
             smoothing=weights.smoothing,
             output_gain=weights.gain,
@@ -165,7 +165,7 @@ class Int8Linear(Int8Layer):
             return definitions.dynamic_linear(*arguments, self.smoothing)
         return torch.ops.fxq.dynamic_linear(*arguments, self.smoothing)
 
-    def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
+    def product(self, use: WeightCall, bias: Tensor | None) -> Tensor | None:
         if use.role is not Role.LINEAR:
             return None
         return self._by_row(use.input, self.weight_int8, self.float_scale(), bias, "none")
@@ -252,7 +252,7 @@ class Int8Conv(Int8Layer):
             y = torch.ops.fxq.conv(*operands, *output, *geometry)
         return self.written(y, residual)
 
-    def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
+    def product(self, use: WeightCall, bias: Tensor | None) -> Tensor | None:
         """No observer has seen this call, so each item gets a grid of its own."""
         has_uneven_channels = self.input_grid is not None and self.input_grid.dim() > 1
         if use.role is not Role.CONV or self.transposed or has_uneven_channels:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq.nn.holder import WeightHolder
-from fxq.nn.int8 import FloatFormat
-from fxq.nn.weight_use import WeightUse
+from fxq.nn.quantized.elementwise import FloatFormat
+from fxq.nn.quantized.weighted import WeightHolder
+from fxq.ops.weight_calls import WeightCall
 
 
 class Experts(WeightHolder):
@@ -30,7 +30,7 @@ class Experts(WeightHolder):
     def dequantized(self, gain: Tensor | None = None) -> Tensor:
         return torch.stack([layer.dequantized() for layer in self.layers])
 
-    def serve(self, use: WeightUse) -> Tensor | None:
+    def serve(self, use: WeightCall) -> Tensor | None:
         if "offs" not in use.options:
             return None
         ends = use.options["offs"].tolist()

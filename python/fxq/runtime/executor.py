@@ -16,9 +16,10 @@ from torch import Tensor, fx, nn
 from torch.fx.graph_module import _forward_from_src
 from torch.nn.modules import module as all_modules
 
-from fxq.nn.int8 import Int8Module
+from fxq.nn.quantized.elementwise import Int8Module
 from fxq.nn.recording import Symbol, UnrecordableError, on_symbols, program_of
 from fxq.ops import native
+from fxq.runtime.guards import Premise
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(all_modules, f"_global{name}") for name in _HOOKS]
@@ -159,7 +160,7 @@ def _forward_of(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Callable[
     return _forward_from_src(code.src, code.globals)
 
 
-class Shortcut:
+class Executor:
     """One graph's, until it is recompiled."""
 
     def __init__(self) -> None:
@@ -167,7 +168,7 @@ class Shortcut:
         self._state: tuple[Any, list[Any], list[Any]] | None = None
         self._calls = self._due = 0
 
-    def forward_of(self, root: fx.GraphModule) -> Callable[..., Any] | None:
+    def forward_of(self, root: fx.GraphModule, guards: list[Premise]) -> Callable[..., Any] | None:
         """What can stand for a call of `root` just now, if anything."""
         if _is_watched():
             return None
@@ -178,10 +179,12 @@ class Shortcut:
         if self._calls < self._due:
             return None
         self._due = 2 * self._calls
-        self._state = state = self._made_for(root)
+        self._state = state = self._made_for(root, guards)
         return state[0]
 
-    def _made_for(self, root: Any) -> tuple[Any, list[Any], list[Any]]:
+    def _made_for(
+        self, root: fx.GraphModule, guards: list[Premise]
+    ) -> tuple[Any, list[Any], list[Any]]:
         paths = {n: _along(root, str(n.target)) for n in root.graph.find_nodes(op="call_module")}
         paths = {
             n: path
@@ -193,10 +196,10 @@ class Shortcut:
         skipped = [root, *(path[-1] for path in paths.values())]
         found = [*_GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
         found += (parent._modules for path in paths.values() for parent in path[:-1])
-        found += (item for premise in root._fxq_premises for item in premise.containers())
+        found += (item for premise in guards for item in premise.containers())
         containers = list({id(container): container for container in found}.values())
         snapshot = native.snapshot(containers)
-        if any(_GLOBAL_HOOKS) or not _is_as_made(root) or root.breach():
+        if any(_GLOBAL_HOOKS) or not _is_as_made(root) or any(guard.breach() for guard in guards):
             return None, containers, snapshot
         modules = {node: path[-1] for node, path in paths.items() if _can_be_skipped(path[-1])}
         return _forward_of(root.graph, modules), containers, snapshot

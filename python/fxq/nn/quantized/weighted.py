@@ -8,32 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq.nn.int8 import FloatFormat, FloatWriter
-from fxq.nn.stand_in import DequantizedWeight
-from fxq.nn.weight_use import Role, WeightUse
-from fxq.ops import definitions, nibbles
+from fxq.formats.base import FORMATS, Packed, WeightFormat
+from fxq.nn.quantized.elementwise import FloatFormat, FloatWriter
+from fxq.nn.quantized.tensor_subclass import DequantizedWeight
+from fxq.ops import definitions
+from fxq.ops.weight_calls import Role, WeightCall
 from fxq.ops.weights import per_input, per_output, swap_channels
 
 
 @dataclass(frozen=True)
-class Rounded:
+class QuantizedWeight:
     """A layer's weights as its kernels take them."""
 
+    format: WeightFormat
     dtype: torch.dtype  # of the float weight
     shape: tuple[int, ...]  # [outputs, inputs / groups, kernel...], for transposed convs too
-    codes: Tensor
-    scale: Tensor
-    bias: Tensor | None
-    zero_point: Tensor | None = None  # set if the codes are 4-bit groups
+    packed: Packed
+    bias: Tensor | None = None
     smoothing: Tensor | None = None  # what each input channel is multiplied by
     gain: Tensor | None = None  # what each output channel has been multiplied by
-
-    def rows(self, at: slice) -> Tensor:
-        """What the codes of these outputs stand for."""
-        if self.zero_point is None:
-            return self.codes[at] * per_output(self.scale[at], self.codes)
-        state, outputs = (self.codes, self.scale, self.zero_point), torch.arange(self.shape[0])
-        return nibbles.dequantize_rows(*state, outputs[at], self.shape[1])
 
 
 class WeightHolder(FloatWriter):
@@ -45,6 +38,7 @@ class WeightHolder(FloatWriter):
 
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012
     transposed: Final[bool] = False
+    format = "int8"  # its name in `FORMATS`
     _FOLLOW_THE_STATE = tuple[str, ...](("bias", "smoothing", "output_gain"))
 
     def __init__(
@@ -70,9 +64,14 @@ class WeightHolder(FloatWriter):
         return self.weight_int8
 
     def operands(self) -> list[Tensor | None]:
-        """As `ops.recurrent` takes them."""
+        """The weight as a `Packed`, and then the bias."""
         tensors: list[Tensor | None] = [self.weight_int8, self.weight_scale, None, self.bias]
         return tensors
+
+    def unpacked(self) -> tuple[Tensor, Tensor]:
+        """As `WeightFormat.unpack` gives it."""
+        packed = Packed(self.codes(), self.weight_scale, self._buffers.get("weight_zero_point"))
+        return FORMATS[self.format].unpack(packed, self.stored_shape()[-self.transposed])
 
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(self.as_stored_in_float(self.weight_int8.to("meta")).shape)
@@ -98,11 +97,11 @@ class WeightHolder(FloatWriter):
         """The float32 weights of these outputs. No others are read."""
         return self.smoothed(definitions.embedding(ids, self.weight_int8, self.weight_scale))
 
-    def product(self, use: WeightUse, bias: Tensor | None) -> Tensor | None:
+    def product(self, use: WeightCall, bias: Tensor | None) -> Tensor | None:
         """The float32 result of a linear or conv call, if this layer has a kernel for it."""
         raise NotImplementedError
 
-    def serve(self, use: WeightUse) -> Tensor | None:
+    def serve(self, use: WeightCall) -> Tensor | None:
         """The result of a call that Python code makes with this weight."""
         if use.role is not Role.TABLE:
             return self.product(use, None if use.bias is None else use.bias.float().contiguous())

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxq.stored import Stored
+
 
 @dataclass(frozen=True)
-class NodeName:
+class NodeName(Stored):
     name: str
 
 
 @dataclass(frozen=True)
-class FunctionName:
+class FunctionName(Stored):
     """For functions that pickle cannot find by itself, such as `F.max_pool2d` and torch ops."""
 
     module: str
@@ -29,7 +31,7 @@ class FunctionName:
 
 
 @dataclass(frozen=True)
-class NodeRecord:
+class NodeRecord(Stored):
     name: str
     op: str
     target: Any

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fxq.errors import InputError
-from fxq.nn.int8 import under_autocast
-from fxq.nn.weight_use import (
+from fxq.nn.quantized.elementwise import under_autocast
+from fxq.ops.weight_calls import (
     Role,
-    WeightUse,
+    WeightCall,
     index_into_stack,
     is_transposing,
     looks_inside,
-    weight_use,
+    weight_call,
     writes_to_first,
 )
 
@@ -83,7 +83,7 @@ class StandIn(Tensor):
         if looks_inside(func):
             return torch.overrides.redispatch_function(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            use, first = weight_use(func, args, kwargs), args[0] if args else None
+            use, first = weight_call(func, args, kwargs), args[0] if args else None
             result = None
             if use and isinstance(use.weight, DequantizedWeight):
                 result = use.weight._serve(use)
@@ -144,7 +144,7 @@ class DequantizedWeight(StandIn):
         weight = self.layer.dequantized(gain).to(self.dtype)
         return weight.mT if self.is_flipped else weight
 
-    def _serve(self, use: WeightUse) -> Tensor | None:
+    def _serve(self, use: WeightCall) -> Tensor | None:
         tensors = (t for t in (use.input, use.bias) if t is not None)
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         is_upright = use.inputs_first == (self.is_flipped != self.layer.transposed)

@@ -14,8 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq.ops.weights import SMALLEST_SCALE
-
 PANEL, WORD, LARGEST_GROUP = 16, 8, 4096
 
 
@@ -24,39 +22,10 @@ def by_panel(rows: Tensor) -> Tensor:
     return filled.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
 
 
-def in_groups(rows: Tensor, group_size: int) -> Tensor:
-    return F.pad(rows, (0, -rows.size(1) % group_size)).unflatten(1, (-1, group_size))
-
-
-def group_steps(groups: Tensor, fraction: float = 1.0) -> tuple[Tensor, Tensor]:
-    """Each group's scale and zero point, for the middle `fraction` of its range. Zero is exact."""
-    low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
-    step = high / 15 - low / 15
-    scale = (step * fraction).clamp(min=SMALLEST_SCALE).bfloat16()
-    start = low + step * (7.5 * (1 - fraction))
-    return scale, (-start / scale).round().clamp(0, 15).byte()
-
-
-def round_groups(groups: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    """Codes from 0 to 15, as floats."""
-    return (
-        (groups / scale.float().unsqueeze(2)).round_().add_(zero_point.unsqueeze(2)).clamp_(0, 15)
-    )
-
-
 def pack(codes: Tensor) -> Tensor:
     """From `[outputs, groups, group size]`."""
     pairs = codes.to(torch.uint8).view(len(codes), -1, 2, 2, 2)
     return by_panel((pairs[:, :, :, 0] | pairs[:, :, :, 1] << 4).transpose(2, 3).flatten(2))
-
-
-def quantize_groups(
-    weight: Tensor, group_size: int, steps: tuple[Tensor, Tensor] | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, scales and zero points of `[outputs, inputs]`."""
-    groups = in_groups(weight.float(), group_size)
-    scale, zero_point = steps or group_steps(groups)
-    return pack(round_groups(groups, scale, zero_point)), by_panel(scale), by_panel(zero_point)
 
 
 def by_output(panels: Tensor, outputs: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from fxq.errors import FileError
+from fxq.io.migrations.state_dicts import accept_old_state_dicts
 from fxq.nn.scripting import allow_scripting
 
 
@@ -18,4 +19,4 @@ def refuse_save_pretrained(*args: Any, **kwargs: Any) -> NoReturn:
 def finished(model: nn.Module) -> nn.Module:
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = refuse_save_pretrained
-    return allow_scripting(model.requires_grad_(False))
+    return allow_scripting(accept_old_state_dicts(model).requires_grad_(False))

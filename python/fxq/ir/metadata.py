@@ -9,8 +9,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, fx, nn
 
+from fxq.config.qconfig import QConfig
+from fxq.stored import VERSION, Stored, add_kind, restore
 
-def _restore_scope(path: str, module: str, qualname: str) -> "Scope":
+
+def restore_scope(path: str, module: str, qualname: str) -> "Scope":
     # A traced model runs without the user's classes, so it must load without them too.
     found: Any = reduce(
         lambda at, name: getattr(at, name, None), qualname.split("."), sys.modules.get(module)
@@ -32,11 +35,14 @@ class Scope(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         cls = self.module_type
-        return _restore_scope, (self.module_path, cls.__module__, cls.__qualname__)
+        return restore, ("Scope", VERSION, self.module_path, cls.__module__, cls.__qualname__)
+
+
+add_kind("Scope", restore_scope)
 
 
 @dataclass(frozen=True)
-class TensorFacts:
+class TensorFacts(Stored):
     dtype: torch.dtype
     shape: tuple[int, ...]
     dim_order: tuple[int, ...]  # outermost in memory first; empty if contiguous
@@ -53,14 +59,14 @@ class TensorFacts:
         return cls(tensor.dtype, tuple(tensor.shape), order, str(tensor.device))
 
 
-class Effect(enum.Enum):
+class Effect(Stored, enum.Enum):
     PURE = enum.auto()
     IN_PLACE = enum.auto()  # changes its first input and returns it
     UNKNOWN = enum.auto()  # may change or keep any input
 
 
 @dataclass
-class Facts:
+class Facts(Stored):
     scope: Scope
     called: Scope | None = None  # the user's module that a call_module node stands for
     tensor: TensorFacts | None = (
@@ -68,7 +74,7 @@ class Facts:
     )
     effect: Effect = Effect.PURE
     macs: int = 0  # multiply-accumulates with weights, on the example
-    qconfig: Any = None  # a QConfig, which is defined a layer above
+    qconfig: QConfig | None = None
     only_in_training: bool = False  # in eval mode it returns its input
     excluded: bool = False  # a rule other than the global one set the qconfig to None
 
@@ -90,3 +96,10 @@ def device_of(node: fx.Node) -> str:
 def set_facts(node: fx.Node, facts: Facts) -> fx.Node:
     node.meta = {"fxq": facts}
     return node
+
+
+def qconfig_of(node: fx.Node) -> QConfig:
+    """The qconfig of a node that is known to have one."""
+    qconfig = facts_of(node).qconfig
+    assert qconfig is not None
+    return qconfig

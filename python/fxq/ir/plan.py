@@ -9,13 +9,13 @@ from typing import Self
 
 from torch import Tensor
 
-from fxq.nn.weight_use import Role
+from fxq.ir.weights import WeightTable, WeightUse
 from fxq.observers.reading import Mode, ObserverFactory
-from fxq.passes.tuning import Tuning
+from fxq.stored import Stored
 
 
 @dataclass
-class Edge:
+class Edge(Stored):
     """A value that has a grid: from an observer, or from a standalone module's port."""
 
     value: str
@@ -42,33 +42,14 @@ class Edge:
 
 
 @dataclass
-class WeightPlan:
-    factory: ObserverFactory
-    pair_limit: bool
-    path: str | None  # of the float weight in the user's tree, unless the graph computes it
-    mode: Mode = Mode.STATIC
-    row_quant_max: int = 255  # where the input is quantized at run time
-    group_size: int = 0  # set for 4-bit weights
-    is_embedding: bool = False
-    gain: Tensor | None = None  # what folding a norm multiplied the weight by
-    fake_quantizer: str = ""  # its node, in a model prepared for training
-    tuning: Tuning | None = None  # until convert has applied it
-    input_mean: Tensor | None = None  # of each group's inputs, if the bias is to be corrected
-
-    @property
-    def bits(self) -> int:
-        return 4 if self.group_size else 8
-
-
-@dataclass
-class Step:
+class Step(Stored):
     """Nodes that become one int8 op. Edges are indexes into `Plan.edges`."""
 
     nodes: list[str]
     inputs: list[int | None]  # None where the op reads float
     output: int | None  # None if the op writes float
     inner: int | None = None  # a layer's own output, before its residual add
-    weight: WeightPlan | None = None
+    weight: WeightUse | None = None
     is_table: bool = False
 
     def edges(self) -> set[int]:
@@ -76,7 +57,7 @@ class Step:
 
 
 @dataclass
-class Arrival:
+class Arrival(Stored):
     """A value that comes in as int8: a marked input, or a standalone module's result."""
 
     edge: int
@@ -84,7 +65,7 @@ class Arrival:
 
 
 @dataclass
-class Departure:
+class Departure(Stored):
     """An argument that must be int8: a marked output, or an input of a standalone module."""
 
     reader: str
@@ -94,7 +75,7 @@ class Departure:
 
 
 @dataclass
-class LayerReport:
+class LayerReport(Stored):
     path: str  # of the module that does the work
     pattern: str
     macs: int  # in one call of the graph on the example
@@ -111,14 +92,14 @@ class LayerReport:
     name: str = ""  # where its weight is, if that is elsewhere
     choice: str = ""  # why it has its mode, if fxq chose that
 
-    def planned(self, plan: WeightPlan) -> Self:
-        self.mode, self.bits = plan.mode, plan.bits
-        self.is_native |= plan.mode is Mode.WEIGHT_ONLY
+    def planned(self, use: WeightUse) -> Self:
+        self.mode, self.bits = use.mode, use.format.bits
+        self.is_native |= use.mode is Mode.WEIGHT_ONLY
         return self
 
 
 @dataclass
-class Plan:
+class Plan(Stored):
     edges: list[Edge] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     layers: list[LayerReport] = field(default_factory=list)
@@ -133,18 +114,7 @@ class Plan:
 
 
 @dataclass
-class LooseWeight:
-    """A weight that Python code passes to `F.linear` or the like."""
-
-    plan: WeightPlan
-    role: Role
-    inputs_first: bool
-    paths: list[str] = field(default_factory=list)  # several, if it is tied
-    is_also_traced: bool = False
-
-
-@dataclass
-class Outcome:
+class Outcome(Stored):
     """What `quantize` measured."""
 
     error: float  # of the model's result; NaN if nothing could be compared
@@ -154,14 +124,14 @@ class Outcome:
 
 
 @dataclass
-class ModelPlan:
+class ModelPlan(Stored):
     """What is known of the model as a whole, and of the layers that are in no graph."""
 
     macs: dict[str, int]  # on the example, by innermost module, less those of `layers`
     untraced: dict[str, str]  # module path to reason
     weighted: dict[str, LayerReport]  # the modules to list, as they are in float
     layers: list[LayerReport] = field(default_factory=list)
-    loose: list[LooseWeight] = field(default_factory=list)
+    weights: WeightTable = field(default_factory=WeightTable)
     engine: str = ""  # set by convert, unless it is the machine's default
     is_converted: bool = False
     notes: list[str] | None = None  # set if it was loaded, and then `layers` is the whole summary

@@ -12,38 +12,21 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from functools import reduce
-from typing import Any, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import torch
 from torch import fx, nn
 
 from fxq.errors import ConfigError, InputError, warn
-from fxq.nn.facts import Scope
-from fxq.nn.migrations import upgrade_graph
-from fxq.nn.premises import Premise
-from fxq.nn.serialize import from_records, to_records
-from fxq.nn.shortcut import Shortcut
+from fxq.ir.metadata import Scope
+from fxq.paths import PRIVATE, fetch, join
+from fxq.runtime.executor import Executor
+from fxq.runtime.serialize import from_records, to_records
+from fxq.runtime.state import State, attach_state, scope_of, state_of
 
-PRIVATE = "_fxq"
 _REVERSAL = re.compile(r"\[slice\((?:None|([-\w]+)), (?:None|([-\w]+)), (-\d+)\)\]")
 ScopeAt = Callable[[str], Scope | None]
-_GENERATED = (
-    "_graph",
-    "_code",
-    "_lineno_map",
-    "_prologue_start",
-    "_compiled_call_impl",
-    "_fxq_shortcut",
-)
-
-
-def join(*parts: str) -> str:
-    return ".".join(filter(None, parts))
-
-
-def fetch(root: nn.Module, path: str) -> Any:
-    return reduce(getattr, path.split("."), root) if path else root
+_GENERATED = ("_graph", "_code", "_lineno_map", "_prologue_start", "_compiled_call_impl")
 
 
 _TO_KEEP_IT = "To keep the model's class and modules, use fxq.quantize(..., inplace=True)."
@@ -56,7 +39,7 @@ class _Traced(nn.Module):
         state = self.__dict__
         if name in state.get("_modules", ()):
             return state["_modules"][name]
-        scope, is_public = state.get("_fxq_scope"), not name.startswith("_")
+        scope, is_public = state_of(self).scope, not name.startswith("_")
         try:
             return super().__getattr__(name)
         except AttributeError as error:
@@ -82,44 +65,44 @@ class Namespace(_Traced):
 
     def __init__(self, scope: Scope | None = None) -> None:
         super().__init__()
-        self._fxq_scope = scope
+        attach_state(self).scope = scope
         self.training = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        where = repr(self._fxq_scope.module_path) if self._fxq_scope else "This module"
+        scope = state_of(self).scope
+        where = repr(scope.module_path) if scope else "This module"
         raise InputError(f"{where} is part of its model's graph, and has no forward. {_TO_KEEP_IT}")
 
 
 class GraphModule(fx.GraphModule, _Traced):
+    if TYPE_CHECKING:  # TorchScript would try to compile the class
+        _fxq_state: State
+
     def __init__(self, scope: Scope) -> None:
         super().__init__(nn.Module(), fx.Graph(), scope.module_type.__name__)
         self.training = False
-        self._fxq_scope = scope
-        self._fxq_home = PRIVATE
-        self._fxq_installed = False
-        self._fxq_plan: Any = None
-        self._fxq_preserved: list[str] = []
-        self._fxq_premises: list[Premise] = []  # if it is installed; the first is about its host
+        self._fxq_state.scope = scope
 
     def __getattr__(self, name: str) -> Any:
         # As a module's `forward`, it is asked for its parameters by torch.export and others.
-        if name in ("__signature__", "__code__") and vars(self).get("_fxq_installed"):
+        if name in ("__signature__", "__code__") and state_of(self).is_installed:
             return self.forward.__code__ if name == "__code__" else inspect.signature(self.forward)
         return super().__getattr__(name)
 
     def breach(self) -> str | None:
         """What has changed in the user's modules since the trace, if anything."""
-        for premise in self._fxq_premises:
+        for premise in self._fxq_state.guards:
             if change := premise.breach():
-                path = join(self._fxq_scope.module_path, premise.path)
+                path = join(scope_of(self).module_path, premise.path)
                 return f"{repr(path) if path else 'The model'} {change}"
         return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (short := self._fxq_shortcut.forward_of(self)):
-            return short(self, *args, **kwargs)
-        if self._fxq_premises and (breach := _breach_of(self)):
-            host = self._fxq_premises[0].module
+        state, is_eager = self._fxq_state, not torch.compiler.is_compiling()
+        if is_eager and state.executor and (fast := state.executor.forward_of(self, state.guards)):
+            return fast(self, *args, **kwargs)
+        if state.guards and (breach := _breach_of(self)):
+            host = state.guards[0].module
             warn(
                 f"{breach}, so the graph around it is passed over for Python, which is slower and "
                 "may compute in float. Make that change before quantizing."
@@ -131,6 +114,7 @@ class GraphModule(fx.GraphModule, _Traced):
     def with_attributes_of(cls, module: nn.Module, scope: Scope) -> Self:
         self = cls(scope)
         vars(self).update({k: v for k, v in vars(module).items() if not hasattr(self, k)})
+        self._fxq_state.architecture = state_of(module).architecture
         return self
 
     @classmethod
@@ -146,9 +130,9 @@ class GraphModule(fx.GraphModule, _Traced):
     def view_of(cls, module: nn.Module, graph: fx.Graph, scope: Scope) -> Self:
         """A graph that runs on `module`'s own children and parameters."""
         self = cls(scope)
-        self._fxq_installed = True
+        self._fxq_state.is_installed = True
         vars(self).update(state_used_by(graph, module))
-        self._fxq_home = private_home(module)
+        self._fxq_state.home = private_home(module)
         self.graph = graph
         return self
 
@@ -173,7 +157,7 @@ class GraphModule(fx.GraphModule, _Traced):
         value = getattr(source, name)
         if inspect.ismethod(value) and value.__self__ is source:
             value = functools.partial(value.__func__, self)
-        self._fxq_preserved.append(name)
+        self._fxq_state.preserved.append(name)
         setattr(self, name, nn.Buffer(value) if name in source._buffers else value)
 
     def _qparams(self, side: str, index: int) -> tuple[float, int]:
@@ -195,7 +179,7 @@ class GraphModule(fx.GraphModule, _Traced):
 
     def _owns(self, path: str) -> bool:
         """Whether only this graph can reach `path`."""
-        if self._fxq_installed:
+        if self._fxq_state.is_installed:
             return False
         owner: nn.Module | None = self
         for part in path.split(".")[:-1]:
@@ -206,7 +190,7 @@ class GraphModule(fx.GraphModule, _Traced):
 
     def add_private(self, name: str, module: nn.Module) -> str:
         """Adds a module for the graph to call, and returns its path."""
-        return add_private(self, self._fxq_home, name, module.train(self.training))
+        return add_private(self, self._fxq_state.home, name, module.train(self.training))
 
     def tidy(self, homes: dict[fx.Node, str]) -> None:
         """Drops what the graph no longer uses. It does not recompile, which takes far longer.
@@ -221,19 +205,19 @@ class GraphModule(fx.GraphModule, _Traced):
             for path in used_paths(self.graph)
             for p in itertools.accumulate(path.split("."), join)
         }
-        needed.update(self._fxq_preserved)
+        needed.update(self._fxq_state.preserved)
         for node, path in homes.items():
             if path not in needed and self._owns(path):
                 needed.remove(str(node.target))
                 needed.update(itertools.accumulate(path.split("."), join))
                 self.set_submodule(path, self._pop(str(node.target)))
                 node.target = path
-        if not self._fxq_installed:
-            _prune(self, "", needed, {*used_paths(self.graph), *self._fxq_preserved})
+        if not self._fxq_state.is_installed:
+            _prune(self, "", needed, {*used_paths(self.graph), *self._fxq_state.preserved})
 
     def recompile(self) -> Any:
         self.graph.on_generate_code(lambda _: _with_literal_reversals)
-        self._fxq_shortcut = Shortcut()
+        attach_state(self).executor = Executor()
         return super().recompile()
 
     def _pop(self, path: str) -> nn.Module:
@@ -242,21 +226,21 @@ class GraphModule(fx.GraphModule, _Traced):
 
     def remove_call(self, node: fx.Node) -> None:
         """Erases a node, and its module if `add_private` added that for it."""
-        if node.op == "call_module" and str(node.target).startswith(self._fxq_home + "."):
+        if node.op == "call_module" and str(node.target).startswith(self._fxq_state.home + "."):
             self._pop(str(node.target))
         self.graph.erase_node(node)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name not in _GENERATED}
-        return GraphModule, (self._fxq_scope,), (state, to_records(self.graph))
+        return GraphModule, (scope_of(self),), (state, to_records(self.graph))
 
     def __setstate__(self, state: Any) -> None:
         attributes, records = state
         super().__setstate__(attributes)
-        self.graph = upgrade_graph(from_records(records))
+        self.graph = from_records(records)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GraphModule":
-        result = memo[id(self)] = GraphModule(self._fxq_scope)
+        result = memo[id(self)] = GraphModule(scope_of(self))
         result.__setstate__(copy.deepcopy(self.__reduce__()[2], memo))
         return result
 
@@ -371,6 +355,6 @@ def recompiled(model: nn.Module) -> nn.Module:
     for _, graph in graphs_in(model):
         graph.recompile()
         called = {node.target for node in graph.graph.find_nodes(op="call_module")}
-        for premise in graph._fxq_premises:
+        for premise in state_of(graph).guards:
             premise.settle(premise.path in called)
     return model

@@ -1,74 +1,38 @@
-"""Brings the modules, graphs and `state_dict`s that the first release stored up to date."""
+"""`load_state_dict` pre-hooks that take the first release's keys and shapes."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from fxq.nn.bounds import bounds_for
+from fxq._torch import add_load_pre_hook
+from fxq.nn.quantized.bounds import bounds_for
+from fxq.nn.quantized.elementwise import EntryPoint
 from fxq.ops.weights import quantize_weight
-
-_ENTRY = {"subject": "An input", "falls_back": True}
-# By class name, with the values that keep an old module as it was.
-ADDED_OPTIONS: dict[str, dict[str, Any]] = {
-    "Quantize": _ENTRY,
-    "NormQuantize": _ENTRY,
-    "Int8Conv": {"falls_back": True},
-    "Int8Linear": {"falls_back": True},
-    "Int8Lookup": {"formula": ""},
-    "Int8Clamp": {"activation": ""},
-}
-_ADDED_BUFFERS = {
-    "Quantize": "bounds",
-    "NormQuantize": "bounds",
-    "Int8Conv": "residual_bounds",
-    "Int8Linear": "residual_bounds",
-}
-RENAMED_KINDS = dict.fromkeys(("FittedQuantize", "CheckedQuantize"), "Quantize")
+from fxq.runtime.graph_module import graphs_in
 
 
-def upgrade_buffers(buffers: dict[str, Any], prefix: str = "") -> None:
-    """The guarded quantize steps held calibration's extremes as `seen`."""
-    if f"{prefix}output_grid" in buffers and f"{prefix}seen" in buffers:
-        low, high = buffers.pop(f"{prefix}seen").tolist()
-        buffers[f"{prefix}bounds"] = bounds_for(low, high, buffers[f"{prefix}output_grid"])
-
-
-def upgrade_module(module: nn.Module) -> None:
-    kind = type(module).__name__
-    for name, value in ADDED_OPTIONS.get(kind, {}).items():
-        vars(module).setdefault(name, value)
-    if kind in _ADDED_BUFFERS:
-        upgrade_buffers(module._buffers)
-        module._buffers.setdefault(_ADDED_BUFFERS[kind], None)
-
-
-def upgrade_graph(graph: fx.Graph) -> fx.Graph:
-    """A FittedQuantize gave its layers a grid beside the codes, as their `x_grid`."""
-    layers = [node for node in graph.find_nodes(op="call_module") if "x_grid" in node.kwargs]
-    grids: Any = (node.kwargs["x_grid"] for node in layers)
-    for pair in {grid.args[0] for grid in grids}:
-        for item in list(pair.users):
-            item.replace_all_uses_with(pair)
-            graph.erase_node(item)
-    for node in layers:
-        node.kwargs = {name: value for name, value in node.kwargs.items() if name != "x_grid"}
-    return graph
+def upgrade_buffers(buffers: dict[str, Any], prefix: str = "", *_: object) -> None:
+    """A guarded quantize step held calibration's extremes as `seen`."""
+    for at in [key.removesuffix("seen") for key in buffers if key.rpartition(".")[2] == "seen"]:
+        if at.startswith(prefix) and f"{at}output_grid" in buffers:
+            low, high = buffers.pop(f"{at}seen").tolist()
+            buffers[f"{at}bounds"] = bounds_for(low, high, buffers[f"{at}output_grid"])
 
 
 def _writers(model: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
     """Each conv that writes a per-channel value, and the modules that read that."""
-    for host in model.modules():
-        graph = getattr(vars(host).get("forward", host), "_graph", None)
-        for node in graph.find_nodes(op="call_module") if isinstance(graph, fx.Graph) else ():
+    for _, host in graphs_in(model):
+        for node in host.graph.find_nodes(op="call_module"):
             writer = host.get_submodule(str(node.target))
             if getattr(writer._buffers.get("output_grid"), "ndim", 0) > 1:
                 readers = (user for user in node.users if user.op == "call_module")
                 yield writer, [host.get_submodule(str(reader.target)) for reader in readers]
 
 
-def widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A `load_state_dict` pre-hook. Inputs of depthwise convs had one range for all channels."""
+def _widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Inputs of depthwise convs had one range for all channels."""
     own = model.state_dict(prefix=prefix)
     for key in [key for key in state if key.endswith("_observer.factors") and key not in own]:
         at, factors = key.removesuffix("factors"), state[key].flatten()
@@ -104,8 +68,8 @@ def widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str, *_: 
             del state[key]
 
 
-def round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A `load_state_dict` pre-hook. Layers that the example did not call stayed in float."""
+def _round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Layers that the example did not call stayed in float."""
     for path, layer in model.named_modules(prefix=prefix[:-1]):
         source = prefix + vars(layer).get("source", "")
         is_plain = "weight_int8" in layer._buffers and f"{path}.weight_int8" not in state
@@ -117,3 +81,17 @@ def round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str, *_:
             weight = state.pop(source).float()
             rounded = quantize_weight(weight, weight.flatten(1).abs().amax(1) / 127, 127, True)
             state[f"{path}.weight_int8"], state[f"{path}.weight_scale"] = rounded
+
+
+def upgrade_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    _widen_to_channels(model, state, prefix)
+    _round_idle_weights(model, state, prefix)
+
+
+def accept_old_state_dicts(model: nn.Module) -> nn.Module:
+    """Adds the hooks, unless they are there."""
+    homes = (m for m in model.modules() if any(isinstance(c, EntryPoint) for c in m.children()))
+    hooks = [(model, partial(upgrade_state_dict, model)), *((m, upgrade_buffers) for m in homes)]
+    for module, hook in hooks:
+        add_load_pre_hook(module, hook)
+    return model

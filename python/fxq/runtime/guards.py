@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from fxq.nn.stand_in import StandIn
+from fxq.nn.quantized.tensor_subclass import StandIn
+from fxq.stored import Stored
 
 _PLAIN = (type(None), bool, int, float, str)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -50,7 +51,7 @@ def _is_the_users(hook: Any) -> bool:
 
 
 @dataclass
-class Premise:
+class Premise(Stored):
     """About one module."""
 
     path: str  # from the module that has the graph

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxq.errors import warn
-from fxq.nn.bounds import checked_grid, fall_back, is_compiling, refuse
-from fxq.nn.migrations import upgrade_buffers, upgrade_module
+from fxq.nn.quantized.bounds import checked_grid, fall_back, is_compiling, refuse
 from fxq.ops import definitions, in_float
 from fxq.ops.buffers import FixedDtypeModule
 from fxq.ops.formulas import apply_formula, formula_of
@@ -55,12 +54,7 @@ class Int8Module(FixedDtypeModule):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
 
-    def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)
-        upgrade_module(self)
-
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
-        upgrade_buffers(state, prefix)
         if any(prefix + name in state for name in self._buffers.keys() - self._FOLLOW_THE_STATE):
             for name in self._buffers.keys() & self._FOLLOW_THE_STATE:
                 saved, own = state.get(prefix + name), self._buffers[name]
@@ -134,7 +128,7 @@ class Guard:
     falls_back: bool = True  # or else it raises, because the region has to write int8
 
 
-class _Entry(Int8Module):
+class EntryPoint(Int8Module):
     _FOLLOW_THE_STATE = ("smoothing", "bounds")
 
     def __init__(self, grid: Tensor, debug: bool, guard: Guard, **buffers: Tensor | None) -> None:
@@ -155,7 +149,7 @@ class _Entry(Int8Module):
         return definitions.quantize(x, grid) if self.debug else torch.ops.fxq.quantize(x, grid)
 
 
-class Quantize(_Entry):
+class Quantize(EntryPoint):
     """Quantizes a float value, after evening out its channels if it has a `smoothing`."""
 
     def __init__(
@@ -173,7 +167,7 @@ class Quantize(_Entry):
         return f"scale={self.output_grid[0]:.4g}, zero_point={self.output_grid[1]:.0f}"
 
 
-class NormQuantize(_Entry):
+class NormQuantize(EntryPoint):
     """Joins floats by their channels, and applies a batch norm and an activation as it rounds."""
 
     def __init__(self, gain: Tensor, shift: Tensor, activation: str, entry: Quantize) -> None:

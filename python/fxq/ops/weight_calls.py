@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq.stored import Stored
+
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 _TRANSPOSES = (torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 _ASSIGNMENTS = {f"__{n}__" for n in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv")}
@@ -18,14 +20,14 @@ _CONV = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TABLES = {f: tuple(inspect.signature(f).parameters) for f in (F.embedding, F.embedding_bag)}
 
 
-class Role(enum.Enum):
+class Role(Stored, enum.Enum):
     LINEAR = "linear"
     CONV = "conv"
     TABLE = "embedding"
 
 
 @dataclass(frozen=True)
-class WeightUse:
+class WeightCall:
     role: Role
     function: Any
     input: Tensor
@@ -74,28 +76,28 @@ def looks_inside(function: Any) -> bool:
     )
 
 
-def _read(function: Any, args: Any, kwargs: Any) -> WeightUse | None:
+def _read(function: Any, args: Any, kwargs: Any) -> WeightCall | None:
     def named(*names: str) -> tuple[Any, Any, Any, dict[str, Any]]:
         rest = {**dict(zip(names, args, strict=False)), **kwargs}
         return rest.pop("input", None), rest.pop("weight", None), rest.pop("bias", None), rest
 
     if function in _PRODUCTS and len(args) == 2 and not kwargs:
-        return WeightUse(Role.LINEAR, function, args[0], args[1], None, True)
+        return WeightCall(Role.LINEAR, function, args[0], args[1], None, True)
     if function in (torch.addmm, Tensor.addmm) and len(args) == 3 and not kwargs:
-        return WeightUse(Role.LINEAR, function, args[1], args[2], args[0], True)
+        return WeightCall(Role.LINEAR, function, args[1], args[2], args[0], True)
     if function is torch._grouped_mm and len(args) == 2:
         options = {name: value for name, value in kwargs.items() if value is not None}
-        use = WeightUse(Role.LINEAR, function, args[0], args[1], None, True, options)
+        use = WeightCall(Role.LINEAR, function, args[0], args[1], None, True, options)
         return use if options.keys() == {"offs"} else None
     if function is F.linear:
         x, weight, bias, options = named(*_LAYER)
-        return None if options else WeightUse(Role.LINEAR, function, x, weight, bias)
+        return None if options else WeightCall(Role.LINEAR, function, x, weight, bias)
     if function in (F.conv1d, F.conv2d, F.conv3d):
         x, weight, bias, options = named(*_LAYER, *_CONV)
-        return WeightUse(Role.CONV, function, x, weight, bias, False, {**_CONV, **options})
+        return WeightCall(Role.CONV, function, x, weight, bias, False, {**_CONV, **options})
     if function in _TABLES:
         x, weight, _, options = named(*_TABLES[function])
-        return WeightUse(Role.TABLE, function, x, weight, None, False, options)
+        return WeightCall(Role.TABLE, function, x, weight, None, False, options)
     return None
 
 
@@ -103,7 +105,7 @@ def _is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
-def weight_use(function: Any, args: Any, kwargs: Any) -> WeightUse | None:
+def weight_call(function: Any, args: Any, kwargs: Any) -> WeightCall | None:
     """None unless an int8 layer could stand in for this call."""
     use = _read(function, args, kwargs)
     if use is None or not (_is_dense(use.input) and _is_dense(use.weight)):

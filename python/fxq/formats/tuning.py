@@ -1,0 +1,88 @@
+"""What the accuracy techniques, or training, have chosen for one weight. Convert applies it."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fxq.ops import int4
+from fxq.ops.weights import per_input, per_output
+from fxq.stored import Stored
+
+_CHUNK = 1 << 19  # weights, whose float32 temporaries then stay in the cache
+
+
+class Spilled:
+    """A tensor that waits in a temporary file, where memory has no room for it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="fxq-")
+        torch.save(tensor, f"{self._folder.name}/tensor")
+
+    def load(self) -> Tensor:
+        return torch.load(f"{self._folder.name}/tensor")
+
+    def __deepcopy__(self, memo: object) -> "Spilled":
+        return self  # a copy would delete the file when it goes
+
+    def __del__(self) -> None:
+        self._folder.cleanup()
+
+
+@dataclass(frozen=True)
+class WeightQParams(Stored):
+    """A scale for each output, or for each of its groups, with zero points if they are affine."""
+
+    scale: Tensor
+    zero_point: Tensor | None = None
+    limit: int = 127  # int8 values lie within -limit..limit
+    per_channel: bool = True  # or else all outputs share one scale
+
+    def of_outputs(self, at: slice) -> Self:
+        zero_point = None if self.zero_point is None else self.zero_point[at]
+        return replace(self, scale=self.scale[at], zero_point=zero_point)
+
+
+@dataclass(eq=False)
+class Tuning(Stored):
+    """The uses that round a weight alike share one. `qparams` and `qdata` exclude `gain`."""
+
+    smoothing: Tensor | None = None  # multiplies each input channel, and so divides the weight
+    gain: Tensor | None = None  # multiplies each output channel
+    qparams: WeightQParams | None = None
+    checksum: int | None = None  # of the weight that `qparams` were searched for
+    qdata: Tensor | Spilled | None = None  # on `qparams`, and packed as a layer stores it
+
+    def smoothed(self, weight: Tensor, at: slice) -> Tensor:
+        """These outputs of the weight, in float32."""
+        rows = weight[at].float()
+        return rows if self.smoothing is None else rows / per_input(self.smoothing, weight, at)
+
+    def amplified(self, values: Tensor, at: slice = slice(None)) -> Tensor:
+        return values if self.gain is None else values * per_output(self.gain[at], values)
+
+    def chosen_qdata(self) -> Tensor | None:
+        return self.qdata.load() if isinstance(self.qdata, Spilled) else self.qdata
+
+
+def in_chunks(
+    weight: Tensor, compute: Callable[[slice], Sequence[Tensor]], unit: int = 1, size: int = _CHUNK
+) -> list[Tensor]:
+    """Joins the results for slices of about `size` weights. Each entry is for `unit` outputs."""
+    step = int4.PANEL * max(1, size // (int4.PANEL * weight[0].numel()))
+    results: list[Tensor] = []
+    for start in range(0, len(weight), step):
+        parts = compute(slice(start, start + step))
+        results = results or [p.new_empty(-(-len(weight) // unit), *p.shape[1:]) for p in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[start // unit : start // unit + len(part)] = part
+    return results
+
+
+def checksum_of(weight: Tensor) -> int:
+    """Of its values, whatever its layout."""
+    (sums,) = in_chunks(weight, lambda at: [weight[at].float().view(torch.int32).flatten(1).sum(1)])
+    return int((sums * torch.arange(1, len(sums) + 1)).sum())

@@ -1,0 +1,1 @@
+"""What fxq knows of a graph: its ops, their metadata, the plan and the weight table."""

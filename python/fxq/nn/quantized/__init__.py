@@ -1,0 +1,1 @@
+"""The layers of a converted model, which call the native ops."""

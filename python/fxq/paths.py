@@ -1,0 +1,25 @@
+"""Dotted paths to a model's modules and tensors, as `named_modules()` gives them."""
+
+from functools import reduce
+from typing import Any
+
+from torch import nn
+
+PRIVATE = "_fxq"  # the child that holds the modules which fxq adds
+
+
+def join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def fetch(root: nn.Module, path: str) -> Any:
+    return reduce(getattr, path.split("."), root) if path else root
+
+
+def where(path: str) -> str:
+    return repr(path) if path else "the model"
+
+
+def layer_name(weight_path: str) -> str:
+    owner, _, name = weight_path.rpartition(".")
+    return owner if name == "weight" else weight_path

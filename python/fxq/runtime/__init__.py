@@ -1,0 +1,1 @@
+"""What runs a model: the graph module, its state, its guards and its executor."""

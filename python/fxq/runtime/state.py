@@ -1,0 +1,81 @@
+"""All that fxq notes on a module, in one object under one attribute."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from fxq.ir.metadata import Scope
+from fxq.ir.plan import ModelPlan, Plan
+from fxq.paths import PRIVATE
+from fxq.runtime.guards import Premise
+from fxq.stored import Stored
+
+if TYPE_CHECKING:
+    from fxq.runtime.executor import Executor
+
+ATTRIBUTE = "_fxq_state"
+# A user's class is unpickled with no call to fxq, so an older release's attributes are found late.
+upgrades: list[Callable[[nn.Module], None]] = []
+
+
+@dataclass(eq=False)
+class State(Stored):
+    scope: Scope | None = None  # the user's module that this one stands for
+
+    # On the root
+    architecture: str = ""  # the float model's, as JSON
+    model_plan: ModelPlan | None = None
+
+    # On a graph
+    plan: Plan | None = None
+    is_installed: bool = False  # as the `forward` of a user's module
+    home: str = PRIVATE  # the path under which it adds modules
+    preserved: list[str] = field(default_factory=list)
+    guards: list[Premise] = field(default_factory=list)  # if installed; the first is its host's
+    executor: "Executor | None" = None
+
+    quant_type: str = ""  # on an observed custom module
+    saw_data: bool = False  # on a user's own observer
+    thawed_mode: bool | None = None  # on a frozen batch norm: its `training`, were it not frozen
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "executor"}
+
+
+def state_of(module: nn.Module) -> State:
+    """For reading. A module that has none gets a blank one, which it does not keep."""
+    if ATTRIBUTE not in vars(module):
+        for upgrade in upgrades:
+            upgrade(module)
+    return vars(module).get(ATTRIBUTE) or State()
+
+
+def attach_state(module: nn.Module) -> State:
+    """For writing."""
+    return vars(module).setdefault(ATTRIBUTE, state_of(module))
+
+
+def plan_of(graph: nn.Module) -> Plan:
+    plan = state_of(graph).plan
+    assert plan is not None
+    return plan
+
+
+def find_model_plan(model: object) -> ModelPlan | None:
+    """None unless it is prepared or converted. A wrapper may pass on its model's attributes."""
+    if isinstance(model, nn.Module):
+        state_of(getattr(model, "_orig_mod", model))
+    return getattr(model, ATTRIBUTE, State()).model_plan
+
+
+def whole_plan(model: nn.Module) -> ModelPlan:
+    plan = find_model_plan(model)
+    assert plan is not None
+    return plan
+
+
+def scope_of(module: nn.Module) -> Scope:
+    """The user's module that a graph, a namespace or an adapted module stands for."""
+    return state_of(module).scope or Scope("", type(module))
