@@ -1,8 +1,69 @@
 """Every private name of torch that fxq uses, so that a new release can break only this file."""
 
 from collections.abc import Callable
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import _symbolic_trace, graph_module
+from torch.nn.modules import module as all_modules
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
+from torch.utils import _python_dispatch, _pytree, checkpoint
+
+# A call of a function that fxq knows nothing about.
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Conv = nn.modules.conv._ConvNd
+Dropout = nn.modules.dropout._DropoutNd
+Operator = torch._ops.OpOverload | torch._ops.OpOverloadPacket
+
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+without_autocast = torch._C._DisableAutocast
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_torch_function = torch._C.DisableTorchFunction
+wrapper_subclass = Tensor._make_wrapper_subclass
+copy_each, zero_each = torch._foreach_copy_, torch._foreach_zero_
+grouped_mm, traceable_assert = torch._grouped_mm, torch._assert
+forward_from_source = graph_module._forward_from_src
+wrapped_functions = _symbolic_trace._wrapped_fns_to_patch  # those marked with `fx.wrap`
+next_autograd_number = torch.autograd._get_sequence_nr
+
+CALL = "_call_impl"  # the method of `nn.Module` that every call goes through
+GRAD_SWITCH = "_set_grad_enabled"
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_ATTRIBUTES = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
+GLOBAL_HOOKS = [getattr(all_modules, f"_global{name}") for name in HOOKS]
+MEMBERS = ("_modules", "_parameters", "_buffers")
+GENERATED = ("_graph", "_code", "_lineno_map", "_prologue_start", "_compiled_call_impl")  # by fx
+CHECKPOINT_STEPS = [name for name in vars(checkpoint) if name.startswith("_checkpoint_without_")]
+_MODULE_CALL = nn.Module._wrapped_call_impl
+
+# ---- A module's own tables, which may be changed
+
+children_of: Callable[[nn.Module], dict[str, Any]] = lambda module: module._modules
+parameters_of: Callable[[nn.Module], dict[str, Any]] = lambda module: module._parameters
+buffers_of: Callable[[nn.Module], dict[str, Any]] = lambda module: module._buffers
+pre_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda module: module._forward_pre_hooks
+hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda module: module._forward_hooks
+load_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda m: m._load_state_dict_post_hooks
+transient_of: Callable[[nn.Module], set[str]] = lambda module: module._non_persistent_buffers_set
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, name) for name in HOOKS)
+
+
+def set_members(module: nn.Module, children: object, parameters: object, buffers: object) -> None:
+    vars(module).update(_modules=children, _parameters=parameters, _buffers=buffers)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile's wrapper."""
+    return getattr(model, "_orig_mod", model)
 
 
 def add_load_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
@@ -12,3 +73,83 @@ def add_load_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     )
     if getattr(hook, "func", hook) not in (getattr(other, "func", other) for other in known):
         module._register_load_state_dict_pre_hook(hook)
+
+
+def rnn_weight_names(rnn: nn.Module) -> list[str]:
+    return vars(rnn)["_flat_weights_names"]
+
+
+def forget_rnn_weights(rnn: nn.RNNBase) -> None:
+    del rnn._flat_weights, rnn._flat_weight_refs
+
+
+def pruned_name(hook: prune.BasePruningMethod) -> str:
+    return hook._tensor_name
+
+
+# ---- Tensors, nodes and operators
+
+base_of: Callable[[Tensor], Tensor | None] = lambda tensor: tensor._base
+version_of: Callable[[Tensor], int] = lambda tensor: tensor._version
+is_erased: Callable[[fx.Node], bool] = lambda node: node._erased
+schema_of: Callable[[Any], torch.FunctionSchema] = lambda op: op._schema
+qualified_name: Callable[[object], str] = lambda op: getattr(op, "_qualified_op_name", "")
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def above_functionalization(function: Function, *arguments: object) -> object:
+    """Calls a function that uses views, from a kernel that a lazy device's layer has called."""
+
+    def unwrapped(tensor: Tensor) -> Tensor:
+        torch._sync(tensor)
+        return torch._from_functional_tensor(tensor)
+
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+        result = function(*tree_map_only(Tensor, torch._to_functional_tensor, arguments))
+        return tree_map_only(Tensor, unwrapped, result)
+
+
+# ---- Modes, autograd and the compiler
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+
+def assume_constant(function: Function) -> None:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a mode is on, which must see each module and op."""
+    stacks = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    is_traced = torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active()
+    return bool(stacks or is_traced or nn.Module.__call__ is not _MODULE_CALL)
+
+
+def is_in_backward() -> bool:
+    """A forward there is a checkpoint's second, in which an op with a switch does not observe."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def running_autograd_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def enter_as_no_grad(context: torch.inference_mode) -> None:
+    context._inference_mode_context = torch.no_grad()  # type: ignore[assignment]
+    context._inference_mode_context.__enter__()  # its __exit__ leaves this
+
+
+# ---- DistributedDataParallel
+
+active_ddp = DistributedDataParallel._get_active_ddp_module
+is_joining: Callable[[DistributedDataParallel], bool] = lambda ddp: ddp._join_config.enable
+refresh_buffers = DistributedDataParallel._assign_modules_buffers

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxq._torch import uncompiled, without_autocast
 from fxq.backends.config import BackendConfig
 from fxq.calibration import observe
 from fxq.capture.adapters import adapt, sharing_parameters
@@ -48,11 +49,6 @@ from fxq.runtime.state import find_model_plan, state_of
 from fxq.training import add_norm_switches, remove_training_aids
 
 Config = Mapping[str, Any]  # any config's dict form
-
-
-def without_autocast() -> Any:
-    """The dtypes that fxq sees become part of the model."""
-    return torch._C._DisableAutocast()
 
 
 @contextlib.contextmanager
@@ -156,7 +152,7 @@ def _has_none(mapping: QConfigMapping) -> bool:
 
 def _converted(prepared: nn.Module, custom: Any, lowering: Lowering, reference: bool) -> nn.Module:
     check_built(prepared)
-    prepared = getattr(prepared, "_orig_mod", prepared)  # inside torch.compile's wrapper
+    prepared = uncompiled(prepared)
     check_prepared("convert_fx", prepared)
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)

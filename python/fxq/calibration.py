@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from fxq._torch import children_of
 from fxq.capture.state import undone
 from fxq.data.batches import Batches
 from fxq.data.padding import Padding, padded_form, watching_padding
@@ -37,7 +38,7 @@ def observer_slots(graph: Any) -> Iterator[tuple[int, dict[str, Any], str]]:
     for index, edge in enumerate(plan_of(graph).edges):
         if edge.observer:
             parent, _, name = targets[edge.observer].rpartition(".")
-            yield index, fetch(graph, parent)._modules, name
+            yield index, children_of(fetch(graph, parent)), name
 
 
 @contextlib.contextmanager

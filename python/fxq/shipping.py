@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxq._torch import uncompiled
 from fxq.api import chosen_engine, convert_fx, ordinary_tensors
 from fxq.capture.calls import example_call
 from fxq.capture.copying import check_model
 from fxq.errors import ConfigError, FileError, FxqError, FxqWarning, check_type
+from fxq.export import onnx as onnx_export
 from fxq.finishing import finished
-from fxq.io import container, onnx_export, reading, writing
+from fxq.io import container, reading, writing
 from fxq.io.values import Malformed
 from fxq.ir.plan import ModelPlan
 from fxq.nn.deferred import check_built
@@ -31,7 +33,7 @@ def _check_path(path: object) -> None:
 
 def _plan_of(verb: str, model: nn.Module) -> tuple[nn.Module, ModelPlan]:
     check_built(model)
-    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    model = uncompiled(model)
     whole = find_model_plan(model)
     if whole is None or whole.engine == "reference":
         given = "a reference model" if whole else f"a {type(model).__name__}"
@@ -47,7 +49,7 @@ def save(model: nn.Module, path: Path) -> None:
     if not whole.is_converted:
         raise ConfigError("save takes a converted model. Keep a prepared one as its state_dict.")
     check_unchanged(model, "saved")
-    container.write(path, *writing.describe(model, summary(model)))
+    container.write(path, *writing.describe_model(model, summary(model)))
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from fxq._torch import BatchNorm, buffers_of, hooks_of, load_hooks_of, pre_hooks_of
 from fxq.observers.switches import Observing, Rounding, switch
 from fxq.runtime.state import attach_state, state_of
 
@@ -42,7 +42,7 @@ def _is_frozen(norm: nn.Module) -> bool:
 
 
 def _record_freezing(module: nn.Module) -> None:
-    if FROZEN in module._buffers:
+    if FROZEN in buffers_of(module):
         module.get_buffer(FROZEN).fill_(_is_frozen(module))
 
 
@@ -53,7 +53,7 @@ def _remember_mode(norm: nn.Module, mode: bool = True) -> nn.Module:
 
 def freeze_bn_stats(module: nn.Module) -> None:
     """Makes batch norms use their running statistics and keep them, even after `train()`."""
-    if isinstance(module, _BatchNorm) and not _is_frozen(module):
+    if isinstance(module, BatchNorm) and not _is_frozen(module):
         _remember_mode(module, module.training)
         vars(module).update(training=False, train=partial(_remember_mode, module))
     _record_freezing(module)
@@ -74,7 +74,7 @@ def _freeze_as_loaded(norm: nn.Module, _: Any) -> None:
 
 def add_norm_switches(model: nn.Module) -> None:
     for norm in model.modules():
-        if isinstance(norm, _BatchNorm) and norm.running_mean is not None:
+        if isinstance(norm, BatchNorm) and norm.running_mean is not None:
             norm.register_buffer(FROZEN, switch(_is_frozen(norm)).to(norm.running_mean.device))
             norm.register_load_state_dict_post_hook(_freeze_as_loaded)
 
@@ -84,12 +84,12 @@ def remove_training_aids(model: nn.Module, *hooks: object) -> None:
     ours = (_freeze_as_loaded, *hooks)
     for module in model.modules():
         update_bn_stats(module)
-        if isinstance(module, _BatchNorm):
-            module._buffers.pop(FROZEN, None)
+        if isinstance(module, BatchNorm):
+            buffers_of(module).pop(FROZEN, None)
         tables: Any = (
-            module._load_state_dict_post_hooks,
-            module._forward_hooks,
-            module._forward_pre_hooks,
+            load_hooks_of(module),
+            hooks_of(module),
+            pre_hooks_of(module),
         )
         for table in tables:
             for key in [key for key, hook in table.items() if getattr(hook, "func", hook) in ours]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from fxq._torch import buffers_of, tree_leaves
 from fxq.accuracy.pairing import Pair, Twins
 from fxq.accuracy.replay import replayable
 from fxq.calibration import progress
@@ -105,13 +105,13 @@ class Meter:
         self.twins, self.output = twins, Error()
         self.tallies: dict[str, Tally] = {}  # in the order of the calls
         self.batches = 0
-        grids = (layer._buffers.get("input_grid") for layer in replayable(twins.quantized))
+        grids = (buffers_of(layer).get("input_grid") for layer in replayable(twins.quantized))
         self._read = {repr(grid.tolist()) for grid in grids if grid is not None}
 
     def alone(self, pair: Pair) -> Tensor:
         """The rounding of a value counts for the layers that read it, or else for its writer."""
         y, call = pair.alone().reshape(pair.wanted.shape), pair.call
-        grid = call.layer._buffers.get("output_grid") if call and not call.use else None
+        grid = buffers_of(call.layer).get("output_grid") if call and not call.use else None
         if call is None or grid is None or call.has_residual or repr(grid.tolist()) in self._read:
             return y
         return y + call.output_error(y)

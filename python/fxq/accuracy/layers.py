@@ -8,7 +8,7 @@ from functools import cached_property
 from torch import Tensor, fx, nn
 
 from fxq.capture.copying import check_is_whole
-from fxq.capture.normalise import op_of
+from fxq.capture.normalise import known_op
 from fxq.formats.base import WeightFormat
 from fxq.formats.tuning import Tuning
 from fxq.ir.plan import Step
@@ -23,7 +23,7 @@ from fxq.runtime.state import plan_of, whole_plan
 
 
 @dataclass(frozen=True)
-class Site:
+class GraphSite:
     """Where a graph uses a weight."""
 
     graph: GraphModule
@@ -40,7 +40,7 @@ class Layer:
     inputs_first: bool
     groups: int
     plans: list[WeightUse] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)  # less those of embeddings
+    sites: list[GraphSite] = field(default_factory=list)  # less those of embeddings
 
     @property
     def weight(self) -> Tensor:
@@ -65,7 +65,7 @@ class Layer:
         return self.weight[0].numel()
 
     @property
-    def static_sites(self) -> list[Site]:
+    def static_sites(self) -> list[GraphSite]:
         return [s for s in self.sites if s.step.weight and s.step.weight.mode is Mode.STATIC]
 
     @cached_property
@@ -98,9 +98,8 @@ def _uses(model: nn.Module) -> Iterator[Layer]:
             and not (use.role is Role.CONV and use.inputs_first)
         ):
             graph, step, nodes = places[use]
-            op, last = (op_of(graph, nodes[step.nodes[i]]) for i in (0, -1))
-            assert op is not None
-            sites = [] if use.is_embedding else [Site(graph, step, (last or op).type.name)]
+            op, last = (known_op(graph, nodes[step.nodes[i]]) for i in (0, -1))
+            sites = [] if use.is_embedding else [GraphSite(graph, step, last.type.name)]
             stored, groups = fetch(graph, str(op.state["weight"])), op.options.get("groups", 1)
             yield Layer(
                 describe(nodes[step.nodes[0]]), stored, use.inputs_first, groups, [use], sites

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from fxq._torch import Args, Function, Kwargs, tree_leaves
 from fxq.accuracy.replay import LayerCall, Replays, recording, replayable
 from fxq.capture.adapters import adapt_again
 from fxq.capture.architecture import architecture_of, conflicts
 from fxq.capture.copying import check_model, cpu_copy, make_ready, move_to_cpu
+from fxq.capture.function_mode import FunctionMode
 from fxq.data.running import Forward, run_batch
 from fxq.errors import ConfigError
 from fxq.nn.quantized.recurrent import INT8_CLASSES
-from fxq.ops.weight_calls import Role, base_id, looks_inside, weight_call
+from fxq.ops.weight_calls import Role, base_id, weight_call
 from fxq.paths import fetch, layer_name
 
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -82,7 +82,7 @@ def _in_floats_order(calls: Iterable[LayerCall]) -> Iterator[LayerCall]:
     yield from (run[key] for key in sorted(run))
 
 
-class _Pairing(TorchFunctionMode):
+class _Pairing(FunctionMode):
     def __init__(self, calls: dict[tuple[int, bool], deque[LayerCall]], visit: Visitor) -> None:
         super().__init__()
         self.calls, self.visit = calls, visit
@@ -92,17 +92,14 @@ class _Pairing(TorchFunctionMode):
         other = self.visit(pair)
         return pair.wanted if other is None else torch.empty_like(pair.wanted).copy_(other)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if looks_inside(func):
-            with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs or {})
+    def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         start = time.perf_counter()
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         seconds = time.perf_counter() - start
         if func in _NORMS and args and (pair := self.before_norms.pop(id(args[0]), None)):
             pair.wanted, pair.float_seconds = result, pair.float_seconds + seconds
             return self._visited(pair)
-        x, key = _layer_call(func, args, kwargs or {}) or (None, None)
+        x, key = _layer_call(func, args, kwargs) or (None, None)
         if x is None or key is None or not self.calls.get(key):
             return result
         call = self.calls[key].popleft()

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from fxq._torch import Args, Function, Kwargs
 from fxq.capture.batch_copy import leaves_of
 from fxq.capture.calls import Call
+from fxq.capture.function_mode import FunctionMode
 from fxq.capture.state import undone
 from fxq.data.items import on_device
 from fxq.data.padding import Padding
@@ -34,14 +35,14 @@ _MOST_MATCHED, _ROWS_FOR_A_SPREAD = 4096, 4
 Outputs = dict[str, Tensor]
 
 
-class _Rankings(TorchFunctionMode):
+class _Rankings(FunctionMode):
     """Notes whether a model orders anything by its values, as a detector does its boxes."""
 
-    has_seen_one = False
+    has_seen_one = sees_attention = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         self.has_seen_one |= getattr(func, "__name__", "") in _RANKINGS
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 @dataclass(frozen=True)

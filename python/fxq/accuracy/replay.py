@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import buffers_of, parameters_of, set_members
 from fxq.nn.quantized.experts import Experts
 from fxq.nn.quantized.layers import Int8Conv, Int8Linear
 from fxq.nn.quantized.weight_only import WeightOnlyEmbedding
@@ -24,7 +25,12 @@ from fxq.ops.weight_calls import Role, WeightCall
 
 def _bare(layer: Any, is_padded: bool) -> Any:
     bare = copy.copy(layer)
-    bare._buffers = {**layer._buffers, "output_grid": None, "residual_grid": None}
+    set_members(
+        bare,
+        {},
+        parameters_of(layer),
+        {**buffers_of(layer), "output_grid": None, "residual_grid": None},
+    )
     vars(bare).update(activation="none", float_dtype=torch.float32, reorders=False)
     if is_padded:
         bare.pads_first = False
@@ -62,7 +68,7 @@ class LayerCall:
     @property
     def grid(self) -> Tensor | None:
         """That of the input, if it is calibrated."""
-        return None if self.use else self.layer._buffers.get("input_grid")
+        return None if self.use else buffers_of(self.layer).get("input_grid")
 
     def along_channels(self, values: Tensor) -> Tensor:
         rank = len(self.layer.stride) if isinstance(self.layer, Int8Conv) else 0

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fxq.accuracy.layers import Layer, Site
+from fxq.accuracy.layers import GraphSite, Layer
 from fxq.accuracy.statistics import Statistics, with_silence_filled
 from fxq.calibration import observer_slots
 from fxq.ir.plan import Edge, Plan
@@ -74,7 +74,7 @@ def _junctions_in(graph: GraphModule, layers: dict[int, Layer]) -> Iterator[Junc
 def junctions_of(layers: list[Layer]) -> Iterator[Junction]:
     by_graph: dict[GraphModule, dict[int, Layer]] = defaultdict(dict)
     for layer in layers:
-        sites: list[Site] = layer.static_sites
+        sites: list[GraphSite] = layer.static_sites
         if not sites:
             yield Junction([layer])
         elif len(sites) == 1:

@@ -8,23 +8,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from fxq._torch import Args, Function, Kwargs, without_autocast
 from fxq.accuracy.layers import Layer
 from fxq.accuracy.statistics import Needs, Statistics
 from fxq.calibration import observers_replaced, progress
+from fxq.capture.function_mode import FunctionMode
 from fxq.capture.state import undone
 from fxq.data.padding import watching_padding
 from fxq.data.running import run_batch
 from fxq.data.sample import Sample
-from fxq.ops.weight_calls import Role, WeightCall, base_id, looks_inside, weight_call
+from fxq.ops.weight_calls import Role, WeightCall, base_id, weight_call
 
 
 class _Enough(BaseException):
     """No layer that is wanted will run again on this batch."""
 
 
-class _Uses(TorchFunctionMode):
+class _Uses(FunctionMode):
     def __init__(
         self, layers: Collection[Layer], note: Callable[[Layer, WeightCall], None]
     ) -> None:
@@ -40,15 +41,12 @@ class _Uses(TorchFunctionMode):
             if is_same and use.options.get("groups", 1) == layer.groups:
                 yield layer
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if looks_inside(func):
-            with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs or {})
-        use = weight_call(func, args, kwargs or {})
+    def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        use = weight_call(func, args, kwargs)
         # A wrong input is for the layer itself to complain of.
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         if use and use.role is not Role.TABLE:
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with torch.no_grad(), without_autocast():
                 for layer in self._layers_in(use):
                     self.note(layer, use)
         return result

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from fxq._torch import HOOK_ATTRIBUTES, tree_leaves
 from fxq.capture.calls import Call, Example
 from fxq.capture.copying import deep_copy
 from fxq.capture.frozen_norms import FrozenBatchNorm, is_frozen_norm
@@ -22,7 +22,6 @@ from fxq.runtime.state import attach_state
 Layer = TypeVar("Layer", bound=nn.Module)
 _adapters: dict[type, Callable[[Any], nn.Module] | None] = {nn.MultiheadAttention: split_attention}
 _BEHAVIOUR = ("__call__", "__getattr__", "__getattribute__", "__setattr__")
-_HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
 
 
 def register_adapter(cls: type[Layer], adapter: Callable[[Layer], nn.Module] | None) -> None:
@@ -98,7 +97,9 @@ def sharing_parameters(model: nn.Module) -> set[nn.Module]:
 
 
 def _put_in(model: nn.Module, path: str, module: nn.Module, adapted: nn.Module) -> nn.Module:
-    vars(adapted).update({name: vars(module)[name] for name in _HOOKS if vars(module)[name]})
+    vars(adapted).update(
+        {name: vars(module)[name] for name in HOOK_ATTRIBUTES if vars(module)[name]}
+    )
     # Rules and reports go on knowing it by the user's class.
     attach_state(adapted).scope = Scope(path, type(module))
     replace_module(model, module, adapted.eval())

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from fxq._torch import Dropout, hooks_of, parameters_of, pre_hooks_of
 from fxq.paths import PRIVATE, where
 from fxq.runtime.graph_module import installed_graph
 from fxq.runtime.guards import settings_of
@@ -22,17 +23,17 @@ Record = dict[str, Any]
 
 def count_hooks(module: nn.Module) -> int:
     is_replaced = "forward" in vars(module) and not installed_graph(module)
-    return len(module._forward_hooks) + len(module._forward_pre_hooks) + is_replaced
+    return len(hooks_of(module)) + len(pre_hooks_of(module)) + is_replaced
 
 
 def _matters(module: nn.Module, name: str) -> bool:
-    is_dropout = isinstance(module, nn.modules.dropout._DropoutNd) or "drop" in name
+    is_dropout = isinstance(module, Dropout) or "drop" in name
     return not (is_dropout or name.startswith("_") or name in _IRRELEVANT)
 
 
 def _describe(module: nn.Module) -> Record:
     settings = {k: repr(v) for k, v in settings_of(module).items() if _matters(module, k)}
-    shapes = {name: list(p.shape) for name, p in module._parameters.items() if p is not None}
+    shapes = {name: list(p.shape) for name, p in parameters_of(module).items() if p is not None}
     hooks = count_hooks(module)
     return {"class": type(module).__name__, "shapes": shapes, "settings": settings, "hooks": hooks}
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves
 
+from fxq._torch import tree_leaves
 from fxq.capture.batch_copy import copy_of
 from fxq.errors import CaptureError
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx, nn
 
-from fxq.capture.refusal import has_hooks
+from fxq._torch import children_of, has_hooks
 from fxq.capture.watching import AtenLog
 from fxq.nn.module_index import ModuleIndex
 from fxq.runtime.graph_module import installed_graph
@@ -19,7 +19,7 @@ def graph_forward(module: nn.Module) -> fx.GraphModule | None:
 def is_stock_leaf(module: nn.Module) -> bool:
     """Whether a module is one op of torch's own, which a graph calls without looking inside."""
     is_stock = type(module).__module__.startswith("torch.nn.modules.")
-    is_atomic = not module._modules or isinstance(module, nn.MultiheadAttention)
+    is_atomic = not children_of(module) or isinstance(module, nn.MultiheadAttention)
     return (
         is_stock
         and is_atomic

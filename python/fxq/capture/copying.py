@@ -12,8 +12,16 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.utils._pytree import tree_leaves
 
+from fxq._torch import (
+    buffers_of,
+    hooks_of,
+    parameters_of,
+    pre_hooks_of,
+    pruned_name,
+    tree_leaves,
+    uncompiled,
+)
 from fxq.capture.state import Snapshot
 from fxq.errors import CaptureError
 from fxq.runtime.graph_module import graphs_in, installed_graph
@@ -27,7 +35,7 @@ def check_model(model: nn.Module) -> None:
         raise CaptureError("This model is already prepared or converted. Pass the float model.")
     for path, module in model.named_modules():
         where = repr(path) if path else "The model"
-        if "_orig_mod" in module._modules:
+        if uncompiled(module) is not module:
             raise CaptureError(f"{where} is compiled. Quantize first, and compile the result.")
         if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise CaptureError(f"{where} has lazy parameters. Run the model once first.")
@@ -36,7 +44,7 @@ def check_model(model: nn.Module) -> None:
 def _tensors_of(model: nn.Module) -> Iterator[Tensor]:
     for module in model.modules():
         holders = [module, *filter(None, [installed_graph(module)])]
-        values = [{**m._parameters, **m._buffers, **vars(m)} for m in holders]
+        values = [{**parameters_of(m), **buffers_of(m), **vars(m)} for m in holders]
         yield from (v for v in tree_leaves(values) if isinstance(v, Tensor))
 
 
@@ -109,7 +117,7 @@ def deep_copy(
             "attribute that cannot be copied, or give the model a __deepcopy__ method."
         ) from error
     for module in result.modules():
-        tables: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        tables: list[Any] = [vars(module), hooks_of(module), pre_hooks_of(module)]
         for table in tables:
             closures = [
                 (key, f)
@@ -144,13 +152,13 @@ def _bake_weights(module: nn.Module) -> None:
         del module.parametrizations
         for name, value in values.items():
             setattr(module, name, nn.Parameter(value, requires_grad=value.is_floating_point()))
-    for hook in list(module._forward_pre_hooks.values()):
+    for hook in list(pre_hooks_of(module).values()):
         if isinstance(hook, WeightNorm):
             nn.utils.remove_weight_norm(module, hook.name)
         elif isinstance(hook, SpectralNorm):
             nn.utils.remove_spectral_norm(module, hook.name)
         elif isinstance(hook, prune.BasePruningMethod):
-            prune.remove(module, hook._tensor_name)
+            prune.remove(module, pruned_name(hook))
 
 
 def _close_fast_paths(module: nn.Module) -> None:

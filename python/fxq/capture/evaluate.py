@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxq._torch import Dropout, storage_of
 from fxq.capture.calls import Call
 from fxq.capture.proxy import Unknown
 from fxq.capture.refusal import Refusal
-from fxq.capture.watching import AtenLog, storage_of
+from fxq.capture.watching import AtenLog
 from fxq.ir.metadata import Effect
 
 _GIVES_SIZE = {"shape", "size", "dim", "ndim", "numel", "item", "device", "dtype", len}
@@ -52,7 +53,7 @@ def guess(target: Any, call: Call) -> Outcome:
 def is_identity_in_eval(function: Any, call: Call, value: Any) -> bool:
     """Whether a call is dropout or the like, switched off."""
     if isinstance(function, nn.Module):
-        return isinstance(function, nn.Identity | nn.modules.dropout._DropoutNd)
+        return isinstance(function, nn.Identity | Dropout)
     if not inspect.isfunction(function) or "training" not in function.__code__.co_varnames:
         return False
     arguments = call.on(inspect.signature(function).bind).arguments

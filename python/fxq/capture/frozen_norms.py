@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._torch import buffers_of, children_of, parameters_of
 from fxq.capture.state import undone
 
 _STATE = ("running_mean", "running_var", "weight", "bias")
@@ -15,7 +16,7 @@ class FrozenBatchNorm(nn.Module):
     def __init__(self, frozen: nn.Module) -> None:
         super().__init__()
         self.eps = getattr(frozen, "eps", 1e-5)
-        self._buffers.update(frozen._buffers)
+        buffers_of(self).update(buffers_of(frozen))
 
     def forward(self, x: Tensor) -> Tensor:
         state = (self.running_mean, self.running_var, self.weight, self.bias)
@@ -24,13 +25,13 @@ class FrozenBatchNorm(nn.Module):
 
 def is_frozen_norm(module: nn.Module) -> bool:
     """By what it computes, since each library has a class of its own."""
-    if module._modules or module._parameters or module._buffers.keys() != set(_STATE):
+    if children_of(module) or parameters_of(module) or buffers_of(module).keys() != set(_STATE):
         return False
     with undone([module]), torch.device("cpu"):
         chance = torch.Generator().manual_seed(0)
         # With values of its own, a module that has no weights yet gets the same answer.
-        module._buffers.update({name: torch.rand(8, generator=chance) + 0.5 for name in _STATE})
-        module._buffers["running_var"] = torch.logspace(-7, 0, 8)
+        buffers_of(module).update({name: torch.rand(8, generator=chance) + 0.5 for name in _STATE})
+        buffers_of(module)["running_var"] = torch.logspace(-7, 0, 8)
         x = torch.randn(2, 8, 3, 3, generator=chance)
         try:
             wanted = FrozenBatchNorm(module)(x)

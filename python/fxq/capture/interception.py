@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
+from torch.overrides import is_tensor_method_or_property
 from torch.utils import checkpoint as checkpointing
 
+from fxq._torch import CHECKPOINT_STEPS, GRAD_SWITCH, Args, Function, Kwargs, traceable_assert
+from fxq.capture.function_mode import FunctionMode
 from fxq.capture.proxy import STATE_QUERIES, Unknown, ValueProxy
 from fxq.capture.watching import intercepted, patched
 from fxq.nn.guards import expect_type
@@ -20,24 +22,26 @@ if TYPE_CHECKING:
     from fxq.capture.tracer import Tracer
 
 
-class _RecordEverything(TorchFunctionMode):
+class _RecordEverything(FunctionMode):
     """Without it, `torch.randn(4)` would run once and be baked into the graph."""
+
+    sees_attention = False
 
     def __init__(self, tracer: "Tracer") -> None:
         super().__init__()
         self.tracer = tracer
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
+    def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        first = args[0] if args else None
         name = getattr(func, "__name__", "")
-        attribute = func.__self__.__name__ if name == "__get__" else None
+        attribute = getattr(func, "__self__", func).__name__ if name == "__get__" else None
         is_query = (attribute or name) in STATE_QUERIES and isinstance(first, Tensor)
-        is_plain = func in (torch.device, torch._assert) and not isinstance(
+        is_plain = func in (torch.device, traceable_assert) and not isinstance(
             first, fx.Proxy | Tensor
         )
         if self.tracer.is_paused() or is_query or is_plain:
             return func(*args, **kwargs)
-        if name in ("_set_grad_enabled", "__set__"):
+        if name in (GRAD_SWITCH, "__set__"):
             self.tracer.refuse("changes the grad mode")
         if name in ("__bool__", "__int__", "__float__", "__index__", "__iter__", "__array__"):
             self.tracer.refuse("reads a tensor's values in Python")
@@ -97,7 +101,7 @@ def intercepting(tracer: "Tracer", root: nn.Module) -> Iterator[None]:
         if tracer.context.live_modes:
             stack.enter_context(tracer.mode.watching())
             # Callers hold `checkpoint` by name, so this catches the first thing that it calls.
-            for name in [n for n in vars(checkpointing) if n.startswith("_checkpoint_without_")]:
+            for name in CHECKPOINT_STEPS:
                 stack.enter_context(intercepted(checkpointing, name, refusing("uses checkpoint")))
         stack.enter_context(_RecordEverything(tracer))
         yield

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxq._torch import Conv, without_autocast
 from fxq.capture.arguments import takes_only_required
 from fxq.capture.calls import Call, Example, Run, signature_of
 from fxq.capture.context import Context, is_stock_leaf
@@ -26,7 +27,7 @@ from fxq.runtime.graph_module import GraphModule, replace_module
 
 # Tracing patches nn.Module for the whole process.
 _ONE_AT_A_TIME = threading.RLock()
-_LISTED = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag, nn.RNNBase)
+_LISTED = (nn.Linear, Conv, nn.Embedding, nn.EmbeddingBag, nn.RNNBase)
 _CHECKED_CALLS = 4  # of a module that the example calls many times
 
 
@@ -128,7 +129,7 @@ class _Descent:
         if unit is None or module in unit.opaque:
             self.busy = True
             try:
-                with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+                with torch.inference_mode(False), torch.no_grad(), without_autocast():
                     unit = self._unit_for(module, call)
             finally:
                 self.busy = False

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fxq.capture.refusal import has_hooks
+from fxq._torch import has_hooks
 from fxq.ir.metadata import Effect, facts_of
 from fxq.nn.guards import expect_rank, expect_tensor
 from fxq.nn.qat import batch_norm_of
@@ -288,6 +288,11 @@ def op_of(owner: nn.Module, node: fx.Node) -> Op | None:
         return _read(owner, node)
     except _NotUnderstood:
         return None
+
+
+def known_op(owner: nn.Module, node: fx.Node) -> Op:
+    """For a node that has been matched."""
+    return _read(owner, node)
 
 
 def is_exact_gelu(owner: nn.Module, node: fx.Node) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from fxq._torch import BatchNorm
 from fxq.capture.state import undone
 from fxq.capture.watching import AtenLog, intercepted, patched
 from fxq.nn.qat import batch_norm_of
@@ -24,7 +24,7 @@ def _run(module: nn.Module, x: Tensor) -> tuple[Any, list[str]]:
         return module.forward(x), [call.signature for call in log.calls]
 
 
-def _trains_like_torchs(norm: _BatchNorm, example: Tensor) -> bool:
+def _trains_like_torchs(norm: BatchNorm, example: Tensor) -> bool:
     own, rest, stock = (copy.deepcopy(norm).train() for _ in range(3))
     rest.training = False
 
@@ -41,7 +41,7 @@ def _trains_like_torchs(norm: _BatchNorm, example: Tensor) -> bool:
 
 
 def can_split(module: nn.Module, example: object) -> bool:
-    if not (isinstance(module, _BatchNorm) and isinstance(example, Tensor)):
+    if not (isinstance(module, BatchNorm) and isinstance(example, Tensor)):
         return False
     try:
         return module.running_mean is not None and _trains_like_torchs(module, example)

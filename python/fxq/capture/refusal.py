@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from types import FrameType
 
 import torch
-from torch import nn
 
 _OWN_CODE = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
@@ -42,8 +41,3 @@ class Refusal(BaseException):
         where = _location(reversed(list(traceback.walk_tb(error.__traceback__))))
         first_line = str(error).partition("\n")[0]
         return cls(f"raised {type(error).__name__} when traced: {first_line:.100}{where}")
-
-
-def has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

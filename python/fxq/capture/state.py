@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import version_of
+
 _CONTAINERS = (dict, list, set, deque)
 _DEPTH = 4  # how far into nested containers and plain objects to look
 
@@ -40,7 +42,7 @@ class _ModuleState:
             if not value.is_inference():
                 # Parameters are too large to keep twice, and inference does not train them.
                 saved = None if isinstance(value, nn.Parameter) else value.detach().clone()
-                self.tensors.append((value, value._version, saved))
+                self.tensors.append((value, version_of(value), saved))
         elif depth and isinstance(value, (*_CONTAINERS, tuple)):
             if not isinstance(value, tuple):
                 self.containers.append((value, _items(value)))
@@ -55,7 +57,7 @@ class _ModuleState:
                 yield container, items
 
     def changed(self, watch_tensors: bool) -> bool:
-        moved = watch_tensors and any(t._version != version for t, version, _ in self.tensors)
+        moved = watch_tensors and any(version_of(t) != version for t, version, _ in self.tensors)
         return moved or any(True for _ in self._changed_containers())
 
     def restore(self) -> None:

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
+from fxq._torch import buffers_of, has_hooks, is_erased, parameters_of
 from fxq.capture.arguments import traced_arguments
 from fxq.capture.calls import Call, signature_of
 from fxq.capture.context import Context, graph_forward, is_stock_leaf
@@ -25,7 +26,7 @@ from fxq.capture.evaluate import Outcome, evaluate, guess, is_identity_in_eval
 from fxq.capture.interception import intercepting
 from fxq.capture.modes import DROPOUTS, LiveMode
 from fxq.capture.proxy import Source, Unknown, ValueProxy
-from fxq.capture.refusal import Refusal, has_hooks
+from fxq.capture.refusal import Refusal
 from fxq.capture.retrace import Retracer
 from fxq.capture.state import PythonRandomness, undone
 from fxq.ir.metadata import Effect, Facts, Scope, TensorFacts, facts_of, set_facts
@@ -206,7 +207,7 @@ class Tracer(fx.Tracer):
 
     def _attribute(self, tensor: Tensor) -> ValueProxy:
         proxy = self._attributes.get(id(tensor))
-        if proxy is None or proxy.node._erased:
+        if proxy is None or is_erased(proxy.node):
             if id(tensor) not in self._state:
                 self._state[id(tensor)] = f"_fxq_constant{len(self.constants)}"
                 self.constants[self._state[id(tensor)]] = tensor
@@ -380,7 +381,7 @@ def _examples(value: Any, found: list[ValueProxy]) -> Any:
 def _state_paths(root: nn.Module) -> dict[int, str]:
     paths: dict[int, str] = {}
     for prefix, module in root.named_modules():
-        for name, value in {**module._parameters, **module._buffers, **vars(module)}.items():
+        for name, value in {**parameters_of(module), **buffers_of(module), **vars(module)}.items():
             if isinstance(value, Tensor):
                 paths.setdefault(id(value), join(prefix, name))
     return paths

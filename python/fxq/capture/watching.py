@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fxq._torch import CALL, DispatchMode, pre_hooks_of, schema_of, storage_of, tree_leaves
 from fxq.capture.calls import Call
 
 
@@ -64,7 +63,7 @@ def call_stack(
             if handle is not None:
                 handle.remove()
 
-    with intercepted(nn.Module, "_call_impl", call):
+    with intercepted(nn.Module, CALL, call):
         yield stack
 
 
@@ -72,7 +71,7 @@ def _before_forward(
     module: nn.Module, action: Callable[[nn.Module, Call], None], call: Call
 ) -> Any:
     """Runs `action` on the arguments that `forward` will get, which the user's hooks may change."""
-    if not module._forward_pre_hooks:
+    if not pre_hooks_of(module):
         return action(module, call)
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -123,19 +122,15 @@ class AtenCall:
     writes: frozenset[int]  # the storages that it changes
 
 
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
-
-
 def _written(func: Any, args: Any, kwargs: Any) -> frozenset[int]:
     # From the schema, since version counters miss the `_foreach` ops.
-    schema = func._schema.arguments
+    schema = schema_of(func).arguments
     values = {**dict(zip((a.name for a in schema), args, strict=False)), **kwargs}
     written = [values.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
     return frozenset(storage_of(t) for t in tree_leaves(written) if isinstance(t, Tensor))
 
 
-class AtenLog(TorchDispatchMode):
+class AtenLog(DispatchMode):
     """Lists the aten ops that run, each with what `place` returns at the time."""
 
     def __init__(self, place: Callable[[], Any] = lambda: None) -> None:
@@ -146,10 +141,6 @@ class AtenLog(TorchDispatchMode):
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or tensor in self._from_weights
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))

@@ -4,19 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from fxq._torch import Args, Function, Kwargs, tree_leaves
+from fxq.capture.function_mode import FunctionMode
 from fxq.ops.weight_calls import (
     Role,
     WeightCall,
     index_into_stack,
     is_transposing,
-    looks_inside,
     weight_call,
     writes_to_first,
 )
@@ -33,7 +31,7 @@ class Uses:
     macs: Counter[str] = field(default_factory=Counter)  # by the innermost running module
 
 
-class WeightLog(TorchFunctionMode):
+class WeightLog(FunctionMode):
     """It adds to `uses`, by the id of each parameter."""
 
     def __init__(self, model: nn.Module, uses: dict[int, Uses], place: Callable[[], str]) -> None:
@@ -54,17 +52,14 @@ class WeightLog(TorchFunctionMode):
             each = math.prod(use.weight.shape[1:]) if is_conv else use.input.size(-1)
             uses.macs[self.place()] += result.numel() * each
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if looks_inside(func):
-            with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs or {})
+    def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         self.differentiates |= func in _GRADIENTS
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         known = [v for v in tree_leaves((args, kwargs)) if id(v) in self._views]
         changes = writes_to_first(func)
         if not known or (result is known[0] and not changes):  # as `.to` the dtype that it has
             return result
-        use = weight_call(func, args, kwargs or {})
+        use = weight_call(func, args, kwargs)
         if use and id(use.weight) in self._views:
             self._note(use, result)
             known = [value for value in (use.input, use.bias) if id(value) in self._views]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from fxq._torch import hooks_of, pre_hooks_of
 from fxq.backends.config import BackendConfig
 from fxq.backends.native import as_backend
 from fxq.config.custom import STANDALONE_KEYS, PrepareCustomConfig, StandaloneEntry, dict_form
@@ -106,7 +107,7 @@ class Request:
                     f"{name!r} is another name for {path!r}. Make that one standalone."
                 )
             if entry and path not in self.settings:
-                if module._forward_hooks or module._forward_pre_hooks:
+                if hooks_of(module) or pre_hooks_of(module):
                     raise ConfigError(f"{path!r} has hooks, so it cannot be a standalone module.")
                 self.add(path, entry)
 

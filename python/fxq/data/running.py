@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import CALL, Function, enter_as_no_grad
 from fxq.capture.batch_copy import copy_of, leaves_of
 from fxq.capture.calls import Call, Example, Run, signature_of
 from fxq.capture.state import Snapshot, undone
@@ -23,11 +24,8 @@ BATCH_FORMS = (
 )
 
 
-def _enter_inference_mode(original: Any, context: Any) -> None:
-    if not context.mode:
-        return original(context)
-    context._inference_mode_context = torch.no_grad()  # which its __exit__ leaves
-    return context._inference_mode_context.__enter__()
+def _enter_inference_mode(original: Function, context: torch.inference_mode) -> None:
+    (enter_as_no_grad if context.mode else original)(context)
 
 
 def called_with(forward: Forward | None) -> Forward:
@@ -79,7 +77,7 @@ def outermost_calls(
         finally:
             is_inside = False
 
-    with intercepted(nn.Module, "_call_impl", call):
+    with intercepted(nn.Module, CALL, call):
         yield
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fxq._torch import active_ddp, buffers_of, copy_each, is_joining, refresh_buffers
 from fxq.errors import ConfigError, FxqWarning
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.switches import Observing, Rounding
@@ -53,7 +54,7 @@ def _merge(state: list[list[Tensor]], group: Any) -> None:
     merged = ((-negated).where(known, 0), high.where(known, 0), known.float(), skipped.long())
     for part, values in zip(state, merged, strict=True):
         pieces = values.split([tensor.numel() for tensor in part])
-        torch._foreach_copy_(part, [p.view(t.shape) for p, t in zip(pieces, part, strict=True)])
+        copy_each(part, [p.view(t.shape) for p, t in zip(pieces, part, strict=True)])
 
 
 def sync_ranges(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
@@ -80,19 +81,21 @@ def _stop_broadcasting(ddp: DistributedDataParallel) -> None:
     ours: list[nn.Module] = [m for m in ddp.module.modules() if isinstance(m, Observing | Rounding)]
     owners = {*ours, *filter(is_stock_min_max, _observers(ddp.module))}
     for path, module in ddp.module.named_modules():
-        names = module._buffers.keys() if module in owners else module._buffers.keys() & {FROZEN}
+        names = (
+            buffers_of(module).keys() if module in owners else buffers_of(module).keys() & {FROZEN}
+        )
         ddp.parameters_to_ignore.update(join(path, name) for name in names)
-    ddp._assign_modules_buffers()
+    refresh_buffers(ddp)
     if unmerged := _unmerged(ddp.module):
         message = f"{unmerged} cannot be merged across ranks, and follows rank 0's data alone."
         warnings.warn(message, FxqWarning, stacklevel=2)
 
 
 def _share_ranges(*state: list[Tensor]) -> None:
-    ddp = DistributedDataParallel._get_active_ddp_module()
+    ddp = active_ddp()
     if ddp is None or not ddp.require_backward_grad_sync:
         return
-    if ddp._join_config.enable:
+    if is_joining(ddp):
         message = "Under Join, a rank may be missing from a step, so ranges follow one rank's data."
         warnings.warn(message, FxqWarning, stacklevel=2)
         return

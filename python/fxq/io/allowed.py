@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
+from fxq._torch import Operator, wrapped_functions
 from fxq.nn import guards
 from fxq.nn.quantized.layers import output_padding_for
 from fxq.runtime.state import scope_of
@@ -91,7 +92,7 @@ def _operator(name: str) -> Any:
 
 def name_of(function: Any) -> str:
     """`model:NAME@MODULE` stands for something of the model's own code."""
-    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(function, Operator):
         return f"torch.ops.{function}"
     name, home = getattr(function, "__qualname__", function), getattr(function, "__module__", "")
     return _names().get(id(function)) or f"model:{name}@{home}"
@@ -124,7 +125,7 @@ def _declared_by(model: nn.Module) -> Iterator[Any]:
     """The output classes that the model's code names, and its functions marked with `fx.wrap`."""
     types = {scope_of(module).module_type for module in model.modules()}
     classes = {c for cls in types for c in cls.__mro__ if not _is_library(c.__module__)}
-    wrapped = fx._symbolic_trace._wrapped_fns_to_patch
+    wrapped = wrapped_functions
     marked = {id(scope.get(name)) for (_, name), scope in wrapped.items()}
     packages = {cls.__module__.partition(".")[0] for cls in classes}
     for (_, name), scope in wrapped.items():

@@ -1,4 +1,4 @@
-"""A graph as JSON. fx turns a graph into Python source, so reading checks every name first."""
+"""A graph's records as JSON. fx turns a graph into source code, so every name is checked first."""
 
 import keyword
 import unicodedata
@@ -6,10 +6,12 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx, nn
 
+from fxq._torch import children_of
 from fxq.errors import FileError
 from fxq.io import allowed
 from fxq.io.values import decode, encode, require
 from fxq.paths import fetch
+from fxq.runtime.serialize import NodeName, NodeRecord, from_records, to_records
 
 _PLAIN_TYPES = {cls.__name__: cls for cls in (bool, int, float, str, Tensor)}
 _TYPES: dict[str, Any] = {
@@ -34,9 +36,9 @@ def _check_call(op: str, target: Any, args: Any, kwargs: Any) -> None:
     require(all(map(_is_identifier, kwargs)), f"the keywords {list(kwargs)!r:.60} are not names")
     if op == "call_method":
         require(allowed.is_method(target), f"the method {target!r:.60} is not allowed")
-        require(args and isinstance(args[0], fx.Node), f"{target!r} is called on a constant")
+        require(args and isinstance(args[0], NodeName), f"{target!r} is called on a constant")
     elif target is getattr:
-        is_field = len(args) == 2 and not kwargs and isinstance(args[0], fx.Node)
+        is_field = len(args) == 2 and not kwargs and isinstance(args[0], NodeName)
         require(
             is_field and allowed.is_attribute(args[1]),
             f"reading the attribute {args[1:]!r:.60} is not allowed",
@@ -53,7 +55,7 @@ def _check_member(op: str, target: Any, owner: nn.Module, constants: dict[str, A
     require(all(map(is_member_name, parts)), f"{target!r:.60} is not the path of a member")
     for part in parts if op == "call_module" else parents:
         # A child could bear the name of something else, such as `forward`.
-        child = owner._modules.get(part)
+        child = children_of(owner).get(part)
         require(child is not None and getattr(owner, part) is child, f"{target!r:.60} is no module")
         owner = fetch(owner, part)
     if op == "get_attr":
@@ -63,9 +65,9 @@ def _check_member(op: str, target: Any, owner: nn.Module, constants: dict[str, A
 
 def describe_graph(graph: fx.Graph) -> list[dict[str, Any]]:
     def as_node(value: Any) -> Any:
-        return {"node": value.name} if isinstance(value, fx.Node) else None
+        return {"node": value.name} if isinstance(value, NodeName) else None
 
-    def describe(node: fx.Node) -> dict[str, Any]:
+    def describe(node: NodeRecord) -> dict[str, Any]:
         _check_call(node.op, node.target, node.args, node.kwargs)
         target = allowed.name_of(node.target) if node.op == "call_function" else node.target
         record = {"name": node.name, "op": node.op, "target": target}
@@ -74,7 +76,7 @@ def describe_graph(graph: fx.Graph) -> list[dict[str, Any]]:
         rest = {"args": encode(list(node.args), as_node), "kwargs": kwargs, "type": annotation}
         return record | {key: value for key, value in rest.items() if value}
 
-    return [describe(node) for node in graph.nodes]
+    return [describe(node) for node in to_records(graph)]
 
 
 def build_graph(
@@ -83,10 +85,10 @@ def build_graph(
     constants: dict[str, Any],
     functions: allowed.Functions,
 ) -> fx.Graph:
-    graph, nodes = fx.Graph(), dict[str, fx.Node]()
+    nodes: dict[str, NodeRecord] = {}
 
     def as_node(kind: str, name: Any) -> Any:
-        return nodes[name] if kind == "node" else None
+        return NodeName(nodes[name].name) if kind == "node" else None
 
     for record in records:
         name, op, target = record["name"], record["op"], record["target"]
@@ -102,11 +104,11 @@ def build_graph(
             require(op in ("placeholder", "call_method", "output"), f"{op!r:.60} is not an op")
         _check_call(op, target, args, kwargs)
         annotation = _TYPES[record["type"]] if "type" in record else None
-        nodes[name] = graph.create_node(op, target, args, kwargs, name, annotation)
+        nodes[name] = NodeRecord(name, op, target, args, kwargs, annotation, {})
     require(
         [r["op"] for r in records].index("output") == len(records) - 1, "an output is misplaced"
     )
-    return graph
+    return from_records(list(nodes.values()))
 
 
 def _not_allowed(name: str) -> NoReturn:

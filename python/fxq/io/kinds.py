@@ -13,8 +13,20 @@ from fxq.formats.base import FORMATS
 from fxq.io.migrations.modules import ADDED_OPTIONS, RENAMED_KINDS, default_format
 from fxq.io.values import decode, encode, require
 from fxq.nn.folded import LinearNorm
-from fxq.nn.quantized import elementwise as int8
 from fxq.nn.quantized import layers, resampling, weight_only
+from fxq.nn.quantized.elementwise import (
+    Dequantize,
+    Int8Add,
+    Int8Cat,
+    Int8Clamp,
+    Int8Gate,
+    Int8Lookup,
+    Int8Module,
+    Int8Mul,
+    Int8Pad,
+    NormQuantize,
+    Quantize,
+)
 from fxq.nn.quantized.experts import Experts
 from fxq.nn.quantized.recurrent import Direction
 from fxq.nn.quantized.weight_only import WeightOnly
@@ -26,16 +38,16 @@ _LINEAR = f"{_HOLDER} activation in_features out_features"
 _PACKING = "is_packed shape group_size"
 _WINDOW = "kernel_size stride padding ceil_mode"
 _OPTIONS: dict[type[nn.Module], str] = {
-    int8.Quantize: "subject falls_back",
-    int8.NormQuantize: "activation subject falls_back",
-    int8.Dequantize: _WRITER,
-    int8.Int8Add: "activation",
-    int8.Int8Mul: "activation",
-    int8.Int8Gate: "function activation",
-    int8.Int8Lookup: "formula",
-    int8.Int8Cat: "dim",
-    int8.Int8Pad: "",
-    int8.Int8Clamp: "activation",
+    Quantize: "subject falls_back",
+    NormQuantize: "activation subject falls_back",
+    Dequantize: _WRITER,
+    Int8Add: "activation",
+    Int8Mul: "activation",
+    Int8Gate: "function activation",
+    Int8Lookup: "formula",
+    Int8Cat: "dim",
+    Int8Pad: "",
+    Int8Clamp: "activation",
     resampling.Int8MaxPool: f"{_WINDOW} dilation",
     resampling.Int8AvgPool: f"{_WINDOW} count_include_pad divisor_override",
     resampling.Int8AdaptiveMaxPool: "output_size",
@@ -92,7 +104,7 @@ def build(kind: str, options: dict[str, Any], engine: str, debug: bool) -> nn.Mo
     module, names = empty(_BY_NAME[kind]), _OPTIONS[_BY_NAME[kind]].split()
     require(options.keys() == set(names), f"a {kind} has the wrong options")
     vars(module).update({name: decode(options[name]) for name in names})
-    if isinstance(module, int8.Int8Module | Direction):
+    if isinstance(module, Int8Module | Direction):
         vars(module)["debug"] = debug
     if isinstance(module, layers.Int8Layer | Direction):
         vars(module)["engine"] = engine

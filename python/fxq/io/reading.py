@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import buffers_of, children_of, parameters_of, set_members, transient_of
 from fxq.capture.adapters import adapt_again
 from fxq.capture.architecture import architecture_of, conflicts, count_hooks, record
 from fxq.capture.copying import hollow_copy, make_ready
@@ -143,12 +144,14 @@ class _Reader:
 
     def _fill(self, module: nn.Module, entry: Entry) -> None:
         children = _members(entry, "children").items()
-        module._modules = {k: None if at is None else self._module(at) for k, at in children}
-        module._buffers = self._tensors(entry, "buffers")
-        module._non_persistent_buffers_set = set(entry.get("transient", ()))
+        modules = {k: None if at is None else self._module(at) for k, at in children}
+        parameters = parameters_of(module)
         if not kinds.is_own(module):
-            module._parameters = self._tensors(entry, "parameters", nn.Parameter)
-        for name in (*module._modules, *module._buffers, *module._parameters):
+            parameters = self._tensors(entry, "parameters", nn.Parameter)
+        set_members(module, modules, parameters, self._tensors(entry, "buffers"))
+        transient_of(module).clear()
+        transient_of(module).update(entry.get("transient", ()))
+        for name in (*children_of(module), *buffers_of(module), *parameters_of(module)):
             require(name not in _RESERVED, f"{name!r} cannot name a member of a module")
             if not kinds.is_own(module) or name == "hr":
                 vars(module).pop(name, None)

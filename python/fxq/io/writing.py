@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from fxq._torch import buffers_of, children_of, parameters_of, transient_of, tree_leaves
 from fxq.capture.architecture import architecture_of, count_hooks
 from fxq.errors import FileError
 from fxq.io import kinds
@@ -88,7 +88,7 @@ class _Writer:
             elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
                 with contextlib.suppress(FileError):  # then it is the float model's to provide
                     tensors[name] = self._value(value, join(path, name))
-        parameters = self._values(module._parameters, path)
+        parameters = self._values(parameters_of(module), path)
         return {"settings": settings, "tensors": tensors, "parameters": parameters}
 
     def _graph(self, graph: GraphModule, path: str) -> Entry:
@@ -123,15 +123,15 @@ class _Writer:
             entry["kind"] = "namespace"
         elif entry["kind"] == "float":
             entry["class"] = type(module).__name__
-        members = (*module._modules, *module._parameters, *module._buffers)
+        members = (*children_of(module), *parameters_of(module), *buffers_of(module))
         for name in (name for name in members if not is_member_name(name)):
             raise FileError(f"{where(path)} has a member {name!r}. A file cannot hold that name.")
         entry["children"] = {
             name: None if child is None else self.add(child, join(path, name))
-            for name, child in module._modules.items()
+            for name, child in children_of(module).items()
         }
-        entry["buffers"] = self._values(module._buffers, path)
-        entry["transient"] = sorted(module._non_persistent_buffers_set)
+        entry["buffers"] = self._values(buffers_of(module), path)
+        entry["transient"] = sorted(transient_of(module))
         graph = module if isinstance(module, GraphModule) else installed_graph(module)
         return entry if graph is None else {**entry, "graph": self._graph(graph, path)}
 
@@ -149,7 +149,7 @@ def _summary(summary: Summary) -> Entry:
     return {"layers": layers, "notes": summary._notes, "error": error}
 
 
-def describe(model: nn.Module, summary: Summary) -> tuple[Description, dict[str, Tensor]]:
+def describe_model(model: nn.Module, summary: Summary) -> tuple[Description, dict[str, Tensor]]:
     writer = _Writer()
     writer.add(model, "")
     description = {

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._torch import buffers_of, children_of, parameters_of, set_members
+
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
@@ -38,9 +40,9 @@ class Attention(nn.MultiheadAttention):
 
     def __init__(self, original: nn.MultiheadAttention) -> None:
         vars(self).update(vars(original))
-        state: dict[str, Any] = dict(original._parameters)
-        self._modules = {k: child for k, child in original._modules.items() if k != "out_proj"}
-        self._parameters = {name: state.get(name) for name in ("bias_k", "bias_v")}
+        state: dict[str, Any] = dict(parameters_of(original))
+        others = {k: child for k, child in children_of(original).items() if k != "out_proj"}
+        set_members(self, others, {k: state.get(k) for k in ("bias_k", "bias_v")}, buffers_of(self))
         vars(self).pop("bias_k", None), vars(self).pop("bias_v", None)
         with torch.enable_grad():  # so that the parts tell whether the whole is trained
             packed, bias = state["in_proj_weight"], state["in_proj_bias"]
@@ -54,7 +56,7 @@ class Attention(nn.MultiheadAttention):
     @property
     def in_proj_weight(self) -> Tensor | None:  # type: ignore[override]
         weights = [self.q_proj.weight, self.k_proj.weight, self.v_proj.weight]
-        return torch.cat(weights) if self._qkv_same_embed_dim else None
+        return torch.cat(weights) if self.kdim == self.vdim == self.embed_dim else None
 
     @property
     def in_proj_bias(self) -> Tensor | None:  # type: ignore[override]
@@ -64,7 +66,7 @@ class Attention(nn.MultiheadAttention):
     def __getattr__(self, name: str) -> Any:
         layer, _, kind = name.rpartition("_")
         if layer in _PROJECTIONS and kind == "weight":
-            return None if self._qkv_same_embed_dim else getattr(self, layer).weight
+            return None if self.kdim == self.vdim == self.embed_dim else getattr(self, layer).weight
         return super().__getattr__(name)
 
     def _heads(self, x: Tensor, is_batched: bool, learned: Tensor | None) -> Tensor:

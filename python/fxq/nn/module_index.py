@@ -22,11 +22,11 @@ class ModuleIndex:
     def __init__(self, model: nn.Module) -> None:
         self.scopes: dict[str, Scope] = {}
         self._paths: dict[nn.Module, list[str]] = defaultdict(list)
-        self._modules = dict(model.named_modules(remove_duplicate=False))
-        for path, module in self._modules.items():
+        self._by_path = dict(model.named_modules(remove_duplicate=False))
+        for path, module in self._by_path.items():
             self.scopes[path] = Scope(path, scope_of(module).module_type)
             self._paths[module].append(path)
-        for path, module in self._modules.items():
+        for path, module in self._by_path.items():
             if isinstance(module, fx.GraphModule):
                 for scope in (s for node in module.graph.nodes for s in recorded_scopes(node)):
                     inner = join(path, scope.module_path)
@@ -43,7 +43,7 @@ class ModuleIndex:
         found: list[str] = []
         level = [path]
         while level:
-            aliases = [self._paths[self._modules[p]] if p in self._modules else [p] for p in level]
+            aliases = [self._paths[self._by_path[p]] if p in self._by_path else [p] for p in level]
             level = [
                 p for p in dict.fromkeys(p for names in aliases for p in names) if p not in found
             ]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from fxq._torch import BatchNorm
 from fxq.errors import FxqWarning
 from fxq.formats.int8 import Int8Format
 from fxq.formats.tuning import Tuning, WeightQParams
@@ -24,7 +24,7 @@ from fxq.ops.weights import SMALLEST_SCALE, per_output, swap_channels
 
 def batch_norm_of(x: Tensor, norm: Any) -> Tensor:
     """Only the batch norm of a subclass that does more in its `forward`."""
-    stock = nn.SyncBatchNorm if isinstance(norm, nn.SyncBatchNorm) else _BatchNorm
+    stock = nn.SyncBatchNorm if isinstance(norm, nn.SyncBatchNorm) else BatchNorm
     return stock.forward(norm, x)
 
 

@@ -11,6 +11,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import (
+    buffers_of,
+    children_of,
+    parameters_of,
+    qualified_name,
+    schema_of,
+    set_members,
+)
 from fxq.ops import native
 
 _aten = torch.ops.aten
@@ -39,11 +47,13 @@ class Symbol:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> "Symbol":
-        is_ours = getattr(function, "_qualified_op_name", "").startswith("fxq::")
+        is_ours = qualified_name(function).startswith("fxq::")
         op = function.default if is_ours else _OVERLOADS.get(function)
-        if op is None or kwargs or len(op._schema.returns) != 1:
+        if op is None or kwargs or len(schema_of(op).returns) != 1:
             raise UnrecordableError
-        named = {wanted.name: arg for wanted, arg in zip(op._schema.arguments, args, strict=False)}
+        named = {
+            wanted.name: arg for wanted, arg in zip(schema_of(op).arguments, args, strict=False)
+        }
         is_layer = "weight" in named
         gives_float = op is torch.ops.fxq.dequantize.default or (
             is_layer and named.get("grid") is None
@@ -94,7 +104,7 @@ def _fits(value: object, kind: str) -> bool:
 
 
 def _call(op: Any, *arguments: Any, dtype: torch.dtype | None = None) -> Symbol:
-    kinds = (str(wanted.type) for wanted in op._schema.arguments)
+    kinds = (str(wanted.type) for wanted in schema_of(op).arguments)
     if not all(map(_fits, arguments, kinds)):
         raise UnrecordableError
     return Symbol(None, op, arguments, dtype)
@@ -103,8 +113,9 @@ def _call(op: Any, *arguments: Any, dtype: torch.dtype | None = None) -> Symbol:
 def on_symbols(module: nn.Module) -> nn.Module:
     """A twin whose buffers are symbols."""
     twin = object.__new__(type(module))
-    buffers = {k: None if v is None else Symbol(v) for k, v in module._buffers.items()}
-    vars(twin).update(vars(module), _buffers=buffers)
+    buffers = {k: None if v is None else Symbol(v) for k, v in buffers_of(module).items()}
+    vars(twin).update(vars(module))
+    set_members(twin, children_of(module), parameters_of(module), buffers)
     return twin
 
 
@@ -122,7 +133,7 @@ def _step(symbol: Symbol, numbers: dict[Symbol, int]) -> native.Step:
             lists[position] = [numbers[item] for item in value]
         else:
             constants[position] = value
-    schema = symbol.op._schema
+    schema = schema_of(symbol.op)
     return native.Step(schema.name, schema.overload_name, constants, tensors, lists)
 
 

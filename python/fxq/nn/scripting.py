@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import nn
 
+from fxq._torch import hooks_of, pre_hooks_of
 from fxq.errors import ConfigError
 from fxq.nn.quantized.tensor_subclass import StandIn
 from fxq.runtime.graph_module import GraphModule, check_unchanged, installed_graph, replace_module
@@ -17,7 +18,7 @@ def _stand_ins(module: nn.Module) -> list[str]:
 
 
 def _as_graph_module(path: str, host: nn.Module, view: GraphModule) -> GraphModule:
-    if host._forward_hooks or host._forward_pre_hooks:
+    if hooks_of(host) or pre_hooks_of(host):
         raise ConfigError(f"{path or 'The model'!r} has hooks and a graph, so cannot be scripted.")
     attributes = vars(host)
     attributes.update({k: v for k, v in vars(view).items() if k.startswith("_fxq_constant")})

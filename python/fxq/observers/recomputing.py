@@ -8,7 +8,7 @@ for the second forward lies after the first one's call, and before any later for
 import torch
 from torch import Tensor
 
-from fxq.ops.neutral.ranges import is_in_backward
+from fxq._torch import is_in_backward, next_autograd_number, running_autograd_number
 
 Memory = list[tuple[int, Tensor]]
 _REMEMBERED = 16
@@ -22,7 +22,7 @@ def now() -> int:
     if torch.compiler.is_compiling():
         return 0
     # A reentrant checkpoint makes its one node, and then runs the forward without gradients.
-    return torch.autograd._get_sequence_nr() - (not torch.is_grad_enabled())
+    return next_autograd_number() - (not torch.is_grad_enabled())
 
 
 def remember(memory: Memory, value: Tensor, when: int) -> None:
@@ -34,6 +34,6 @@ def recall(memory: Memory) -> Tensor | None:
     """What the forward that is being repeated used, or else the latest."""
     if torch.compiler.is_compiling() or not memory:
         return None
-    node = torch._C._current_autograd_node()
-    earlier = [value for when, value in memory if node is not None and when <= node._sequence_nr()]
+    running = running_autograd_number()
+    earlier = [value for when, value in memory if running is not None and when <= running]
     return earlier[-1] if earlier else memory[-1][1]

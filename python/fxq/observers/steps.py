@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import buffers_of, children_of, copy_each, zero_each
 from fxq.ops.buffers import FixedDtypeModule
 
 _STATE = ("min_val", "max_val", "seen")
@@ -24,13 +25,13 @@ class StepRange(FixedDtypeModule):
             self.register_buffer(name, torch.zeros_like(like), persistent=False)
 
     def _part(self, part: str) -> list[Tensor]:
-        return [self._buffers[f"{part}_{name}"] for name in _STATE]  # type: ignore[misc]
+        return [buffers_of(self)[f"{part}_{name}"] for name in _STATE]
 
     def start(self, observer: Any) -> None:
         self.is_open = True
         self.follow(observer.min_val)
-        torch._foreach_copy_(self._part("before"), [getattr(observer, name) for name in _STATE])
-        torch._foreach_zero_(self._part("step"))
+        copy_each(self._part("before"), [getattr(observer, name) for name in _STATE])
+        zero_each(self._part("step"))
 
     def take_in(self, observer: Any, x: Tensor, enabled: Tensor) -> None:
         self.follow(x)
@@ -48,7 +49,7 @@ class StepRange(FixedDtypeModule):
 def start_step(model: nn.Module, _: Any) -> None:
     """The forward pre-hook of a model that has such quantizers."""
     for module in model.modules() if model.training else ():
-        if isinstance(step := module._modules.get("step_range"), StepRange):
+        if isinstance(step := children_of(module).get("step_range"), StepRange):
             step.start(module.activation_post_process)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import children_of
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.recomputing import is_recomputing
 from fxq.observers.steps import StepRange
@@ -71,7 +72,7 @@ class Observing(FixedDtypeModule):
         return bool(self.observer_enabled) if is_readable else self._was_enabled
 
     def _is_in_step(self) -> bool:
-        return "step_range" in self._modules and self.step_range.is_open
+        return "step_range" in children_of(self) and self.step_range.is_open
 
     def _is_training_step(self) -> bool:
         return self.training and not is_recomputing()

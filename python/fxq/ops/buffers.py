@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import buffers_of
+
 
 class FixedDtypeModule(nn.Module):
     """Follows `.to(device)` but not `.half()` and the like, which would round scales and ranges."""
@@ -19,7 +21,7 @@ class FixedDtypeModule(nn.Module):
 
     def follow(self, x: Tensor) -> None:
         """Moves to the device of `x`."""
-        for buffer in self._buffers.values():
+        for buffer in buffers_of(self).values():
             if buffer is not None:
                 if buffer.device != x.device:
                     with torch.inference_mode(False):

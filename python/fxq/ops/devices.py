@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxq._torch import schema_of
 from fxq.ops import neutral
 from fxq.ops.neutral.rounding import empty_in_order
 
@@ -25,7 +26,7 @@ def cuda_kernels(device: torch.device) -> ModuleType:
 
 def _checked(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:
     """The dispatcher sends here any call with a tensor that is not dense, or not on the CPU."""
-    schema = getattr(torch.ops.fxq, name).default._schema.arguments
+    schema = schema_of(getattr(torch.ops.fxq, name).default).arguments
     given = zip(schema, arguments, strict=True)
     for parameter, value in (
         (p, v) for p, v in given if isinstance(v, Tensor) or str(p.type) == "Tensor"

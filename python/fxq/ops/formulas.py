@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fxq._torch import DispatchMode
 from fxq.errors import InputError
 from fxq.ops.vocabulary import ELEMENTWISE_KINDS, OP_TYPES
 
@@ -23,14 +23,10 @@ def _first(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self, x: Tensor) -> None:
         super().__init__()
         self.values, self.calls = [x], list[Any]()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
 
     def _described(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

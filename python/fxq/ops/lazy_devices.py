@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fxq._torch import above_functionalization
 from fxq.ops import neutral
 from fxq.ops.devices import library
 
@@ -24,18 +23,6 @@ _MUTATING: dict[str, Callable[..., Any]] = {
 }
 
 
-def _unwrapped(tensor: Tensor) -> Tensor:
-    torch._sync(tensor)
-    return torch._from_functional_tensor(tensor)
-
-
-def _through_the_layer(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The other ops arrive below it, and go back up to use views."""
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
-        result = function(*tree_map_only(Tensor, torch._to_functional_tensor, arguments))
-        return tree_map_only(Tensor, _unwrapped, result)
-
-
 def add_mutating_op(name: str, function: Callable[..., Any]) -> None:
     for key in ("AutogradLazy", "AutogradXLA"):
         library.impl(name, function, key)
@@ -46,4 +33,4 @@ for _name in neutral.__all__:
         add_mutating_op(_name, _MUTATING[_name])
         continue
     for _key in ("Lazy", "XLA"):
-        library.impl(_name, partial(_through_the_layer, getattr(neutral, _name)), _key)
+        library.impl(_name, partial(above_functionalization, getattr(neutral, _name)), _key)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from fxq._torch import storage_of, without_torch_function
 from fxq.errors import check_choice
 
 _REBUILD = (
@@ -53,8 +54,8 @@ def instruction_sets() -> list[str]:
 def forget_packed(weight: torch.Tensor) -> None:
     """Drops the engines' packed copies of a weight."""
     # This runs from finalizers, which may fire in the middle of a trace.
-    with torch._C.DisableTorchFunction():
-        _C.forget_packed(weight.untyped_storage()._cdata)
+    with without_torch_function():
+        _C.forget_packed(storage_of(weight))
 
 
 def _force(name: str) -> None:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq._torch import base_of, grouped_mm
 from fxq.stored import Stored
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
@@ -39,7 +40,7 @@ class WeightCall:
 
 def base_id(tensor: Tensor) -> int:
     """The same for a weight and for its views, such as its transpose."""
-    return id(tensor if tensor._base is None else tensor._base)
+    return id(tensor if (base := base_of(tensor)) is None else base)
 
 
 def is_transposing(function: Any, args: Any) -> bool:
@@ -85,7 +86,7 @@ def _read(function: Any, args: Any, kwargs: Any) -> WeightCall | None:
         return WeightCall(Role.LINEAR, function, args[0], args[1], None, True)
     if function in (torch.addmm, Tensor.addmm) and len(args) == 3 and not kwargs:
         return WeightCall(Role.LINEAR, function, args[1], args[2], args[0], True)
-    if function is torch._grouped_mm and len(args) == 2:
+    if function is grouped_mm and len(args) == 2:
         options = {name: value for name, value in kwargs.items() if value is not None}
         use = WeightCall(Role.LINEAR, function, args[0], args[1], None, True, options)
         return use if options.keys() == {"offs"} else None
@@ -115,7 +116,7 @@ def weight_call(function: Any, args: Any, kwargs: Any) -> WeightCall | None:
         return use if len(shape) == 2 and use.options.get("max_norm") is None else None
     if use.role is Role.CONV:
         fits = x.dim() == len(shape)
-    elif function is torch._grouped_mm:
+    elif function is grouped_mm:
         fits = (x.dim(), len(shape)) == (2, 3)
     else:
         fits = x.dim() > 0 and len(shape) == 2

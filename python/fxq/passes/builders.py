@@ -8,14 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxq._torch import Args
 from fxq.capture.normalise import Op, is_padded_same, nodes_in
 from fxq.formats.base import Packed
 from fxq.ir.metadata import facts_of
 from fxq.ir.plan import Step
 from fxq.ir.weights import WeightUse
-from fxq.nn.quantized import elementwise as int8
-from fxq.nn.quantized import resampling
 from fxq.nn.quantized.bounds import bounds_for
+from fxq.nn.quantized.elementwise import (
+    FloatFormat,
+    Int8Add,
+    Int8Cat,
+    Int8Clamp,
+    Int8Gate,
+    Int8Lookup,
+    Int8Mul,
+    Int8Pad,
+)
 from fxq.nn.quantized.layers import (
     ConvGeometry,
     Int8Conv,
@@ -23,6 +32,14 @@ from fxq.nn.quantized.layers import (
     Int8Linear,
     LayerState,
     LiveWeights,
+)
+from fxq.nn.quantized.resampling import (
+    Int8AdaptiveAvgPool,
+    Int8AdaptiveMaxPool,
+    Int8AvgPool,
+    Int8MaxPool,
+    Int8Mean,
+    Int8Upsample,
 )
 from fxq.nn.quantized.weight_only import WeightOnlyEmbedding, WeightOnlyLinear
 from fxq.nn.quantized.weighted import QuantizedWeight, WeightHolder
@@ -105,10 +122,10 @@ class Site:
         return lowering.shared.of(weight, rounded)
 
 
-def float_format(node: fx.Node) -> int8.FloatFormat:
+def float_format(node: fx.Node) -> FloatFormat:
     tensor = facts_of(node).tensor
     assert tensor is not None
-    return int8.FloatFormat(tensor.dtype, tensor.dim_order)
+    return FloatFormat(tensor.dtype, tensor.dim_order)
 
 
 # A builder takes the site and the 8-bit operands, and returns a module and what to call it with.
@@ -119,7 +136,7 @@ def linear_layer(
     weights: QuantizedWeight,
     plan: WeightUse,
     lowering: Lowering,
-    result: int8.FloatFormat,
+    result: FloatFormat,
     transposed: bool = False,
     activation: str = "none",
     grids: Sequence[Tensor | None] = (),
@@ -148,7 +165,7 @@ def _hollow(site: Site) -> QuantizedWeight:
     )
 
 
-def _layer(site: Site, operands: list[fx.Node]) -> Built:
+def build_layer(site: Site, operands: list[fx.Node]) -> tuple[Any, Args]:
     op, step, plan, fixed = site.ops[0], site.step, site.weight_plan, site.fixed_weights()
     weights = site.rounded(*fixed) if fixed else _hollow(site)
     grids = list(map(site.grid, (*[*step.inputs, None][:2], step.output, step.inner)))
@@ -192,32 +209,32 @@ def _table(site: Site, operands: list[fx.Node]) -> Built:
     def function(x: Tensor) -> Tensor:
         return evaluate(site.owner, site.nodes, {source: x})
 
-    return int8.Int8Lookup(function, *grids, site.lowering.debug), (*operands,)
+    return Int8Lookup(function, *grids, site.lowering.debug), (*operands,)
 
 
 def _binary(site: Site, operands: list[fx.Node]) -> Built:
-    cls = int8.Int8Add if site.ops[0].type.kind is Kind.ADD else int8.Int8Mul
+    cls = Int8Add if site.ops[0].type.kind is Kind.ADD else Int8Mul
     a, b, output = map(site.grid, (*site.step.inputs, site.step.output))
     if a is None or b is None:
-        gate = int8.Int8Gate(b if a is None else a, output, site.activation, site.lowering.debug)
+        gate = Int8Gate(b if a is None else a, output, site.activation, site.lowering.debug)
         return gate, (*operands[:: -1 if a is None else 1],)
     return cls(a, b, output, site.activation, site.lowering.debug), (*operands,)
 
 
 def _cat(site: Site, operands: list[fx.Node]) -> Built:
     grids = [site.grid(edge) for edge in site.step.inputs], site.grid(site.step.output)
-    return int8.Int8Cat(*grids, site.ops[0].options["dim"], site.lowering.debug), (operands,)
+    return Int8Cat(*grids, site.ops[0].options["dim"], site.lowering.debug), (operands,)
 
 
 def _activation(site: Site, operands: list[fx.Node]) -> Built:
-    return int8.Int8Clamp(site.grid(site.step.output), site.activation), (*operands,)
+    return Int8Clamp(site.grid(site.step.output), site.activation), (*operands,)
 
 
 def _pad(site: Site, operands: list[fx.Node]) -> Built | None:
     options = site.ops[0].options
     if options["mode"] != "constant":
         return None
-    return int8.Int8Pad(site.grid(site.step.output)), (*operands, options["padding"])
+    return Int8Pad(site.grid(site.step.output)), (*operands, options["padding"])
 
 
 def _upsample(site: Site, operands: list[fx.Node]) -> Built | None:
@@ -225,31 +242,31 @@ def _upsample(site: Site, operands: list[fx.Node]) -> Built | None:
     if options["mode"].startswith("nearest") or tensor is None:
         return None
     rank, size = len(tensor.shape) - 2, options["size"]
-    module = resampling.Int8Upsample(options, rank, site.lowering.debug)
+    module = Int8Upsample(options, rank, site.lowering.debug)
     return module, (*operands, [size] * rank if isinstance(size, int) else size)
 
 
 def _max_pool(site: Site, operands: list[fx.Node]) -> Built:
     options, debug = dict(site.ops[0].options), site.lowering.debug
     if "output_size" in options:
-        return resampling.Int8AdaptiveMaxPool(options["output_size"], debug), (*operands,)
-    return resampling.Int8MaxPool(options, debug), (*operands,)
+        return Int8AdaptiveMaxPool(options["output_size"], debug), (*operands,)
+    return Int8MaxPool(options, debug), (*operands,)
 
 
 def _average(site: Site, operands: list[fx.Node]) -> Built:
     options, debug = dict(site.ops[0].options), site.lowering.debug
     grids = site.grid(site.step.inputs[0]), site.grid(site.step.output)
     if "output_size" in options:
-        return resampling.Int8AdaptiveAvgPool(*grids, options["output_size"], debug), (*operands,)
+        return Int8AdaptiveAvgPool(*grids, options["output_size"], debug), (*operands,)
     if "dim" in options:
         dims = [options["dim"]] if isinstance(options["dim"], int) else list(options["dim"])
-        return resampling.Int8Mean(*grids, dims, options["keepdim"], debug), (*operands,)
-    return resampling.Int8AvgPool(*grids, options, debug), (*operands,)
+        return Int8Mean(*grids, dims, options["keepdim"], debug), (*operands,)
+    return Int8AvgPool(*grids, options, debug), (*operands,)
 
 
 _BUILDERS: dict[Kind, Callable[[Site, list[fx.Node]], Built | None]] = {
-    Kind.CONV: _layer,
-    Kind.LINEAR: _layer,
+    Kind.CONV: build_layer,
+    Kind.LINEAR: build_layer,
     Kind.EMBEDDING: _embedding,
     Kind.ADD: _binary,
     Kind.MUL: _binary,

@@ -15,7 +15,7 @@ from fxq.observers.channels import may_go_per_channel
 from fxq.ops.definitions import is_curve
 from fxq.ops.vocabulary import Kind
 from fxq.passes.aliasing import data_readers
-from fxq.passes.match import Match, Matcher
+from fxq.passes.patterns import BackendMatches, Match
 from fxq.runtime.graph_module import GraphModule
 
 
@@ -31,7 +31,7 @@ def _is_global_average(op: Op, rank: int) -> bool:
 class Channels:
     """Making it joins those activations to their convs' matches."""
 
-    def __init__(self, owner: GraphModule, found: Matcher) -> None:
+    def __init__(self, owner: GraphModule, found: BackendMatches) -> None:
         self.owner, self.found = owner, found
         self.written: dict[fx.Node, tuple[int, ...]] = {}  # by convs, with their grids' shapes
         self._changes: dict[fx.Node, tuple[Match, Match | None, Match | None]] = {}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxq._torch import is_erased
 from fxq.ir.metadata import Effect, facts_of
 from fxq.runtime.graph_module import GraphModule
 
@@ -46,7 +47,7 @@ def constant_value(graph_module: GraphModule, value: fx.Node) -> Tensor | None:
 def drop_unread(graph_module: GraphModule, values: list[fx.Node]) -> None:
     """Removes what only served to compute these values, now that nothing reads them."""
     for value in values:
-        for node in reversed((not value._erased and _ancestry(value)) or []):
+        for node in reversed((not is_erased(value) and _ancestry(value)) or []):
             if not node.users:
                 graph_module.remove_call(node)
 

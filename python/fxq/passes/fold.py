@@ -1,17 +1,19 @@
 """Folds batch norm into the conv or linear before it."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxq.capture.normalise import Op, normalise, op_of
+from fxq.capture.normalise import Op, known_op, normalise, op_of
 from fxq.ir.metadata import facts_of
 from fxq.nn.folded import LinearNorm
 from fxq.nn.guards import expect_rank
-from fxq.ops.vocabulary import Kind
+from fxq.ops.vocabulary import LAYER_KINDS, Kind
 from fxq.ops.weights import per_output
 from fxq.passes.aliasing import data_readers
+from fxq.passes.match import Chain, Fusion, fuse
 from fxq.passes.respell import float_padding
 from fxq.passes.rewrite import add_guard, first_argument, home_of, replace_chain
 from fxq.paths import fetch
@@ -69,8 +71,7 @@ def fold_planned_norms(graph_module: GraphModule) -> None:
         norm = op_of(graph_module, chain[1]) if step.weight and chain[1:] else None
         if not (step.weight and norm and norm.type.kind is Kind.NORM):
             continue
-        head, layer = chain[0], op_of(graph_module, chain[0])
-        assert layer is not None
+        head, layer = chain[0], known_op(graph_module, chain[0])
         x, facts = first_argument(head), facts_of(head)
         if layer.type.kind is Kind.LINEAR:
             label = f"The input of '{facts.owner.module_path}'"
@@ -90,21 +91,26 @@ def fold_planned_norms(graph_module: GraphModule) -> None:
 def fold_all_norms(graph_module: GraphModule) -> None:
     """Folds every norm that is a layer's only reader. It needs no example."""
     ops, homes = normalise(graph_module), {}
-    for head, layer in ops.items():
-        readers = data_readers(head, ops)
-        norm = ops.get(readers[0]) if len(readers) == 1 else None
-        if not layer.can_fold_a_norm or norm is None or norm.type.kind is not Kind.NORM:
-            continue
-        weight, (gain, shift) = layer.weight(graph_module), gain_and_shift(graph_module, norm)
-        if len(gain) != len(weight):
-            continue
-        folded = _folded_layer(graph_module, layer, norm)
-        if layer.type.kind is Kind.LINEAR:
-            plain = _stock_layer(graph_module, layer, weight, layer.tensor(graph_module, "bias"))
-            gain, shift = (tensor.to(weight.dtype).to(weight.device) for tensor in (gain, shift))
-            folded = LinearNorm(folded, plain, gain, shift)
-        node = replace_chain(
-            graph_module, [head, *readers], folded, (first_argument(head),), at=head
+
+    def fits(owner: GraphModule, chain: Chain) -> bool:
+        layer, norm = (ops[node] for node in chain)
+        return layer.can_fold_a_norm and len(gain_and_shift(owner, norm)[0]) == len(
+            layer.weight(owner)
         )
+
+    def fold(owner: GraphModule, chain: Chain) -> None:
+        head, layer, norm = chain[0], *(ops[node] for node in chain)
+        folded, weight = _folded_layer(owner, layer, norm), layer.weight(owner)
+        if layer.type.kind is Kind.LINEAR:
+            plain = _stock_layer(owner, layer, weight, layer.tensor(owner, "bias"))
+            parts = (t.to(weight.dtype).to(weight.device) for t in gain_and_shift(owner, norm))
+            folded = LinearNorm(folded, plain, *parts)
+        node = replace_chain(owner, chain, folded, (first_argument(head),), at=head)
         homes[node] = home_of(head, layer.state["weight"])
+
+    fuse(
+        graph_module,
+        [Fusion([LAYER_KINDS, [Kind.NORM]], fits, fold)],
+        partial(data_readers, ops=ops),
+    )
     graph_module.tidy({node: home for node, home in homes.items() if home})

@@ -7,14 +7,13 @@ from fxq.capture.normalise import op_of
 from fxq.ir.metadata import facts_of
 from fxq.ir.plan import Step
 from fxq.nn.guards import expect_codes
-from fxq.nn.quantized import elementwise as int8
 from fxq.nn.quantized.bounds import bounds_for
+from fxq.nn.quantized.elementwise import Dequantize, Guard, Int8Lookup, Quantize
 from fxq.nn.quantized.weighted import WeightHolder
 from fxq.passes.builders import Lowering, Site, build, float_format
 from fxq.passes.constants import drop_unread
-from fxq.passes.entries import fuse_entry_norms
-from fxq.passes.float_fusions import fuse_gate_functions, fuse_gelus
-from fxq.passes.match import outside_reads
+from fxq.passes.fusions import fuse_float_ops
+from fxq.passes.patterns import outside_reads
 from fxq.passes.ports import set_slot, slots_of
 from fxq.passes.rewrite import add_guard, call_new_module, home_of, replace_chain
 from fxq.runtime.graph_module import GraphModule
@@ -34,23 +33,25 @@ class Rewriter:
         with self.owner.graph.inserting_before(before):
             return call_new_module(self.owner, f"{value.name}_{verb}", module, (value,), value)
 
-    def guard(self, index: int) -> int8.Guard:
-        return int8.Guard()
+    def guard(self, index: int) -> Guard:
+        return Guard()
 
     def quantize(self, value: fx.Node, edge: int, before: fx.Node) -> fx.Node:
         grid, smoothing = self.grids[edge].clone(), self.plan.edges[edge].smoothing
-        module = int8.Quantize(grid, self.lowering.debug, smoothing, self.guard(edge))
+        module = Quantize(grid, self.lowering.debug, smoothing, self.guard(edge))
         return self.insert(module, value, "quantize", before)
 
-    def dequantize(self, codes: fx.Node, edge: int, readers: list[fx.Node], value: fx.Node) -> None:
+    def dequantize(
+        self, codes: fx.Node, edge: int, readers: list[fx.Node], value: fx.Node
+    ) -> fx.Node:
         """Makes `readers` take the float that `codes` stand for, in place of `value`."""
-        if readers:
-            module = int8.Dequantize(
-                self.grids[edge].clone(), float_format(value), self.lowering.debug
-            )
-            node = self.insert(module, codes, "dequantize", min(readers))
-            for reader in readers:
-                reader.replace_input_with(value, node)
+        if not readers:
+            return value
+        module = Dequantize(self.grids[edge].clone(), float_format(value), self.lowering.debug)
+        node = self.insert(module, codes, "dequantize", min(readers))
+        for reader in readers:
+            reader.replace_input_with(value, node)
+        return node
 
     def site(self, step: Step) -> Site:
         nodes = [self.nodes[name] for name in step.nodes]
@@ -67,7 +68,7 @@ class Rewriter:
             elif departure.source != departure.target:
                 # Even between equal grids, since loading a state_dict may change either.
                 source, debug = self.grids[departure.source], self.lowering.debug
-                table = int8.Int8Lookup(torch.clone, source, target, debug)
+                table = Int8Lookup(torch.clone, source, target, debug)
                 value = self.insert(table, value, "requantize", reader)
             set_slot(reader, departure.slot, value)
 
@@ -97,20 +98,18 @@ class _Int8Rewriter(Rewriter):
         for step in self.plan.steps:
             self._lower(self.site(step))
         self.depart(sources_are_int8=True)
-        fuse_entry_norms(self.owner)
-        fuse_gelus(self.owner)
-        fuse_gate_functions(self.owner)
+        fuse_float_ops(self.owner)
         self.finish()
 
-    def guard(self, index: int) -> int8.Guard:
+    def guard(self, index: int) -> Guard:
         edge = self.plan.edges[index]
         if not (self.lowering.check_ranges and edge.seen):
-            return int8.Guard()
+            return Guard()
         bounds = bounds_for(
             *edge.seen, self.grids[index] if edge.knows_extremes else None, edge.faintest
         )
         subject = edge.description[0].upper() + edge.description[1:]
-        return int8.Guard(bounds, subject, falls_back=not self.plan.has_ports)
+        return Guard(bounds, subject, falls_back=not self.plan.has_ports)
 
     def _operand(self, value: fx.Node, edge: int | None, before: fx.Node) -> fx.Node:
         if edge is None or not self.plan.edges[edge].readers:

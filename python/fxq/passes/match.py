@@ -1,190 +1,72 @@
-"""Finds the backend's patterns in a graph."""
+"""The pattern matcher. A pattern is a chain of nodes, each the only reader of the one before.
 
-from dataclasses import dataclass
+The backend's patterns are rows of its `BackendConfig`, and each other fusion is a `Fusion` row.
+"""
 
-import torch
-from torch import fx
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from operator import contains
+from typing import NamedTuple, TypeVar
 
-from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig
-from fxq.capture.normalise import Op
-from fxq.ir.metadata import Effect, TensorFacts, facts_of
-from fxq.observers.reading import Mode, mode_of
-from fxq.ops.vocabulary import ELEMENTWISE_KINDS, LAYER_KINDS, WEIGHTED_KINDS, Kind
-from fxq.passes.aliasing import Aliasing, data_readers
+from torch import fx, nn
 
-_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_LONGEST_CHAIN, _LARGEST_TABLE = 4, 16
+from fxq._torch import is_erased
+from fxq.capture.normalise import op_of
+from fxq.ops.vocabulary import Kind
+from fxq.passes.rewrite import module_of
+from fxq.runtime.graph_module import GraphModule
 
-
-def outside_reads(
-    nodes: list[fx.Node], ops: list[Op], is_table: bool
-) -> list[tuple[fx.Node, fx.Node]]:
-    """Each tensor that these nodes take from outside, with the node that reads it."""
-    pairs = zip(nodes, ops, strict=True)
-    reads = [(value, node) for node, op in pairs for value in op.inputs if value not in nodes]
-    return reads[:1] if is_table else reads
+Row = TypeVar("Row")
+Chain = list[fx.Node]
+# What a node may be: a kind of op, an op's name, or a module's class. None makes it optional.
+Label = Kind | str | type[nn.Module] | None
+_LONGEST_CHAIN = 4
 
 
-@dataclass
-class Match:
-    """Nodes that become one int8 op. Only the last one's value is read outside them.
-
-    They are a chain, or else a table: any elementwise computation on a single tensor.
-    """
-
-    nodes: list[fx.Node]
-    ops: list[Op]
-    entry: BackendPatternConfig
-    dtypes: DTypeConfig
-    is_table: bool = False
-    gate: fx.Node | None = None  # an operand of a product that is read as float
-
-    @property
-    def is_layer(self) -> bool:
-        return self.ops[0].type.kind in WEIGHTED_KINDS
-
-    def position_of(self, kind: Kind) -> int | None:
-        """Where the op of this kind is, among those that follow the first."""
-        return next((i for i, op in enumerate(self.ops) if i and op.type.kind is kind), None)
-
-    def reads(self) -> list[tuple[fx.Node, fx.Node]]:
-        return outside_reads(self.nodes, self.ops, self.is_table)
+def longest_match(
+    head: fx.Node,
+    readers: Callable[[fx.Node], list[fx.Node]],
+    row_for: Callable[[Chain], Row | None],
+    continues: Callable[[Chain, fx.Node], bool] = lambda *_: True,
+) -> Row | None:
+    """The row for the longest chain from `head` that has one."""
+    chain = [head]
+    while (
+        len(chain) < _LONGEST_CHAIN
+        and len(after := readers(chain[-1])) == 1
+        and continues(chain, after[0])
+    ):
+        chain += after
+    return next(filter(None, (row_for(chain[:n]) for n in range(len(chain), 0, -1))), None)
 
 
-def _tensor(node: fx.Node) -> TensorFacts | None:
-    tensor = facts_of(node).tensor
-    return tensor if tensor and tensor.dtype in _FLOATS else None
+class Fusion(NamedTuple):
+    pattern: Sequence[Sequence[Label]]  # the choices for each node
+    applies: Callable[[GraphModule, Chain], object]
+    rewrite: Callable[[GraphModule, Chain], None]
 
 
-class Matcher:
-    def __init__(self, graph: fx.Graph, ops: dict[fx.Node, Op], backend: BackendConfig) -> None:
-        self.ops, self.backend = ops, backend
-        self.aliasing = Aliasing(graph, ops)
-        self.matches: list[Match] = []
-        self.reasons: dict[fx.Node, str] = {}  # why a node starts no match
-        self._taken: set[fx.Node] = set()
-        # Layers go first, so that they get the adds and activations after them.
-        for node in sorted(ops, key=lambda node: ops[node].type.kind not in LAYER_KINDS):
-            if node not in self._taken and ops[node].type.kind not in (Kind.METADATA, Kind.NORM):
-                self._match_from(node)
+def _labels(owner: GraphModule, node: fx.Node) -> set[Label]:
+    op = op_of(owner, node)
+    return {*type(module_of(owner, node)).__mro__, *((op.type.kind, op.type.name) if op else ())}
 
-    def _is_usable(self, node: fx.Node) -> bool:
-        op = self.ops.get(node)
-        if op is None or node in self._taken:
-            return False
-        if not all(map(_tensor, (node, *(() if op.type.kind is Kind.EMBEDDING else op.inputs)))):
-            return False
-        # Others see what such an op writes, so it has to run as it is.
-        return not (facts_of(node).effect is Effect.IN_PLACE and self.aliasing.is_volatile(node))
 
-    def _may_join(self, head: fx.Node, node: fx.Node) -> bool:
-        facts = facts_of(node)
-        agrees = not facts.excluded and facts.qconfig in (None, facts_of(head).qconfig)
-        return agrees and self._is_usable(node)
+def fuse(
+    owner: GraphModule,
+    fusions: Iterable[Fusion],
+    readers: Callable[[fx.Node], list[fx.Node]] = lambda node: list(node.users),
+) -> None:
+    """Rewrites each chain that fits a row, from the top of the graph down."""
+    choices = ((labels, row) for row in fusions for labels in itertools.product(*row.pattern))
+    rows = [([label for label in labels if label], row) for labels, row in choices]
+    firsts = {labels[0] for labels, _ in rows}
 
-    def _supported(self, nodes: list[fx.Node], dynamic: bool) -> Match | None:
-        ops = [self.ops[node] for node in nodes]
-        entry = self.backend._entry_for(op.type for op in ops)
-        if entry is None or (dynamic and any(op.type.kind in (Kind.CONV, Kind.ADD) for op in ops)):
-            return None
-        for dtypes in entry.dtype_configs:
-            is_int8 = dtypes.weight_dtype != torch.float32 and (
-                dynamic or dtypes.input_dtype != torch.float32
-            )
-            if is_int8 and dtypes.is_dynamic == dynamic:
-                return Match(list(nodes), ops, entry, dtypes)
-        return None
+    def row_for(chain: Chain) -> tuple[Fusion, Chain] | None:
+        found = [_labels(owner, node) for node in chain]
+        fitting = (r for ls, r in rows if len(ls) == len(found) and all(map(contains, found, ls)))
+        return next(((row, chain) for row in fitting if row.applies(owner, chain)), None)
 
-    # ---- Chains
-
-    def join(self, match: Match, after: Match) -> None:
-        match.nodes, match.ops = match.nodes + after.nodes, match.ops + after.ops
-        self.matches = [other for other in self.matches if other is not after]
-
-    def split(self, match: Match, after: Match) -> None:
-        del match.nodes[-len(after.nodes) :], match.ops[-len(after.ops) :]
-        self.matches.append(after)
-
-    def continues(self, chain: list[fx.Node], node: fx.Node) -> bool:
-        """Whether `node` can run as one op with the chain, if its qconfig agrees."""
-        before, after, op, first = (
-            _tensor(chain[-1]),
-            _tensor(node),
-            self.ops[node],
-            self.ops[chain[0]],
-        )
-        assert before and after
-        if (before.shape, before.dtype) != (after.shape, after.dtype):
-            return False
-        if op.inputs.count(chain[-1]) != 1 or len(op.inputs) != len(op.type.inputs):
-            return False
-        if op.type.kind is Kind.NORM:
-            # A norm scales dimension 1, which must be the one that the layer writes. It is folded
-            # where the layer is, so readers of the layer's size can stay.
-            return first.can_fold_a_norm and len(before.shape) == first.type.rank + 2
-        # Otherwise the whole chain will run where its last node is.
-        reads = ((value, reader) for reader in chain for value in reader.all_input_nodes)
-        return len(chain[-1].users) == 1 and not any(
-            self.aliasing.changes_between(value, reader, node)
-            for value, reader in reads
-            if value not in chain
-        )
-
-    def _chain_from(self, head: fx.Node, dynamic: bool) -> Match | None:
-        chain = [head]
-        while len(chain) < _LONGEST_CHAIN:
-            readers = data_readers(chain[-1], self.ops)
-            if len(readers) != 1 or not self._may_join(head, readers[0]):
-                break
-            if not self.continues(chain, readers[0]):
-                break
-            chain += readers
-        prefixes = (self._supported(chain[:length], dynamic) for length in range(len(chain), 0, -1))
-        return next(filter(None, prefixes), None)
-
-    # ---- Tables
-
-    def _fits_table(self, nodes: list[fx.Node], node: fx.Node) -> bool:
-        if not self._may_join(nodes[0], node) or self.ops[node].type.kind not in ELEMENTWISE_KINDS:
-            return False
-        known = {*nodes, *self.ops[nodes[0]].inputs}
-        return known.issuperset(node.all_input_nodes) and self._supported([node], False) is not None
-
-    def _table_from(self, head: fx.Node) -> Match | None:
-        """The most nodes that one table can stand for, as all of `x * relu6(x + 3) / 6`."""
-        nodes, match = [head], self._supported([head], False)
-        if match is None:
-            return None
-        while True:
-            if all(user in nodes for node in nodes[:-1] for user in node.users):
-                match.nodes, match.ops = list(nodes), [self.ops[node] for node in nodes]
-            users = (user for node in (*self.ops[head].inputs, *nodes) for user in node.users)
-            later = [user for user in users if user > nodes[-1] and self._fits_table(nodes, user)]
-            if not later or len(nodes) == _LARGEST_TABLE:
-                break
-            nodes.append(min(later))
-        # A lone ReLU is a clamp of the codes, which rounds nothing.
-        match.is_table = len(match.nodes) > 1 or match.ops[0].type.kind is not Kind.ACTIVATION
-        return match
-
-    def _match_from(self, head: fx.Node) -> None:
-        op, qconfig = self.ops[head], facts_of(head).qconfig
-        if qconfig is None or not self._is_usable(head):
-            unusable = "its input is not a dense floating-point tensor"
-            self.reasons[head] = "its qconfig is None" if qconfig is None else unusable
-            return
-        mode = Mode.WEIGHT_ONLY if op.type.kind is Kind.EMBEDDING else mode_of(qconfig.activation)
-        dynamic = mode is not Mode.STATIC  # to a backend, both take and give float
-        if mode is Mode.WEIGHT_ONLY and op.live_state:
-            self.reasons[head] = "its weight is computed, so there is none to store"
-            return
-        if op.type.kind in ELEMENTWISE_KINDS and len(set(op.inputs)) == 1:
-            match = None if dynamic else self._table_from(head)
-        else:
-            match = None if op.type.kind is Kind.POINTWISE else self._chain_from(head, dynamic)
-        if match is None:
-            form = mode.value if dynamic else "int8"
-            self.reasons[head] = f"the backend config has no {form} {op.type.name}"
-        else:
-            self.matches.append(match)
-            self._taken.update(match.nodes)
+    for head in list(owner.graph.nodes):
+        is_first = not is_erased(head) and firsts & _labels(owner, head)
+        if is_first and (match := longest_match(head, readers, row_for)):
+            match[0].rewrite(owner, match[1])

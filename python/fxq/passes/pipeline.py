@@ -34,8 +34,8 @@ from fxq.passes.embeddings import keep_embeddings_in_float, tie_embeddings
 from fxq.passes.fold import fold_planned_norms
 from fxq.passes.loose import plan_loose_weights
 from fxq.passes.lower import lower
-from fxq.passes.match import Matcher
 from fxq.passes.observe import insert_observers
+from fxq.passes.patterns import BackendMatches
 from fxq.passes.planner import Planner
 from fxq.passes.ports import find_ports
 from fxq.passes.recurrent import plan_recurrent_layers
@@ -139,7 +139,7 @@ def prepare(
         if training:
             _spell_layers_as_functions(graph)
         ports = find_ports(graph, path, marked.get)
-        found = Matcher(graph.graph, normalise(graph), request.settings_for(path).backend)
+        found = BackendMatches(graph.graph, normalise(graph), request.settings_for(path).backend)
         state_of(graph).plan = Planner(graph, found, ports).make()
     whole.weights = table_of_graphs(model)
     if training:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import fx
 
+from fxq._torch import pre_hooks_of
 from fxq.backends.config import ObservationType
 from fxq.capture.normalise import Op
 from fxq.config.qconfig import default_qconfig
@@ -17,7 +18,7 @@ from fxq.ops.vocabulary import GRID_KEEPING_KINDS, WEIGHTED_KINDS, Kind
 from fxq.ops.weight_calls import Role
 from fxq.passes.aliasing import Aliasing, data_readers
 from fxq.passes.channels import Channels
-from fxq.passes.match import Match, Matcher
+from fxq.passes.patterns import BackendMatches, Match
 from fxq.passes.ports import Port, Ports, slots_of
 from fxq.passes.regions import Regions
 from fxq.passes.weight_plans import plan_use
@@ -47,7 +48,7 @@ def _exposed(graph_module: GraphModule, aliasing: Aliasing) -> set[fx.Node]:
     found = {node for node in graph.nodes if _is_opaque(graph_module, node)}
     # It may also change what it is given.
     found |= aliasing.aliases_of(found)
-    if any(scope_of(graph_module).module_path or h.module._forward_pre_hooks for h in hosts):
+    if any(scope_of(graph_module).module_path or pre_hooks_of(h.module) for h in hosts):
         found.update(graph.find_nodes(op="placeholder"))
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes):
@@ -56,7 +57,7 @@ def _exposed(graph_module: GraphModule, aliasing: Aliasing) -> set[fx.Node]:
 
 
 class Planner:
-    def __init__(self, graph_module: GraphModule, found: Matcher, ports: Ports) -> None:
+    def __init__(self, graph_module: GraphModule, found: BackendMatches, ports: Ports) -> None:
         self.owner, self.found, self.ports, self.ops = graph_module, found, ports, found.ops
         self.channels = Channels(graph_module, found)
         self.regions = Regions(graph_module.graph, found.ops, found.matches, ports)

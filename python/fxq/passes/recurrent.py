@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from fxq._torch import parameters_of, rnn_weight_names
 from fxq.config.request import Request
 from fxq.config.resolve import qconfig_of_module
 from fxq.ir.plan import ModelPlan
@@ -22,7 +23,7 @@ def plan_recurrent_layers(model: nn.Module, request: Request, whole: ModelPlan) 
         if module in sealed or "forward" in vars(module):
             continue
         # Pruning and weight norm compute a weight in a hook, for as long as the model trains.
-        if not set(module._flat_weights_names) <= module._parameters.keys():
+        if not set(rnn_weight_names(module)) <= parameters_of(module).keys():
             continue
         path = request.index.scope_of(module).module_path
         settings = request.settings_for(path)

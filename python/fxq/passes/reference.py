@@ -1,98 +1,168 @@
-"""The reference form: float ops, with each 8-bit edge as a quantize and a dequantize."""
+"""The reference model: the QDQ lowering, with each quantize followed at once by its dequantize.
+
+All values between them are floats, so the ops that have no weights stay as the user wrote them.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
+from fxq._torch import Function
 from fxq.capture.normalise import nodes_in
-from fxq.nn.quantized.weighted import QuantizedWeight
+from fxq.ir.metadata import facts_of, set_facts
+from fxq.ir.weights import WeightUse
+from fxq.nn.quantized.elementwise import Dequantize, Quantize
+from fxq.nn.quantized.weight_only import WeightOnly
+from fxq.nn.quantized.weighted import WeightHolder
 from fxq.nn.reference import Bias, DequantizeWeight, RoundRows, RoundWeight, Smooth
 from fxq.observers.reading import Mode
+from fxq.ops.vocabulary import transposed_linear
 from fxq.ops.weights import per_output
-from fxq.passes.builders import Lowering, Site
+from fxq.passes.builders import Lowering, Site, build_layer, float_format
 from fxq.passes.constants import drop_unread
 from fxq.passes.lower import Rewriter
+from fxq.passes.patterns import outside_reads
 from fxq.passes.planner import describe
+from fxq.passes.qdq import QdqLowering, activated, node_of
 from fxq.passes.respell import as_function
-from fxq.passes.rewrite import call_new_module
+from fxq.passes.rewrite import read_attribute
 from fxq.runtime.graph_module import GraphModule
 
 REFERENCE_REASON = "a reference model has no form of it"
 
 
-def _codes_and_scales(weights: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """Whose product is the weight."""
-    qdata, scale = weights.format.unpack(weights.packed, weights.shape[0])
-    if not weights.format.group_size:
-        return qdata.view(weights.shape), per_output(scale, weights.packed.qdata)
-    scales, inputs = scale.unsqueeze(2).expand_as(qdata), weights.shape[1]
-    return qdata.flatten(1)[:, :inputs].contiguous(), scales.flatten(1)[:, :inputs]
+def _dequantize_weight(layer: WeightHolder) -> DequantizeWeight:
+    """In the layout that the float op takes."""
+    qdata, scale = layer.codes(), per_output(layer.weight_scale, layer.codes())
+    if isinstance(layer, WeightOnly) and layer.group_size:
+        qdata, scale = layer.unpacked()
+        qdata, scale = (
+            t.flatten(1)[:, : layer.shape[1]] for t in (qdata, scale[..., None].expand_as(qdata))
+        )
+    if layer.transposed:
+        scale = layer.as_stored_in_float(scale.expand(-1, qdata.size(1), *scale.shape[2:]))
+    qdata = layer.as_stored_in_float(qdata.contiguous())
+    return DequantizeWeight(qdata, scale.contiguous(), layer.weight_dtype)
+
+
+class _ReferenceDialect(QdqLowering):
+    """For one step. Its modules are named after the step's nodes, as `state_dict`s have them."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site.owner)
+        self.site, self.head = site, site.nodes[0]
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        return set_facts(super().create_node(*args, **kwargs), replace(facts_of(self.head), macs=0))
+
+    def _rounded(self, y: Tensor, qparams: Tensor | None, like: fx.Node) -> Tensor:
+        node_of(y).name, facts_of(node_of(y)).tensor = like.name, facts_of(like).tensor
+        if qparams is None:
+            return y
+        y = self.call(f"{like.name}_quantize", Quantize(qparams, False), y)
+        y = self.call(
+            f"{node_of(y).name}_dequantize",
+            Dequantize(qparams.clone(), float_format(like), False),
+            y,
+        )
+        facts_of(node_of(y)).tensor = facts_of(like).tensor
+        return y
+
+    def read(self, x: Tensor, qparams: Tensor | None, by_layer: bool = False) -> Tensor:
+        return x
+
+    def write(
+        self, y: Tensor, qparams: Tensor | None, activation: str, by_layer: bool = False
+    ) -> Tensor:
+        return self._rounded(activated(y, activation), qparams, self.site.nodes[-1])
+
+    def before_residual(self, layer: WeightHolder, y: Tensor) -> Tensor:
+        return self._rounded(y, layer.inner_grid, self.head)
+
+    def read_per_token(self, layer: WeightHolder, x: Tensor) -> Tensor:
+        if layer.smoothing is not None:
+            x = self.call(f"{node_of(x).name}_smooth", Smooth(layer.smoothing), x)
+        if isinstance(layer, WeightOnly):
+            return x
+        return self.call(f"{node_of(x).name}_round_rows", RoundRows(layer.row_quant_max), x)
+
+    def multiply(self, layer: WeightHolder, function: Function, x: Tensor) -> Tensor:
+        use, op, name = self.site.weight_plan, self.site.ops[0], self.head.name
+        weight = self.call(f"{name}_weight", _dequantize_weight(layer))
+        is_tuned = (use.tuning and not use.fake_quantizer) or use.input_mean is not None
+        if is_tuned and layer.bias is not None:
+            bias: object = self.call(f"{name}_bias", Bias(layer.bias, layer.weight_dtype))
+        else:
+            scope = facts_of(self.head).scope
+            bias = op.live_state.get("bias") or read_attribute(
+                self.owner, op.state.get("bias"), scope
+            )
+        bias = self.proxy(bias) if isinstance(bias, fx.Node) else bias
+        if layer.transposed and function is F.linear:
+            y = cast(
+                Tensor, self.create_proxy("call_function", transposed_linear, (x, weight, bias), {})
+            )
+        else:
+            y = function(x, weight, bias)
+        node_of(y).name = name
+        return y
 
 
 class _ReferenceRewriter(Rewriter):
     def run(self) -> None:
-        arrived = {arrival.edge for arrival in self.plan.arrivals}
-        departing = {
-            departure.target
-            for departure in self.plan.departures
-            if departure.source != departure.target
+        plan, arrived = self.plan, [arrival.edge for arrival in self.plan.arrivals]
+        floats = {index: self.nodes[edge.value] for index, edge in enumerate(plan.edges)}
+        for index in arrived:
+            floats[index] = self.dequantize(
+                floats[index], index, list(floats[index].users), floats[index]
+            )
+        entries = {
+            index for step in plan.steps for index in step.edges() if plan.edges[index].readers
         }
-        used = {edge for step in self.plan.steps for edge in step.edges()}
-        used |= {*arrived, *(departure.target for departure in self.plan.departures)}
-        pending = [
-            (i, e, self.nodes[e.value])
-            for i, e in enumerate(self.plan.edges)
-            if i in used - departing
-        ]
-        # Arrivals first: a float edge may start from the value that one of them dequantizes.
-        for index, edge, value in sorted(pending, key=lambda item: item[0] not in arrived):
-            readers = [self.nodes[name] for name in edge.readers] or list(value.users)
-            if index not in arrived and readers:
-                value = self._as_read_by(readers[0], value)
-                self.dequantize(self.quantize(value, index, min(readers)), index, readers, value)
-            else:
-                self.dequantize(value, index, readers, value)
-        for step in self.plan.steps:
-            if step.weight:
-                self._round_layer(self.site(step))
+        for index in sorted(entries):
+            sources = (floats[i] for i in arrived if plan.edges[i].value == plan.edges[index].value)
+            readers = [self.nodes[name] for name in plan.edges[index].readers]
+            self._round(next(sources, floats[index]), index, readers)
+        for step in plan.steps:
+            self._lower(self.site(step))
         self.depart(sources_are_int8=False)
         self.finish()
 
-    @staticmethod
-    def _as_read_by(reader: fx.Node, value: fx.Node) -> fx.Node:
-        inputs = reader.all_input_nodes
-        return value if value in inputs else next(n for n in inputs if value in n.all_input_nodes)
+    def _round(self, value: fx.Node, edge: int, readers: list[fx.Node]) -> None:
+        if readers:
+            self.dequantize(self.quantize(value, edge, min(readers)), edge, readers, value)
 
-    def _round_layer(self, site: Site) -> None:
-        op, plan, fixed = site.ops[0], site.weight_plan, site.fixed_weights()
-        head = as_function(self.owner, site.nodes[0], op)
-        x, weight = nodes_in(head.args[:2])
-        smoothing = plan.tuning.smoothing if plan.tuning else None
-        if plan.mode is not Mode.STATIC and smoothing is not None:
-            head.update_arg(0, x := self.insert(Smooth(smoothing), x, "smooth", head))
-        if plan.mode is Mode.DYNAMIC:
-            head.update_arg(0, self.insert(RoundRows(plan.row_quant_max), x, "round_rows", head))
-        if not fixed:
-            groups = op.transposed_groups
-            like = torch.ones(op.weight_shape(self.owner))
-            rounder = RoundWeight(plan.int8_format, groups, like, describe(head))
-            head.update_arg(1, self.insert(rounder, weight, "round", head))
-            return
-        rounded = site.rounded(*fixed)
-        codes, scales = _codes_and_scales(rounded)
-        if op.type.transposed:
-            scales = op.swapped(scales.expand(-1, codes.size(1), *scales.shape[2:]))
-        module = DequantizeWeight(op.swapped(codes), scales.contiguous(), fixed[0].dtype)
-        is_tuned = (plan.tuning and not plan.fake_quantizer) or plan.input_mean is not None
-        with self.owner.graph.inserting_before(head):
-            head.update_arg(
-                1, call_new_module(self.owner, f"{head.name}_weight", module, (), weight)
+    def _lower(self, site: Site) -> None:
+        step, op = site.step, site.ops[0]
+        if step.weight and site.fixed_weights():
+            layer, args = build_layer(
+                site, [value for value, _ in outside_reads(site.nodes, site.ops, False)]
             )
-            if rounded.bias is not None and is_tuned:
-                bias = Bias(rounded.bias, rounded.dtype)
-                head.update_arg(
-                    2, call_new_module(self.owner, f"{head.name}_bias", bias, (), weight)
-                )
-        drop_unread(self.owner, [weight])
+            (dialect := _ReferenceDialect(site)).replace(
+                site.nodes, partial(dialect.layer, layer), args
+            )
+            drop_unread(self.owner, [value for value in op.live_state.values() if value])
+            return
+        if step.weight:
+            self._round_computed_weight(site, step.weight)
+        for index in (
+            i for i in (step.inner, step.output) if i is not None and i not in step.inputs
+        ):
+            value = self.nodes[self.plan.edges[index].value]
+            self._round(value, index, list(value.users))
+
+    def _round_computed_weight(self, site: Site, use: WeightUse) -> None:
+        op, head = site.ops[0], as_function(self.owner, site.nodes[0], site.ops[0])
+        self.nodes[head.name], (x, weight) = head, nodes_in(head.args[:2])
+        if use.mode is Mode.DYNAMIC:
+            head.update_arg(0, self.insert(RoundRows(use.row_quant_max), x, "round_rows", head))
+        like = torch.ones(op.weight_shape(self.owner))
+        rounder = RoundWeight(use.int8_format, op.transposed_groups, like, describe(head))
+        head.update_arg(1, self.insert(rounder, weight, "round", head))
 
 
 def lower_to_reference(graph_module: GraphModule, grids: list[Tensor], lowering: Lowering) -> None:

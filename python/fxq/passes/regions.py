@@ -11,7 +11,7 @@ from torch import fx
 
 from fxq.capture.normalise import Op
 from fxq.passes.aliasing import Aliasing, data_readers
-from fxq.passes.match import Match
+from fxq.passes.patterns import Match
 from fxq.passes.ports import Ports
 
 

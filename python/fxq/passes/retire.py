@@ -10,6 +10,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, fx, nn
 
+from fxq._torch import is_erased, parameters_of
 from fxq.ir.weights import WeightUse
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
 from fxq.nn.quantized.weighted import WeightHolder
@@ -73,7 +74,7 @@ class Retirement:
 
     def _is_read(self, slot: Slot) -> bool:
         nodes = self._readers[slot]
-        return any(not n._erased and (n.op == "call_module" or n.users) for n in reversed(nodes))
+        return any(not is_erased(n) and (n.op == "call_module" or n.users) for n in reversed(nodes))
 
     def _stand_in(self, layer: WeightHolder) -> DequantizedWeight:
         """Tied weights stay one object."""
@@ -82,11 +83,11 @@ class Retirement:
 
     def _replace(self, slot: Slot, layer: WeightHolder, unfolds: bool = False) -> None:
         owner, name = slot
-        del owner._parameters[name]
+        del parameters_of(owner)[name]
         vars(owner)[name] = DequantizedWeight(layer, True) if unfolds else self._stand_in(layer)
 
     def _retire(self, slot: Slot, plan: WeightUse, layer: WeightHolder) -> None:
-        weight = slot[0]._parameters.get(slot[1])
+        weight = parameters_of(slot[0]).get(slot[1])
         if weight is None:
             return
         if self._is_read(slot):
@@ -120,7 +121,7 @@ class Retirement:
     def _replace_everywhere(self, paths: list[str], layer: WeightHolder) -> None:
         slots = [_slot(self._model, path) for path in paths if _exists(self._model, path)]
         for owner, name in slots:
-            if name in owner._parameters:
+            if name in parameters_of(owner):
                 self._replace((owner, name), layer)
         for owner, name in slots[:1]:
             add_private(owner, private_home(owner), name, layer)
@@ -130,13 +131,13 @@ class Retirement:
         for waiting in list(self._waiting):
             self._retire(*waiting)
         for (owner, name), layer in self._biases:
-            bias = owner._parameters.get(name)
+            bias = parameters_of(owner).get(name)
             if (
                 bias is not None
                 and bias.shape == layer.bias.shape
                 and not self._is_read((owner, name))
             ):
-                del owner._parameters[name]
+                del parameters_of(owner)[name]
                 vars(owner)[name] = StoredBias(layer)
         for paths, layer in self._loose:
             self._replace_everywhere(paths, layer)

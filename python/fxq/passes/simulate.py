@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxq.capture.normalise import Op, norm_path, normalise, op_of
+from fxq.capture.normalise import Op, known_op, norm_path, normalise
 from fxq.formats.tuning import Tuning
 from fxq.ir.metadata import Effect, Facts, device_of, facts_of, set_facts
 from fxq.ir.plan import Step
@@ -20,6 +20,7 @@ from fxq.observers.reading import learns_scale
 from fxq.ops.vocabulary import GRID_KEEPING_KINDS, Kind
 from fxq.passes.aliasing import Aliasing
 from fxq.passes.constants import constant_value
+from fxq.passes.match import Chain, Fusion, fuse
 from fxq.passes.planner import describe
 from fxq.passes.rewrite import add_node, bypass, call_new_module, first_argument, read_attribute
 from fxq.paths import fetch, join
@@ -106,22 +107,24 @@ class _Simulation:
             node.args = (last, self._read(str(source.target), last))
 
     def fold_activations(self) -> None:
-        """A fake quantizer applies the ReLU before it for nothing, if no one else reads that."""
+        """Lets a fake quantizer apply the ReLU before it, in the same pass over the data."""
         aliasing = Aliasing(self.graph, self.ops)
-        for index, quantizer in self.quantizers.items():
-            edge, value = self.plan.edges[index], first_argument(quantizer)
-            op = self.ops.get(value)
-            if not op or op.type.kind is not Kind.ACTIVATION or len(value.users) > 1:
-                continue
-            if aliasing.is_volatile(value):
-                continue
+        edges = {node: self.plan.edges[index] for index, node in self.quantizers.items()}
+
+        def applies(_: GraphModule, chain: Chain) -> bool:
+            return chain[1] in edges and not aliasing.is_volatile(chain[0])
+
+        def fold(owner: GraphModule, chain: Chain) -> None:
+            (value, quantizer), edge = chain, edges[chain[1]]
+            edge.activation = self.ops[value].type.name
             # It takes the ReLU's place and name, by which the plan knows it.
             value.prepend(quantizer)
-            quantizer.args = (first_argument(value), op.type.name)
+            quantizer.args = (first_argument(value), edge.activation)
             set_facts(quantizer, dataclasses.replace(facts_of(value), effect=Effect.PURE))
-            self.owner.remove_call(value)
+            owner.remove_call(value)
             quantizer.name = edge.observer = value.name
-            edge.activation = op.type.name
+
+        fuse(self.owner, [Fusion([[Kind.ACTIVATION], [FakeQuantize]], applies, fold)])
 
 
 def _watch_for_bypasses(graph_module: GraphModule) -> None:
@@ -171,8 +174,7 @@ def _restore_weights(graph_module: GraphModule, head: fx.Node, pair: Any) -> Tun
 
 def _spell_out_norm(graph_module: GraphModule, node: fx.Node) -> None:
     """The converted model then needs nothing of the norm's class."""
-    op = op_of(graph_module, node)
-    assert op is not None
+    op = known_op(graph_module, node)
     with graph_module.graph.inserting_before(node):
         state = [read_attribute(graph_module, p, facts_of(node).scope) for p in op.state.values()]
     node.target, node.args = F.batch_norm, (node.args[0], *state, False, 0.0, op.options["eps"])

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from torch import Tensor, nn
 
+from fxq._torch import parameters_of
 from fxq.ir.weights import Route, WeightTable, WeightUse
 from fxq.nn.quantized.elementwise import FloatFormat
 from fxq.nn.quantized.experts import Experts
@@ -46,7 +47,7 @@ def lower_recurrent_layers(model: nn.Module, table: WeightTable, lowering: Lower
     found = defaultdict[str, dict[str, dict[str, WeightHolder]]](lambda: defaultdict(dict))
     for _, use in table.uses(Route.RECURRENT):
         place, _, name = str(use.path).rpartition(".")
-        stored, (_, part, direction) = fetch(model, place)._parameters, name.split("_", 2)
+        stored, (_, part, direction) = parameters_of(fetch(model, place)), name.split("_", 2)
         weights = stored.pop(name), stored.pop(f"bias_{part}_{direction}", None)
         found[place][direction][part] = _layer(use, *weights, repr(place or "the model"), lowering)
     for place, directions in found.items():

@@ -13,36 +13,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.graph_module import _forward_from_src
-from torch.nn.modules import module as all_modules
 
+from fxq._torch import (
+    GLOBAL_HOOKS,
+    HOOKS,
+    MEMBERS,
+    buffers_of,
+    children_of,
+    forward_from_source,
+    is_watched,
+)
 from fxq.nn.quantized.elementwise import Int8Module
 from fxq.nn.recording import Symbol, UnrecordableError, on_symbols, program_of
 from fxq.ops import native
 from fxq.runtime.guards import Premise
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(all_modules, f"_global{name}") for name in _HOOKS]
-_MODULE_CALL = nn.Module._wrapped_call_impl
 _run = torch.ops.fxq_private.run.default
-
-
-def _is_watched() -> bool:
-    """By a tracer or a mode, which must see each module and op, or by autocast."""
-    return bool(
-        torch._C._get_tracing_state()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.is_autocast_enabled("cpu")
-        or nn.Module.__call__ is not _MODULE_CALL
-    )
 
 
 def _is_as_made(module: nn.Module) -> bool:
     state = vars(module)
     has_own_code = any(hasattr(type(module), k) and callable(v) for k, v in state.items())
-    return not (has_own_code or any(state[name] for name in _HOOKS))
+    return not (has_own_code or any(state[name] for name in HOOKS))
 
 
 def _is_int8(module: object) -> bool:
@@ -52,24 +44,24 @@ def _is_int8(module: object) -> bool:
 
 def _can_be_skipped(module: nn.Module) -> bool:
     has_plain_buffers = all(
-        b is None or (type(b) is Tensor and b.is_cpu) for b in module._buffers.values()
+        b is None or (type(b) is Tensor and b.is_cpu) for b in buffers_of(module).values()
     )
     is_known = _is_int8(module) or type(module) is nn.Flatten
-    return is_known and has_plain_buffers and not module._modules and _is_as_made(module)
+    return is_known and has_plain_buffers and not children_of(module) and _is_as_made(module)
 
 
 def _along(root: nn.Module, path: str) -> list[Any]:
     """The modules from `root` to `path`, with None for those that are missing."""
 
     def child(parent: Any, name: str) -> Any:
-        return None if parent is None else parent._modules.get(name)
+        return None if parent is None else children_of(parent).get(name)
 
     return list(itertools.accumulate(path.split("."), child, initial=root))
 
 
 def _containers(module: nn.Module) -> Iterator[Any]:
     yield (state := vars(module))
-    yield from (state[name] for name in ("_buffers", *_HOOKS))
+    yield from (state[name] for name in (*MEMBERS, *HOOKS))
     yield from (value for value in state.values() if type(value) is list)
 
 
@@ -157,7 +149,7 @@ def _forward_of(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Callable[
             for index, result in enumerate(stretch.results()):
                 copies[result] = short.call_function(operator.getitem, (call, index))
     code = short.python_code("self")
-    return _forward_from_src(code.src, code.globals)
+    return forward_from_source(code.src, code.globals)
 
 
 class Executor:
@@ -170,7 +162,7 @@ class Executor:
 
     def forward_of(self, root: fx.GraphModule, guards: list[Premise]) -> Callable[..., Any] | None:
         """What can stand for a call of `root` just now, if anything."""
-        if _is_watched():
+        if is_watched() or torch.is_autocast_enabled("cpu"):
             return None
         if (state := self._state) is not None and native.matches(state[1], state[2]):
             return state[0]
@@ -194,12 +186,12 @@ class Executor:
         if not any(_is_int8(path[-1]) for path in paths.values()):
             return None, [], []
         skipped = [root, *(path[-1] for path in paths.values())]
-        found = [*_GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
-        found += (parent._modules for path in paths.values() for parent in path[:-1])
+        found = [*GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
+        found += (children_of(parent) for path in paths.values() for parent in path[:-1])
         found += (item for premise in guards for item in premise.containers())
         containers = list({id(container): container for container in found}.values())
         snapshot = native.snapshot(containers)
-        if any(_GLOBAL_HOOKS) or not _is_as_made(root) or any(guard.breach() for guard in guards):
+        if any(GLOBAL_HOOKS) or not _is_as_made(root) or any(guard.breach() for guard in guards):
             return None, containers, snapshot
         modules = {node: path[-1] for node, path in paths.items() if _can_be_skipped(path[-1])}
         return _forward_of(root.graph, modules), containers, snapshot

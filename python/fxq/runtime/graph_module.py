@@ -17,6 +17,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard
 import torch
 from torch import fx, nn
 
+from fxq._torch import (
+    GENERATED,
+    MEMBERS,
+    BatchNorm,
+    assume_constant,
+    buffers_of,
+    children_of,
+    parameters_of,
+    transient_of,
+)
 from fxq.errors import ConfigError, InputError, warn
 from fxq.ir.metadata import Scope
 from fxq.paths import PRIVATE, fetch, join
@@ -26,7 +36,6 @@ from fxq.runtime.state import State, attach_state, scope_of, state_of
 
 _REVERSAL = re.compile(r"\[slice\((?:None|([-\w]+)), (?:None|([-\w]+)), (-\d+)\)\]")
 ScopeAt = Callable[[str], Scope | None]
-_GENERATED = ("_graph", "_code", "_lineno_map", "_prologue_start", "_compiled_call_impl")
 
 
 _TO_KEEP_IT = "To keep the model's class and modules, use fxq.quantize(..., inplace=True)."
@@ -36,9 +45,8 @@ class _Traced(nn.Module):
     """Stands where a module of the user's was."""
 
     def __getattr__(self, name: str) -> Any:
-        state = self.__dict__
-        if name in state.get("_modules", ()):
-            return state["_modules"][name]
+        if name in (children := self.__dict__.get(MEMBERS[0], ())):
+            return children[name]
         scope, is_public = state_of(self).scope, not name.startswith("_")
         try:
             return super().__getattr__(name)
@@ -141,14 +149,14 @@ class GraphModule(fx.GraphModule, _Traced):
         owner: nn.Module = self
         for depth, part in enumerate(parents):
             source = source.get_submodule(part)
-            if part not in owner._modules:
+            if part not in children_of(owner):
                 owner.add_module(part, Namespace(scope_at(".".join(parents[: depth + 1]))))
             owner = owner.get_submodule(part)
             if owner is source:
                 return
-        if name in source._buffers:
-            persistent = name not in source._non_persistent_buffers_set
-            owner.register_buffer(name, source._buffers[name], persistent)
+        if name in buffers_of(source):
+            persistent = name not in transient_of(source)
+            owner.register_buffer(name, buffers_of(source)[name], persistent)
         else:
             setattr(owner, name, getattr(source, name))
 
@@ -158,10 +166,10 @@ class GraphModule(fx.GraphModule, _Traced):
         if inspect.ismethod(value) and value.__self__ is source:
             value = functools.partial(value.__func__, self)
         self._fxq_state.preserved.append(name)
-        setattr(self, name, nn.Buffer(value) if name in source._buffers else value)
+        setattr(self, name, nn.Buffer(value) if name in buffers_of(source) else value)
 
     def _qparams(self, side: str, index: int) -> tuple[float, int]:
-        grid = self._buffers.get(f"{side}_grid_{index}")
+        grid = buffers_of(self).get(f"{side}_grid_{index}")
         if grid is None:
             raise ConfigError(
                 f"This module's {side} {index} is not int8. Mark it with "
@@ -183,7 +191,7 @@ class GraphModule(fx.GraphModule, _Traced):
             return False
         owner: nn.Module | None = self
         for part in path.split(".")[:-1]:
-            owner = owner._modules.get(part) if owner else None
+            owner = children_of(owner).get(part) if owner else None
             if not isinstance(owner, Namespace):
                 return False
         return True
@@ -222,7 +230,7 @@ class GraphModule(fx.GraphModule, _Traced):
 
     def _pop(self, path: str) -> nn.Module:
         parent, _, name = path.rpartition(".")
-        return fetch(self, parent)._modules.pop(name)
+        return children_of(fetch(self, parent)).pop(name)
 
     def remove_call(self, node: fx.Node) -> None:
         """Erases a node, and its module if `add_private` added that for it."""
@@ -231,7 +239,7 @@ class GraphModule(fx.GraphModule, _Traced):
         self.graph.erase_node(node)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name not in _GENERATED}
+        state = {name: value for name, value in vars(self).items() if name not in GENERATED}
         return GraphModule, (scope_of(self),), (state, to_records(self.graph))
 
     def __setstate__(self, state: Any) -> None:
@@ -249,8 +257,7 @@ def _breach_of(graph: GraphModule) -> str | None:
     return graph.breach()
 
 
-# What torch.compiler.assume_constant_result does, without the seconds that importing dynamo takes.
-_breach_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+assume_constant(_breach_of)
 
 
 def _with_literal_reversals(lines: list[str]) -> list[str]:
@@ -260,7 +267,7 @@ def _with_literal_reversals(lines: list[str]) -> list[str]:
 
 def _prune(owner: nn.Module, prefix: str, needed: set[str], whole: set[str]) -> None:
     """`needed` has the paths in `whole`, and all that lead to them."""
-    for members in (owner._modules, owner._parameters, owner._buffers):
+    for members in (children_of(owner), parameters_of(owner), buffers_of(owner)):
         for name, member in list(members.items()):
             path = join(prefix, name)
             if path not in needed:
@@ -268,23 +275,25 @@ def _prune(owner: nn.Module, prefix: str, needed: set[str], whole: set[str]) -> 
             elif isinstance(member, Namespace):
                 _prune(member, path, needed, whole)
             elif path not in whole and _may_be_emptied(member):
-                owner._modules[name] = _with_only(
+                children_of(owner)[name] = _with_only(
                     member, lambda inner, at=path: join(at, inner) in needed
                 )
 
 
 def _may_be_emptied(member: object) -> TypeGuard[nn.Module]:
-    is_norm = isinstance(member, nn.modules.batchnorm._BatchNorm)  # which may hold its activation
-    return is_norm or (isinstance(member, nn.Module) and not member._modules)
+    is_norm = isinstance(member, BatchNorm)  # which may hold its activation
+    return is_norm or (isinstance(member, nn.Module) and not children_of(member))
 
 
 def _with_only(module: nn.Module, is_needed: Callable[..., bool]) -> nn.Module:
     """Of a layer that is no longer called, the tensors and children that are still used."""
     parameters = dict(module.named_parameters(recurse=False))
-    if all(map(is_needed, parameters)) and not module._modules:
+    if all(map(is_needed, parameters)) and not children_of(module):
         return module
     rest = Namespace()
-    rest._modules.update({name: m for name, m in module._modules.items() if is_needed(name)})
+    children_of(rest).update(
+        {name: m for name, m in children_of(module).items() if is_needed(name)}
+    )
     for name, value in {**parameters, **dict(module.named_buffers(recurse=False))}.items():
         if is_needed(name):
             setattr(rest, name, value if name in parameters else nn.Buffer(value))
@@ -294,7 +303,7 @@ def _with_only(module: nn.Module, is_needed: Callable[..., bool]) -> nn.Module:
 def _has_room(module: nn.Module) -> bool:
     is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
     is_closed = isinstance(module, fx.GraphModule | torch.jit.ScriptModule)
-    return not (is_container or is_closed or module._modules.keys() - {PRIVATE})
+    return not (is_container or is_closed or children_of(module).keys() - {PRIVATE})
 
 
 def private_home(module: nn.Module) -> str:
@@ -305,9 +314,9 @@ def private_home(module: nn.Module) -> str:
 def add_private(owner: nn.Module, home_path: str, name: str, module: nn.Module) -> str:
     """Adds `module` under a free name, and returns its path from `owner`."""
     parent = fetch(owner, home_path.rpartition(".")[0])
-    if PRIVATE not in parent._modules:
+    if PRIVATE not in children_of(parent):
         parent.add_module(PRIVATE, Namespace())
-    home = parent._modules[PRIVATE]
+    home = children_of(parent)[PRIVATE]
     names = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(1)))
     free = next(candidate for candidate in names if not hasattr(home, candidate))
     home.add_module(free, module)
@@ -316,8 +325,8 @@ def add_private(owner: nn.Module, home_path: str, name: str, module: nn.Module) 
 
 def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
     for parent in list(model.modules()):
-        parent._modules.update(
-            {name: new for name, child in parent._modules.items() if child is old}
+        children_of(parent).update(
+            {name: new for name, child in children_of(parent).items() if child is old}
         )
 
 
@@ -326,7 +335,7 @@ def used_paths(graph: fx.Graph) -> list[str]:
 
 
 def state_used_by(graph: fx.Graph, module: nn.Module) -> dict[str, Any]:
-    names = ["_modules", "_parameters", "_buffers", *used_paths(graph)]
+    names = [*MEMBERS, *used_paths(graph)]
     return {name: vars(module)[name] for name in names if name in vars(module)}
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import nn
 
+from fxq._torch import HOOKS, MEMBERS, BatchNorm, children_of, hooks_of, parameters_of, pre_hooks_of
 from fxq.nn.quantized.tensor_subclass import StandIn
 from fxq.stored import Stored
 
 _PLAIN = (type(None), bool, int, float, str)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-_MEMBERS = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -26,7 +26,7 @@ def is_plain(value: object) -> bool:
 def settings_of(module: nn.Module) -> dict[str, Any]:
     """The plain attributes that a forward may read."""
     # Graphs that train a norm read its momentum as they run.
-    live = ("momentum",) if isinstance(module, nn.modules.batchnorm._BatchNorm) else ()
+    live = ("momentum",) if isinstance(module, BatchNorm) else ()
     return {
         name: value
         for name, value in vars(module).items()
@@ -43,7 +43,7 @@ def _defaults(module: nn.Module) -> frozenset[str]:
 
 def _items(module: nn.Module) -> list[str] | None:
     is_container = isinstance(module, _CONTAINERS)
-    return [name for name in module._modules if name != "_fxq"] if is_container else None
+    return [name for name in children_of(module) if name != "_fxq"] if is_container else None
 
 
 def _is_the_users(hook: Any) -> bool:
@@ -70,7 +70,7 @@ class Premise(Stored):
         if self.is_live:
             self.settings = settings_of(self.module)
         self.is_live = is_live
-        absent = {name: None for name, value in self.module._parameters.items() if value is None}
+        absent = {name: None for name, value in parameters_of(self.module).items() if value is None}
         stand_ins = {k: v for k, v in vars(self.module).items() if isinstance(v, StandIn)}
         self.tensors |= absent | stand_ins
 
@@ -88,15 +88,15 @@ class Premise(Stored):
     def containers(self) -> list[dict[Any, Any]]:
         """While these hold the same objects, `breach` gives the same answer."""
         state = vars(self.module)
-        return [] if self.is_live else [state, *(state[name] for name in _MEMBERS)]
+        return [] if self.is_live else [state, *(state[name] for name in (*MEMBERS, *HOOKS))]
 
     def breach(self) -> str | None:
         """What has changed."""
         module, state = self.module, vars(self.module)
         if self.is_live:
             return None
-        if self.is_bypassed and (module._forward_hooks or module._forward_pre_hooks):
-            hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        if self.is_bypassed and (hooks_of(module) or pre_hooks_of(module)):
+            hooks = (*hooks_of(module).values(), *pre_hooks_of(module).values())
             if any(map(_is_the_users, hooks)):
                 return "has a new hook"
         if self.is_bypassed and "forward" in state and not isinstance(state["forward"], nn.Module):
@@ -107,7 +107,7 @@ class Premise(Stored):
             if getattr(module, name, None) is not tensor:
                 return f"has a new {name!r}"
         for name, child in self.children.items():
-            if module._modules.get(name) is not child:
+            if children_of(module).get(name) is not child:
                 return f"has a new {name!r}"
         return None if self.items is None or self.items == _items(module) else "has other items"
 

@@ -1,4 +1,4 @@
-"""A graph as plain records, which is how graphs are copied and pickled.
+"""A graph as a list of records, by which it is copied, pickled and saved.
 
 torch's own GraphModule pickles as source code and is traced again on load, which loses `node.meta`.
 """
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-import torch
 from torch import fx
 
+from fxq._torch import Operator
 from fxq.stored import Stored
 
 
@@ -40,9 +40,15 @@ class NodeRecord(Stored):
     type: Any
     meta: dict[str, Any]
 
+    def __getstate__(self) -> dict[str, object]:
+        return {
+            **vars(self),
+            "target": _by_name(self.target) if callable(self.target) else self.target,
+        }
+
 
 def _by_name(target: Any) -> Any:
-    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(target, Operator):
         return FunctionName("torch", f"ops.{target}")
     name = FunctionName(getattr(target, "__module__", None) or "", getattr(target, "__name__", ""))
     try:
@@ -54,8 +60,7 @@ def _by_name(target: Any) -> Any:
 def to_records(graph: fx.Graph) -> list[NodeRecord]:
     def record(node: fx.Node) -> NodeRecord:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda input: NodeName(input.name))  # type: ignore[arg-type,return-value]
-        target = _by_name(node.target) if node.op == "call_function" else node.target
-        return NodeRecord(node.name, node.op, target, args, kwargs, node.type, node.meta)
+        return NodeRecord(node.name, node.op, node.target, args, kwargs, node.type, node.meta)
 
     return [record(node) for node in graph.nodes]
 

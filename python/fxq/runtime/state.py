@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from fxq._torch import uncompiled
 from fxq.ir.metadata import Scope
 from fxq.ir.plan import ModelPlan, Plan
 from fxq.paths import PRIVATE
@@ -66,7 +67,7 @@ def plan_of(graph: nn.Module) -> Plan:
 def find_model_plan(model: object) -> ModelPlan | None:
     """None unless it is prepared or converted. A wrapper may pass on its model's attributes."""
     if isinstance(model, nn.Module):
-        state_of(getattr(model, "_orig_mod", model))
+        state_of(uncompiled(model))
     return getattr(model, ATTRIBUTE, State()).model_plan
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxq._torch import buffers_of
 from fxq.io.migrations.state_dicts import upgrade_buffers
 
 _ENTRY = {"subject": "An input", "falls_back": True}
@@ -30,8 +31,8 @@ def upgrade_module(module: nn.Module) -> None:
     for name, value in ADDED_OPTIONS.get(kind, {}).items():
         vars(module).setdefault(name, value)
     if kind in _ADDED_BUFFERS:
-        upgrade_buffers(module._buffers)
-        module._buffers.setdefault(_ADDED_BUFFERS[kind], None)
+        upgrade_buffers(buffers_of(module))
+        buffers_of(module).setdefault(_ADDED_BUFFERS[kind], None)
 
 
 def default_format(layer: nn.Module) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fxq._torch import add_load_pre_hook
+from fxq._torch import add_load_pre_hook, buffers_of
 from fxq.nn.quantized.bounds import bounds_for
 from fxq.nn.quantized.elementwise import EntryPoint
 from fxq.ops.weights import quantize_weight
@@ -26,7 +26,7 @@ def _writers(model: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
     for _, host in graphs_in(model):
         for node in host.graph.find_nodes(op="call_module"):
             writer = host.get_submodule(str(node.target))
-            if getattr(writer._buffers.get("output_grid"), "ndim", 0) > 1:
+            if getattr(buffers_of(writer).get("output_grid"), "ndim", 0) > 1:
                 readers = (user for user in node.users if user.op == "call_module")
                 yield writer, [host.get_submodule(str(reader.target)) for reader in readers]
 
@@ -53,7 +53,7 @@ def _widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str) -> 
     paths = {module: path for path, module in model.named_modules(prefix=prefix[:-1])}
     for writer, readers in _writers(model):
         # A table may have stood between them, so the readers know the grid and the writer does not.
-        names = ("input_grid" if "input_grid" in r._buffers else "output_grid" for r in readers)
+        names = ("input_grid" if "input_grid" in buffers_of(r) else "output_grid" for r in readers)
         keys = [f"{paths[reader]}.{name}" for reader, name in zip(readers, names, strict=True)]
         if source := next((key for key in keys if key in narrow), None):
             keys.append(f"{paths[writer]}.output_grid")
@@ -72,11 +72,11 @@ def _round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str) ->
     """Layers that the example did not call stayed in float."""
     for path, layer in model.named_modules(prefix=prefix[:-1]):
         source = prefix + vars(layer).get("source", "")
-        is_plain = "weight_int8" in layer._buffers and f"{path}.weight_int8" not in state
+        is_plain = "weight_int8" in buffers_of(layer) and f"{path}.weight_int8" not in state
         if (
             is_plain
             and source in state
-            and state[source].shape == layer._buffers["weight_int8"].shape
+            and state[source].shape == buffers_of(layer)["weight_int8"].shape
         ):
             weight = state.pop(source).float()
             rounded = quantize_weight(weight, weight.flatten(1).abs().amax(1) / 127, 127, True)
@@ -91,7 +91,7 @@ def upgrade_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, *_:
 def accept_old_state_dicts(model: nn.Module) -> nn.Module:
     """Adds the hooks, unless they are there."""
     homes = (m for m in model.modules() if any(isinstance(c, EntryPoint) for c in m.children()))
-    hooks = [(model, partial(upgrade_state_dict, model)), *((m, upgrade_buffers) for m in homes)]
-    for module, hook in hooks:
-        add_load_pre_hook(module, hook)
+    add_load_pre_hook(model, partial(upgrade_state_dict, model))
+    for home in homes:
+        add_load_pre_hook(home, upgrade_buffers)
     return model

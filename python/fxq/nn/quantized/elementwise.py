@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq._torch import MEMBERS, buffers_of
 from fxq.errors import warn
 from fxq.nn.quantized.bounds import checked_grid, fall_back, is_compiling, refuse
 from fxq.ops import definitions, in_float
@@ -55,18 +56,18 @@ class Int8Module(FixedDtypeModule):
             self.register_buffer(name, buffer)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
-        if any(prefix + name in state for name in self._buffers.keys() - self._FOLLOW_THE_STATE):
-            for name in self._buffers.keys() & self._FOLLOW_THE_STATE:
-                saved, own = state.get(prefix + name), self._buffers[name]
+        if any(prefix + name in state for name in buffers_of(self).keys() - self._FOLLOW_THE_STATE):
+            for name in buffers_of(self).keys() & self._FOLLOW_THE_STATE:
+                saved, own = state.get(prefix + name), buffers_of(self)[name]
                 if saved is None or own is None:
-                    self._buffers[name] = (
+                    buffers_of(self)[name] = (
                         None if saved is None else torch.empty(saved.shape, dtype=torch.float32)
                     )
         super()._load_from_state_dict(state, prefix, *args)
 
     def __getattr__(self, name: str) -> Any:
         # Tells type checkers that buffers exist, and finds them sooner than nn.Module does.
-        buffers = self.__dict__.get("_buffers", ())
+        buffers = self.__dict__.get(MEMBERS[2], ())
         return buffers[name] if name in buffers else super().__getattr__(name)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fxq._torch import forget_rnn_weights, rnn_weight_names
 from fxq.errors import InputError
 from fxq.ops.recurrent import recurrent
 
@@ -58,7 +59,7 @@ class _Int8Recurrent(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         match = _STORED.fullmatch(name)
-        if match is None or name not in self._flat_weights_names:
+        if match is None or name not in rnn_weight_names(self):
             return super().__getattr__(name)
         kind, part, layer, reverse = match.groups()
         direction = self.directions[int(layer) * (1 + self.bidirectional) + bool(reverse)]
@@ -131,4 +132,4 @@ INT8_CLASSES: dict[type, type] = {nn.LSTM: Int8LSTM, nn.GRU: Int8GRU}
 def become_int8(module: Any) -> None:
     """Its `directions` have yet to be set."""
     module.__class__ = INT8_CLASSES[type(module)]
-    del module._flat_weights, module._flat_weight_refs
+    forget_rnn_weights(module)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fxq._torch import children_of, schema_of, tree_map_only, without_subclasses, wrapper_subclass
 from fxq.errors import InputError
 from fxq.nn.quantized.elementwise import under_autocast
 from fxq.ops.weight_calls import (
@@ -40,7 +40,7 @@ class _ReadOnlyView(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not all(issubclass(cls, kind) for kind in types):
             return NotImplemented  # a stand-in is among the arguments, and has more to say
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return _reading(func, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -82,7 +82,7 @@ class StandIn(Tensor):
         kwargs = kwargs or {}
         if looks_inside(func):
             return torch.overrides.redispatch_function(func, types, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             use, first = weight_call(func, args, kwargs), args[0] if args else None
             result = None
             if use and isinstance(use.weight, DequantizedWeight):
@@ -93,7 +93,7 @@ class StandIn(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func._schema.is_mutable and isinstance(args[0], StandIn):
+        if schema_of(func).is_mutable and isinstance(args[0], StandIn):
             _refuse_writing()
         args, kwargs = tree_map_only(StandIn, lambda t: t.dequantize(), (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -104,7 +104,7 @@ class StandIn(Tensor):
 class StoredBias(StandIn):
     @staticmethod
     def __new__(cls, layer: Any) -> Any:
-        bias = Tensor._make_wrapper_subclass(cls, layer.bias.shape, dtype=layer.weight_dtype)
+        bias = wrapper_subclass(cls, layer.bias.shape, dtype=layer.weight_dtype)
         bias.layer = layer
         return bias
 
@@ -130,7 +130,7 @@ class DequantizedWeight(StandIn):
     def __new__(cls, layer: Any, unfolds: bool = False, is_flipped: bool = False) -> Any:
         shape = layer.stored_shape()
         shape = (*shape[:-2], shape[-1], shape[-2]) if is_flipped else shape
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype)
+        weight = wrapper_subclass(cls, shape, dtype=layer.weight_dtype)
         weight.layer, weight.unfolds, weight.is_flipped = layer, unfolds, is_flipped
         return weight
 
@@ -157,7 +157,7 @@ class DequantizedWeight(StandIn):
     def _view(self, func: Any, args: Any) -> Tensor | None:
         if is_transposing(func, args):
             return DequantizedWeight(self.layer, self.unfolds, not self.is_flipped)
-        index = index_into_stack(func, args) if "layers" in self.layer._modules else None
+        index = index_into_stack(func, args) if "layers" in children_of(self.layer) else None
         if index is None:
             return None
         return DequantizedWeight(self.layer.layers[index], False, self.is_flipped)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._torch import buffers_of
 from fxq.formats.base import FORMATS, Packed, WeightFormat
 from fxq.nn.quantized.elementwise import FloatFormat, FloatWriter
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight
@@ -70,7 +71,7 @@ class WeightHolder(FloatWriter):
 
     def unpacked(self) -> tuple[Tensor, Tensor]:
         """As `WeightFormat.unpack` gives it."""
-        packed = Packed(self.codes(), self.weight_scale, self._buffers.get("weight_zero_point"))
+        packed = Packed(self.codes(), self.weight_scale, buffers_of(self).get("weight_zero_point"))
         return FORMATS[self.format].unpack(packed, self.stored_shape()[-self.transposed])
 
     def stored_shape(self) -> tuple[int, ...]:

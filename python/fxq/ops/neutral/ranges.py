@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxq._torch import is_in_backward
+
 LARGEST = torch.finfo(torch.float32).max
 BOUNDS = {"none": (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
@@ -23,11 +25,6 @@ class GridRule(NamedTuple):
     quant_max: int
     symmetric: bool
     least_scale: float
-
-
-def is_in_backward() -> bool:
-    """A forward there is a checkpoint's second, in which an op with a switch does not observe."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def divide(x: Tensor, by: float) -> Tensor:

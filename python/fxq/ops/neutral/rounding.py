@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq._torch import is_in_backward
 from fxq.ops.neutral import ranges
 
 
@@ -85,7 +86,7 @@ def observe_fake_quantize(
     round_with: Callable[..., tuple[Tensor, Tensor]] = fake_quantize,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Moves the range, and rounds to its grid. Returns the result, the mask and that grid."""
-    if observing is not None and x.numel() and not ranges.is_in_backward():
+    if observing is not None and x.numel() and not is_in_backward():
         state = (min_val, max_val, seen, skipped)
         ranges.take_in(ranges.measure(x.detach(), axis), state, averaging, observing, activation)
     low, high = ranges.current_range(min_val, max_val, seen)

@@ -7,8 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fxq._torch import is_in_backward
 from fxq.ops.neutral import histogram
-from fxq.ops.neutral.ranges import BOUNDS, Batch, is_in_backward
+from fxq.ops.neutral.ranges import BOUNDS, Batch
 from fxq.ops.neutral.rounding import empty_in_order
 from fxq.ops.triton import kernels
 from fxq.ops.weights import PAIR_MEAN_LIMIT

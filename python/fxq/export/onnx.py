@@ -1,4 +1,4 @@
-"""Exports a converted model with torch's exporter, after respelling its int8 modules."""
+"""Exports a converted model with torch's exporter, after the QDQ lowering."""
 
 import importlib.util
 import os
@@ -8,19 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
+from fxq._torch import buffers_of, tree_map
 from fxq.capture.calls import Call, signature_of
 from fxq.capture.copying import deep_copy
 from fxq.errors import CaptureError, ConfigError, FileError, warn
+from fxq.export.onnx_dialect import Matrix, OnnxDialect
+from fxq.export.onnx_ops import LOWERINGS
 from fxq.io.container import replacing
-from fxq.io.onnx_layers import Weight
-from fxq.io.onnx_modules import SPELLINGS
 from fxq.nn.quantized.experts import Experts
 from fxq.nn.quantized.layers import LiveWeights
 from fxq.nn.quantized.recurrent import INT8_CLASSES
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight
-from fxq.paths import PRIVATE, where
+from fxq.ops.weights import per_input
+from fxq.paths import PRIVATE, fetch, where
 from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import state_of
 
@@ -50,8 +51,11 @@ def _check_exportable(model: nn.Module) -> None:
         )
 
 
-def _read_weight(name: str, like: Any, module: nn.Module) -> Tensor:
-    return like.layer.as_stored_in_float(module._modules[f"{PRIVATE}_{name}"]()).to(like.dtype)  # type: ignore[misc]
+def _read_weight(name: str, like: DequantizedWeight, module: nn.Module) -> Tensor:
+    weight, layer = module.get_submodule(f"{PRIVATE}_{name}")(), like.layer
+    if layer.smoothing is not None:
+        weight = weight * per_input(layer.smoothing, weight, slice(None))
+    return layer.as_stored_in_float(weight).to(like.dtype)
 
 
 def _spell_stand_ins(module: nn.Module) -> None:
@@ -59,24 +63,24 @@ def _spell_stand_ins(module: nn.Module) -> None:
     found = {k: v for k, v in vars(module).items() if isinstance(v, DequantizedWeight)}
     readers = {}
     for name, like in found.items():
-        if like.layer._buffers.get("input_grid") is None:
-            module.add_module(f"{PRIVATE}_{name}", Weight(like.layer))
+        if buffers_of(like.layer).get("input_grid") is None:
+            module.add_module(f"{PRIVATE}_{name}", Matrix(like.layer))
             readers[name] = property(partial(_read_weight, name, vars(module).pop(name)))
     if readers:
         module.__class__ = type(type(module).__name__, (type(module),), readers)
 
 
-def _respelled(model: nn.Module) -> nn.Module:
+def _lowered(model: nn.Module) -> nn.Module:
     """A copy that shares the model's tensors."""
     model = deep_copy(model, known={id(t): t for t in (*model.parameters(), *model.buffers())})
     for module in list(model.modules()):
         _spell_stand_ins(module)
-    spelled = {m: SPELLINGS[type(m)](m).eval() for m in model.modules() if type(m) in SPELLINGS}
-    for parent in list(model.modules()):
-        children = parent._modules
-        children.update({k: spelled[child] for k, child in children.items() if child in spelled})
-    for _, graph in graphs_in(model):
-        state_of(graph).guards = []
+    for _, graph in list(graphs_in(model)):
+        state_of(graph).guards, dialect = [], OnnxDialect(graph)
+        for node in graph.graph.find_nodes(op="call_module"):
+            if lower := LOWERINGS.get(type(module := fetch(graph, str(node.target)))):
+                dialect.replace([node], partial(lower, dialect, module), node.args)
+        graph.recompile()
     return model.eval()
 
 
@@ -117,7 +121,7 @@ def export(
     with replacing(path) as draft:
         try:
             program = torch.onnx.export(
-                _respelled(model),
+                _lowered(model),
                 example.fresh().args,
                 kwargs=example.fresh().kwargs,
                 dynamic_shapes=dynamic_shapes or _dynamic_batch(model, example),

@@ -1,0 +1,175 @@
+"""The QDQ lowering as ONNX spells it. Values stay uint8 between a quantize and their readers."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fxq._torch import Function, buffers_of
+from fxq.nn.quantized.layers import Int8Conv
+from fxq.nn.quantized.weight_only import WeightOnly
+from fxq.nn.quantized.weighted import WeightHolder
+from fxq.ops import definitions
+from fxq.passes.qdq import QdqLowering, activated
+
+
+def _linear_op(
+    name: str, operands: Sequence[Tensor], dtype: torch.dtype, **attributes: int
+) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        name, operands, dict(attributes), dtype=dtype, shape=operands[0].shape
+    )
+
+
+class Opaque(nn.Module):
+    """A function that needs real shapes, and so runs only when torch exports the model."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _folded(qparams: Tensor | None, activation: str = "none") -> Tensor | None:
+    """The per-channel scales that a layer's weights can take over, so that a runtime fuses it."""
+    if qparams is None or qparams.dim() == 1 or definitions.is_curve(activation):
+        return None
+    return qparams[0].flatten() if len(qparams[1].unique()) == 1 else None
+
+
+class _Rounding(nn.Module):
+    """QuantizeLinear or DequantizeLinear, with one scale.
+
+    Runtimes also fuse those that have a scale for each channel, and then fail on them.
+    """
+
+    def __init__(self, qparams: Tensor, activation: str, by_layer: bool) -> None:
+        super().__init__()
+        self.curve = activation if definitions.is_curve(activation) else "none"
+        ends = definitions.activate(
+            qparams[2:].byte(), qparams, activation if self.curve == "none" else "none"
+        )
+        self.clamps = bool((ends[0] > 0).any() or (ends[1] < 255).any())
+        self.low, self.high = nn.Buffer(ends[0].clone()), nn.Buffer(ends[1].clone())
+        if by_layer and _folded(qparams, activation) is not None:
+            qparams = torch.tensor([1, qparams[1].max()])
+        self.each = nn.Buffer(qparams[:2].clone()) if qparams.dim() > 1 else None
+        scale, zero_point = torch.tensor([1.0, 0]) if qparams.dim() > 1 else qparams[:2]
+        self.scale, self.zero_point = nn.Buffer(scale.clone()), nn.Buffer(zero_point.byte())
+
+    def forward(self, x: Tensor, quantizes: bool) -> Tensor:
+        if not quantizes:
+            x = _linear_op("DequantizeLinear", [x, self.scale, self.zero_point], torch.float32)
+            return x if self.each is None else (x - self.each[1]) * self.each[0]
+        x = activated(x.float(), self.curve)
+        x = x if self.each is None else x / self.each[0] + self.each[1]
+        x = _linear_op("QuantizeLinear", [x, self.scale, self.zero_point], torch.uint8)
+        # After the rounding, where it does not keep a runtime from fusing the op before.
+        return x.clamp(self.low, self.high) if self.clamps else x
+
+
+class Constant(nn.Module):
+    """Integers with a scale for each index of one axis."""
+
+    def __init__(self, codes: Tensor, scale: Tensor, axis: int) -> None:
+        super().__init__()
+        self.codes, self.scale = nn.Buffer(codes.contiguous()), nn.Buffer(scale.contiguous())
+        self.zero_point, self.axis = nn.Buffer(torch.zeros_like(scale, dtype=codes.dtype)), axis
+
+    def forward(self) -> Tensor:
+        operands = [self.codes, self.scale, self.zero_point]
+        return _linear_op("DequantizeLinear", operands, torch.float32, axis=self.axis)
+
+
+class Matrix(nn.Module):
+    """The weight of a layer whose input has no qparams, outputs first. 4 bits take a byte."""
+
+    def __init__(self, layer: WeightHolder) -> None:
+        super().__init__()
+        self.shape = layer.shape if isinstance(layer, WeightOnly) else None
+        qdata, scale = layer.codes(), layer.float_scale()
+        if self.shape:
+            # ONNX Runtime would round the input of a plain matrix, which weight-only avoids.
+            qdata, scale = (part.flatten(0, 1) for part in layer.unpacked())
+        self.values = Constant(qdata.unsqueeze(1) if self.shape else qdata, scale, 0)
+
+    def forward(self) -> Tensor:
+        values = self.values()
+        return values.reshape(self.shape[0], -1)[:, : self.shape[1]] if self.shape else values
+
+
+def _static_parameters(layer: WeightHolder) -> tuple[Tensor, Tensor | None, nn.Module | None]:
+    """The weight's scales, the float bias, and the same as int32, with any folded scales."""
+    taken, given = _folded(layer.input_grid), _folded(layer.output_grid, layer.activation)
+    taken, given = (torch.ones(1) if scales is None else scales for scales in (taken, given))
+    taken = taken.repeat_interleave(len(layer.weight_scale) // len(taken))
+    scale = layer.weight_scale * taken / given
+    if layer.bias is None:
+        return scale, None, None
+    unit = definitions.input_scales(layer.input_grid, len(scale))
+    steps = torch.where(layer.bias == 0, 0, layer.bias / (unit * layer.weight_scale)).round()
+    # Only a layer that writes int8 has had its scales chosen so that this holds.
+    fits = steps.abs().max() <= 2**30
+    return (
+        scale,
+        layer.bias / given,
+        Constant(steps.int(), unit / taken * scale, 0) if fits else None,
+    )
+
+
+def _static_linear(
+    x: Tensor, matrix: Tensor, integers: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    if bias is not None and x.dim() == 2:
+        return torch.addmm(bias if integers is None else integers, x, matrix)
+    return x @ matrix if bias is None else x @ matrix + bias
+
+
+class OnnxDialect(QdqLowering):
+    def apply(self, function: Callable[..., Tensor], *args: object) -> Tensor:
+        return self.call("op", Opaque(function), *args)
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        return self.apply(lambda: tensor)
+
+    def read(self, x: Tensor, qparams: Tensor | None, by_layer: bool = False) -> Tensor:
+        if qparams is None:
+            return x.float()
+        return self.call("dequantize", _Rounding(qparams, "none", by_layer), x, False)
+
+    def write(
+        self, y: Tensor, qparams: Tensor | None, activation: str = "none", by_layer: bool = False
+    ) -> Tensor:
+        if qparams is None:
+            return activated(y, activation)
+        return self.call("quantize", _Rounding(qparams, activation, by_layer), y, True)
+
+    def read_per_token(self, layer: WeightHolder, x: Tensor) -> Tensor:
+        """The product is in float, so the input is not rounded."""
+        return x.float() if layer.smoothing is None else x * self.constant(layer.smoothing)
+
+    def before_residual(self, layer: WeightHolder, y: Tensor) -> Tensor:
+        """Runtimes fuse a conv only with the QuantizeLinear right after it."""
+        inner = None if layer.output_grid is None else layer.inner_grid
+        return self.read(self.write(y, inner), inner)
+
+    def multiply(self, layer: WeightHolder, function: Function, x: Tensor) -> Tensor:
+        if buffers_of(layer).get("input_grid") is None:
+            bias = None if layer.bias is None else self.constant(layer.bias)
+            return function(x, self.call("weight", Matrix(layer)), bias)
+        scale, floats, whole = _static_parameters(layer)
+        bias = None if floats is None else self.constant(floats)
+        integers = None if whole is None else self.call("bias", whole)
+        if not isinstance(layer, Int8Conv):
+            matrix = self.call("weight", Constant(layer.weight_int8.t(), scale, 1))
+            return self.apply(_static_linear, x, matrix, integers, bias)
+        kernel = layer.as_stored_in_float(layer.weight_int8)
+        if not layer.transposed or layer.groups == 1:
+            weight = self.call("weight", Constant(kernel, scale, int(layer.transposed)))
+            return function(x, weight, bias if integers is None else integers)
+        # Its outputs run along no one axis of the kernel.
+        shape, unscaled = (
+            (-1, *[1] * len(layer.stride)),
+            Constant(kernel, torch.ones(len(kernel)), 0),
+        )
+        y = function(x, self.call("weight", unscaled), None) * self.constant(scale.view(shape))
+        return y if bias is None else y + bias.view(shape)
