@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := $(filter csrc/%,$(CPP)) CMakeLists.txt csrc/kernels/CMakeLists.txt cmake/Torch.cmake pyproject.toml
 
-.PHONY: build test test-arm test-sanitizers wheel test-wheel gpu demo bench lint format clean
+.PHONY: build test test-slow test-arm test-sanitizers wheel test-wheel gpu demo bench lint format clean
 
 build: .venv/.built
 
@@ -22,8 +22,13 @@ build: .venv/.built
 	touch $@
 
 # Threads that spin while they wait would starve the other process.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup
+
 test: build
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: build
+	$(PYTEST) -m slow $(ARGS)
 
 # The kernels alone, so it needs no .venv. Static linking spares qemu a search for ARM libraries.
 test-arm:
@@ -69,6 +74,7 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: .venv/.installed

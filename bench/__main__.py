@@ -43,7 +43,8 @@ MODELS = (
 
 def benchmark_named(name: str) -> ModuleType:
     """On demand, since some need packages that a GPU machine may lack."""
-    return importlib.import_module(f"bench.{name.replace('-', '_')}")
+    group = "accuracy" if name in ON_DATA else "speed"
+    return importlib.import_module(f"bench.{group}.{name.replace('-', '_')}")
 
 
 def print_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> None:
@@ -62,7 +63,7 @@ def main() -> None:
     chosen = options.only or (TIMED if options.device == "cpu" else ON_ANY_DEVICE)
     if set(ON_DATA) & set(options.only or ()) and not options.data:
         parser.error(f"{', '.join(ON_DATA)} need --data DIR")
-    warnings.filterwarnings("ignore", module=r"torch\.|bench\.peers")
+    warnings.filterwarnings("ignore", module=r"torch\.|bench\.support\.peers")
     print(f"fxq {fxq.__version__}, torch {torch.__version__}, {platform.machine()}, ", end="")
     print(f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
     if options.device.startswith("cuda"):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import fxq
-from bench.architectures import Architecture, architectures
+from bench.support.architectures import Architecture, architectures
 
 LEAST_INT8, TRACED_DB = 0.9, 50
 # Some random networks amplify any rounding, so theirs is judged against plain rounding.

@@ -34,10 +34,10 @@ class OnnxUnit(nn.Module):
         self.constants.append(numpy_helper.from_array(np.asarray(value).astype(dtype), name))
         return name
 
-    def _grid(self, grid: Tensor) -> list[str]:
+    def _qparams(self, qparams: Tensor) -> list[str]:
         return [
-            self._constant(grid[0].item(), np.float32),
-            self._constant(grid[1].item(), np.uint8),
+            self._constant(qparams[0].item(), np.float32),
+            self._constant(qparams[1].item(), np.uint8),
         ]
 
     def _conv(self, layer: Any, source: str, result: str) -> Any:
@@ -46,11 +46,11 @@ class OnnxUnit(nn.Module):
         bias = (layer.bias / (layer.input_grid[0] * layer.weight_scale)).round()
         inputs = [
             source,
-            *self._grid(layer.input_grid),
+            *self._qparams(layer.input_grid),
             self._constant(layer.weight_int8.numpy(), np.int8),
             self._constant(layer.weight_scale.numpy(), np.float32),
             self._constant(0, np.int8),
-            *self._grid(layer.output_grid),
+            *self._qparams(layer.output_grid),
             self._constant(bias.numpy(), np.int32),
         ]
         pads = layer.zero_padding[::2] + layer.zero_padding[1::2]

@@ -107,7 +107,7 @@ print(platform.machine(), 'torch', torch.__version__)
 print('engines:', *fxq.engines())
 print('instruction sets:', *fxq.ops.native.instruction_sets())
 assert fxq.engines()[0] == 'qnnpack'"
-  (($#)) || set -- tests/kernels tests/graphs/test_patterns.py
+  (($#)) || set -- tests/ops tests/observers tests/passes/test_patterns.py
   "$python" -m pytest -o "cache_dir=$work/pytest-cache" "$@"
 }
 

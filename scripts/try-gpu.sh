@@ -40,7 +40,8 @@ build() {
 
 # These run each case on the GPU if there is one.
 test() {
-  "$python" -m pytest tests/kernels/test_{fake_quantize,devices}.py tests/graphs/test_other_devices.py
+  "$python" -m pytest tests/observers/test_fake_quantize.py tests/ops/test_devices.py \
+    tests/api/test_other_devices.py
 }
 
 bench() {

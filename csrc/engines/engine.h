@@ -34,7 +34,7 @@ inline kernels::Epilogue part_of(kernels::Epilogue e, int64_t first_row, int64_t
     ((pointers = pointers ? pointers + by : nullptr), ...);
   };
   advance(first_column, e.offset, e.multiplier, e.float_bias, e.inverse_scale, e.zero_point);
-  advance(first_row, e.row_grids);
+  advance(first_row, e.token_qparams);
   advance(first_row * e.stride + first_column, e.residual.data, e.float_residual, e.sums, e.bytes,
           e.floats);
   e.rows = rows;

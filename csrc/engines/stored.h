@@ -13,6 +13,6 @@ std::unique_ptr<Conv> read_in_place(const Weights& weights, std::vector<int32_t>
 
 // These share a whole product among threads.
 void weight_only_8(const kernels::WideProduct& product, const int8_t* weights, const float* scales);
-void weight_only_4(const kernels::WideProduct& product, const kernels::Nibbles& weights);
+void weight_only_4(const kernels::WideProduct& product, const kernels::Int4Weights& weights);
 
 }  // namespace fxq::engines

@@ -112,7 +112,7 @@ void add_counts(Bins from, const int64_t* from_counts, Bins to, int64_t* to_coun
 
 Interval search_mse(const Histogram& histogram, int64_t steps, bool symmetric) {
   const Side below(histogram, -1), above(histogram, 1);
-  // Bin 0 is left out: it is mostly exact zeros, which every grid holds.
+  // Bin 0 is left out: it is mostly exact zeros, which any qparams hold.
   const double noise = (below.count_beyond(0) + above.count_beyond(0)) / (12.0 * steps * steps);
   const auto error = [&](const Tail& low, const Tail& high) {
     const double span = span_of(low.edge(), high.edge(), symmetric);

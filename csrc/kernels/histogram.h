@@ -32,7 +32,7 @@ void add_counts(Bins from, const int64_t* from_counts, Bins to, int64_t* to_coun
 
 // Each search returns an interval that contains zero. `steps` is quant_max - quant_min.
 
-// Least squared error of clipping plus rounding. A symmetric grid spans twice the larger end.
+// Least squared error of clipping plus rounding. A symmetric range spans twice the larger end.
 Interval search_mse(const Histogram& histogram, int64_t steps, bool symmetric);
 
 // Clips at most 1 - fraction of the values from each end.

@@ -121,27 +121,27 @@ struct WideProduct {
   int64_t y_stride;
 };
 
-// 4-bit weights stand for (code - zero_point) * scale, with both given for each group of inputs.
+// 4-bit weights stand for (value - zero_point) * scale, with both given for each group of inputs.
 // A 32-bit word holds eight inputs of one output: from its lowest bits, 0 2 4 6 1 3 5 7.
-inline constexpr int kNibblesPerWord = 8;
+inline constexpr int kInt4PerWord = 8;
 inline constexpr int kLargestGroup = 4096;  // whose sum of products still fits int32
 
-struct Nibbles {
-  const uint8_t* codes;        // [panel][depth / kNibblesPerWord][kPanelColumns] words
+struct Int4Weights {
+  const uint8_t* qdata;        // [panel][depth / kNibblesPerWord][kPanelColumns] words
   const uint16_t* scales;      // [panel][group][kPanelColumns], bfloat16
   const uint8_t* zero_points;  // likewise; the upper four bits are ignored
   int64_t group_size;          // a multiple of kNibblesPerWord that divides the depth
   const int32_t* group_sums;   // of the activations: [row][group]
 };
 
-// The grid of one dynamically quantized row.
-struct RowGrid {
+// The qparams of one dynamically quantized token.
+struct TokenQParams {
   float scale;
   int32_t zero_point;
 };
 
 // A scale and a zero point for each channel, or null.
-struct ChannelGrids {
+struct ChannelQParams {
   const float* scale = nullptr;
   const float* zero_point = nullptr;
 };
@@ -155,13 +155,13 @@ struct Terms {
   const float* weight_scale;
   const int32_t* weight_sums;
   const float* bias;  // or null
-  RowGrid input;
+  TokenQParams input;
   float output_scale;  // zero for float output, which leaves the bias out of the offset
   int32_t* offset;
   float* multiplier;
   float* float_bias;
-  ChannelGrids inputs = {};   // in place of `input`
-  ChannelGrids outputs = {};  // in place of `output_scale`. They also fill the next two arrays
+  ChannelQParams inputs = {};   // in place of `input`
+  ChannelQParams outputs = {};  // in place of `output_scale`. They also fill the next two arrays
   float* inverse_scale = nullptr;
   float* zero_point = nullptr;
   bool has_curve = false;  // the multiplier then stops at real values, short of `outputs`
@@ -171,7 +171,7 @@ inline constexpr float kLargestBias = 0x1p30f;  // as an integer
 // Turns a tile of accumulators into output:
 //   v = float32(acc + offset) * multiplier [+ float_bias] [+ residual]
 // which is rounded onto `target` for bytes, or clamped to [float_min, float_max] for floats.
-// A row's own grid multiplies `offset` by its zero point, and `multiplier` by its scale.
+// Per-token qparams multiply `offset` by the zero point, and `multiplier` by the scale.
 // With `zero_point`, bytes are round(f(v)) + zero_point, clamped to `target`, whose own zero point
 // is 0. f is curve(v) * inverse_scale, or else a clamp to [float_min, float_max] * inverse_scale.
 // `acc` and the per-column arrays must be readable for kPanelColumns past their last column.
@@ -182,8 +182,8 @@ struct Epilogue {
 
   const int32_t* offset;
   const float* multiplier;
-  const float* float_bias;   // read for float output only
-  const RowGrid* row_grids;  // or null; only with float output
+  const float* float_bias;            // read for float output only
+  const TokenQParams* token_qparams;  // or null; only with float output
 
   Operand residual;             // `data` is null unless the residual is 8-bit
   const float* float_residual;  // or null; scaled by residual.multiplier
@@ -194,7 +194,7 @@ struct Epilogue {
   float* floats;
   float float_min;
   float float_max;
-  Curve curve;  // in place of that clamp, with no residual. Floats take kGelu, with `row_grids`
+  Curve curve;  // in place of that clamp, with no residual. Floats take kGelu, with `token_qparams`
 
   const float* inverse_scale;  // for each column, or null; only with bytes and no residual
   const float* zero_point;
@@ -321,8 +321,8 @@ struct Transpose {
   int64_t columns;
 };
 
-// A fake quantizer's grid: y = clamp(round_half_even(x * inverse), low, high) * scale, and NaN for
-// NaN. A scale of zero stands for no grid, and leaves x as it is.
+// A fake quantizer's qparams: y = clamp(round_half_even(x * inverse), low, high) * scale, and NaN
+// for NaN. A scale of zero stands for no rounding, and leaves x as it is.
 struct Steps {
   const float* scale;
   const float* inverse;
@@ -335,7 +335,7 @@ struct Steps {
 inline constexpr int kMaskBits = 8;
 
 // Values to clamp to [min, max], which is the activation, and then to round. A value's gradient
-// passes if it lies strictly within those two, and its grid does not clip it.
+// passes if it lies strictly within those two, and it is not clipped.
 struct Rounding {
   const void* x;
   int64_t n;
@@ -396,7 +396,7 @@ struct Gating {
 struct Averaging {
   int32_t zero_point;
   float ratio;
-  ChannelGrids channels;  // if it has any, its scales are the ratios
+  ChannelQParams channels;  // if it has any, its scales are the ratios
   float divisor;
   Target target;
 };
@@ -461,7 +461,7 @@ struct Kernels {
   // `weights` is [column][depth]. Each exact sum is rounded to float32, and then scaled.
   void (*weight_only_8)(const WideProduct& product, const int8_t* weights, const float* scales);
   // The same for each group, whose results are added in order.
-  void (*weight_only_4)(const WideProduct& product, const Nibbles& weights);
+  void (*weight_only_4)(const WideProduct& product, const Int4Weights& weights);
   // Returns how many columns are sound before the first that is not: one whose weight scale is not
   // positive, whose multiplier is not finite, or whose bias is too large.
   int64_t (*terms)(const Terms& terms);

@@ -25,10 +25,11 @@ Tensor masked_gradient(const Tensor& dy, const Tensor& mask, at::IntArrayRef ord
   return op.call(dy, mask, order);
 }
 
-std::tuple<Tensor, Tensor> learned_gradient(const Tensor& dy, const Tensor& x, const Tensor& grid,
-                                            Axis axis, std::string_view activation) {
+std::tuple<Tensor, Tensor> learned_gradient(const Tensor& dy, const Tensor& x,
+                                            const Tensor& qparams, Axis axis,
+                                            std::string_view activation) {
   static const auto op = find_op<decltype(learned_gradient)>("fxq::learned_gradient");
-  return op.call(dy, x, grid, axis, activation);
+  return op.call(dy, x, qparams, axis, activation);
 }
 
 // Outermost first. Unlike strides, this is the same for all the sizes that a compiled graph takes.
@@ -43,12 +44,12 @@ std::vector<int64_t> memory_order(const Tensor& x) {
 }
 
 // What an op has computed from x, and what its gradient needs: nothing if it passes whole, else a
-// mask, or else x itself with its grids.
+// mask, or else x itself with its qparams.
 struct Result {
   Tensor y;
   Tensor mask;
   Tensor unrounded;
-  Tensor grid;
+  Tensor qparams;
   Axis axis;
   std::string_view activation;
 };
@@ -60,7 +61,7 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
   static Tensor forward(AutogradContext* context, const Tensor& /*x*/, const OptionalTensor& ratio,
                         const Result& result) {
     context->save_for_backward(
-        {result.mask, result.unrounded, result.grid, ratio.value_or(Tensor())});
+        {result.mask, result.unrounded, result.qparams, ratio.value_or(Tensor())});
     context->saved_data["order"] = memory_order(result.y);
     context->saved_data["axis"] = result.axis;
     context->saved_data["activation"] = std::string(result.activation);
@@ -94,12 +95,12 @@ auto below_autograd(const Op& op, const Arguments&... arguments) {
   return op.call(arguments...);
 }
 
-std::tuple<Tensor, Tensor> fake_quantize(const Tensor& x, const Tensor& grid,
+std::tuple<Tensor, Tensor> fake_quantize(const Tensor& x, const Tensor& qparams,
                                          const OptionalTensor& ratio, Axis axis,
                                          std::string_view activation, bool masked) {
   static const auto op = find_op<decltype(fake_quantize)>("fxq::fake_quantize");
-  const auto [y, mask] = below_autograd(op, x, grid, ratio, axis, activation, masked);
-  const Result result = ratio ? Result{y, {}, x, grid, axis, activation}
+  const auto [y, mask] = below_autograd(op, x, qparams, ratio, axis, activation, masked);
+  const Result result = ratio ? Result{y, {}, x, qparams, axis, activation}
                               : Result{y, masked ? mask : Tensor(), {}, {}, {}, {}};
   return {attached(x, ratio, result), mask};
 }
@@ -110,12 +111,12 @@ std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
     const OptionalTensor& ratio, Axis axis, std::optional<double> averaging, int64_t quant_min,
     int64_t quant_max, bool symmetric, double least_scale, std::string_view activation) {
   static const auto op = find_op<decltype(observe_fake_quantize)>("fxq::observe_fake_quantize");
-  const auto [y, mask, grid] =
+  const auto [y, mask, qparams] =
       below_autograd(op, x, min, max, seen, skipped, observing, rounding, ratio, axis, averaging,
                      quant_min, quant_max, symmetric, least_scale, activation);
   const Result result =
-      ratio ? Result{y, {}, x, grid, axis, activation} : Result{y, mask, {}, {}, {}, {}};
-  return {attached(x, ratio, result), mask, grid};
+      ratio ? Result{y, {}, x, qparams, axis, activation} : Result{y, mask, {}, {}, {}, {}};
+  return {attached(x, ratio, result), mask, qparams};
 }
 
 // For gradient penalties. A gradient is linear in dy, so its own gradient passes at the same
@@ -127,11 +128,11 @@ Tensor tracked_masked_gradient(const Tensor& dy, const Tensor& mask, at::IntArra
 }
 
 std::tuple<Tensor, Tensor> tracked_learned_gradient(const Tensor& dy, const Tensor& x,
-                                                    const Tensor& grid, Axis axis,
+                                                    const Tensor& qparams, Axis axis,
                                                     std::string_view activation) {
   static const auto op = find_op<decltype(learned_gradient)>("fxq::learned_gradient");
-  const auto [dx, sums] = below_autograd(op, dy, x, grid, axis, activation);
-  return {attached(dy, {}, {dx, {}, x, grid, axis, activation}), sums};
+  const auto [dx, sums] = below_autograd(op, dy, x, qparams, axis, activation);
+  return {attached(dy, {}, {dx, {}, x, qparams, axis, activation}), sums};
 }
 
 // The op's results are constants to autograd.
@@ -148,7 +149,7 @@ TORCH_LIBRARY_IMPL(fxq, Autograd, library) {
   library.impl("observe_fake_quantize", observe_fake_quantize);
   library.impl("masked_gradient", tracked_masked_gradient);
   library.impl("learned_gradient", tracked_learned_gradient);
-  for (const char* name : {"weight_grid", "observe_min_max", "observe_histogram"}) {
+  for (const char* name : {"weight_qparams", "observe_min_max", "observe_histogram"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<untracked>());
   }
 }

@@ -22,12 +22,12 @@ bool has_item_outside(const Tensor& x, float low, float high, float slack) {
   return is_costly.logical_and(is_common.logical_or(is_distant)).any().item<bool>();
 }
 
-// It returns the grid, so that whatever rounds `x` depends on the check.
-Tensor bounded_grid(const Tensor& x, const Tensor& grid, const Tensor& bounds) {
-  constexpr Check check("bounded_grid");
+// It returns the qparams, so that whatever rounds `x` depends on the check.
+Tensor bounded_qparams(const Tensor& x, const Tensor& qparams, const Tensor& bounds) {
+  constexpr Check check("bounded_qparams");
   check_bounds(check, bounds, range_of(x, check.floats("x", x)), [&] { return x; });
-  check.tensor("grid", grid, at::kFloat);
-  return grid.clone();
+  check.tensor("grid", qparams, at::kFloat);
+  return qparams.clone();
 }
 
 }  // namespace
@@ -46,14 +46,14 @@ void check_bounds(const Check& check, const Tensor& bounds, kernels::Range range
 }
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
-  library.def("bounded_grid(Tensor x, Tensor grid, Tensor bounds) -> Tensor");
+  library.def("bounded_qparams(Tensor x, Tensor grid, Tensor bounds) -> Tensor");
 }
 
-TORCH_LIBRARY_IMPL(fxq, CPU, library) { library.impl("bounded_grid", bounded_grid); }
+TORCH_LIBRARY_IMPL(fxq, CPU, library) { library.impl("bounded_qparams", bounded_qparams); }
 
-// A grid carries no gradient.
+// Qparams carry no gradient.
 TORCH_LIBRARY_IMPL(fxq, Autograd, library) {
-  library.impl("bounded_grid", torch::CppFunction::makeFallthrough());
+  library.impl("bounded_qparams", torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace fxq::ops

@@ -4,16 +4,16 @@
 
 namespace fxq::ops {
 
-ChannelSteps::ChannelSteps(const float* grids, int64_t channels, int64_t run)
+ChannelSteps::ChannelSteps(const float* all_qparams, int64_t channels, int64_t run)
     : channels_(channels),
       run_(run),
       entries_(is_tabled() ? channels * run + kLongestVarying : channels),
       table_(4 * entries_) {
   const int64_t repeats = is_tabled() ? run : 1;
   for (int64_t at = 0, c = 0; at < entries_; at += repeats, c = c + 1 < channels ? c + 1 : 0) {
-    const float* grid = grids + 4 * c;
-    const float values[] = {grid[0], grid[0] == 0 ? 0 : 1 / grid[0], grid[2] - grid[1],
-                            grid[3] - grid[1]};
+    const float* qparams = all_qparams + 4 * c;
+    const float values[] = {qparams[0], qparams[0] == 0 ? 0 : 1 / qparams[0],
+                            qparams[2] - qparams[1], qparams[3] - qparams[1]};
     for (int part = 0; part < 4; ++part) {
       std::fill_n(&table_[part * entries_ + at], std::min(repeats, entries_ - at), values[part]);
     }

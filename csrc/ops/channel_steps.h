@@ -1,4 +1,4 @@
-// Tells the fake-quantize kernels which grid each element of a dense tensor has.
+// Tells the fake-quantize kernels which qparams each element of a dense tensor has.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,8 @@ class ChannelSteps {
  public:
   static constexpr int64_t kLongestVarying = 1024;
 
-  // `grids` is [channels][4]. In memory, the channel changes every `run` elements.
-  ChannelSteps(const float* grids, int64_t channels, int64_t run);
+  // `all_qparams` is [channels][4]. In memory, the channel changes every `run` elements.
+  ChannelSteps(const float* all_qparams, int64_t channels, int64_t run);
 
   int64_t channel_of(int64_t element) const { return element / run_ % channels_; }
 
@@ -21,7 +21,7 @@ class ChannelSteps {
   void add_by_channel(int64_t first, int64_t count, const float* values, double* sums) const;
 
   // Calls visit(first, count, steps) on stretches that each start at a byte of the mask, as `begin`
-  // must. Long runs get one grid, but for the byte in which two of them meet.
+  // must. Long runs get one set, but for the byte in which two of them meet.
   template <typename Visit>
   void over(int64_t begin, int64_t end, Visit visit) const {
     for (int64_t count; begin < end; begin += count) {

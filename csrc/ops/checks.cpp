@@ -9,10 +9,10 @@
 
 namespace fxq::ops {
 
-kernels::Target Activation::onto(const Grid& grid) const {
-  const auto [zero_point, low, high] = grid.target;
+kernels::Target Activation::onto(const QParams& qparams) const {
+  const auto [zero_point, low, high] = qparams.target;
   const auto code = [&](float value) {
-    const float rounded = std::nearbyint(value * grid.inverse_scale()) + float(zero_point);
+    const float rounded = std::nearbyint(value * qparams.inverse_scale()) + float(zero_point);
     return int32_t(std::clamp(rounded, float(low), float(high)));
   };
   return {zero_point, code(min), code(max)};
@@ -69,7 +69,7 @@ const float* Check::optional_floats(const char* name, const OptionalTensor& valu
   return value->const_data_ptr<float>();
 }
 
-Grid Check::grid(const char* name, const Tensor& value) const {
+QParams Check::qparams(const char* name, const Tensor& value) const {
   array(name, value, at::kFloat, 4);
   const float* v = value.const_data_ptr<float>();
   const float scale = v[0], zero_point = v[1], low = v[2], high = v[3];
@@ -82,8 +82,9 @@ Grid Check::grid(const char* name, const Tensor& value) const {
   return {scale, {int32_t(zero_point), int32_t(low), int32_t(high)}};
 }
 
-Grid Check::grid(const char* name, const Tensor& value, int64_t channels, int64_t rank) const {
-  if (!value.defined() || value.dim() < 2) return grid(name, value);
+QParams Check::qparams(const char* name, const Tensor& value, int64_t channels,
+                       int64_t rank) const {
+  if (!value.defined() || value.dim() < 2) return qparams(name, value);
   array(name, value, at::kFloat, 4 * channels);
   that(channels > 0 && value.dim() == rank + 2 && value.size(0) == 4 && value.size(1) == channels,
        name, " must have 4 rows of ", channels, " channels and ", rank, " more dimensions, not ",
@@ -129,7 +130,8 @@ void Check::features(const Tensor& x, int64_t count) const {
 }
 
 float Check::multiplier(float value) const {
-  // Times a difference of two codes it must still be finite, or two terms could sum to NaN.
+  // Times a difference of two quantized values it must still be finite, or two terms could sum to
+  // NaN.
   that(value <= std::numeric_limits<float>::max() / 256,
        "the input scale is too large for the output scale: their ratio is ", value);
   return value;

@@ -17,13 +17,14 @@ using OptionalTensor = std::optional<Tensor>;
 // Sizes, strides and padding are held below this, so that their products cannot overflow.
 inline constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
-// What uint8 codes mean: (code - zero_point) * scale. Ops take it as a float32 tensor of
+// What uint8 values mean: (value - zero_point) * scale. Ops take it as a float32 tensor of
 // [scale, zero_point, quant_min, quant_max], so that it travels in a state_dict.
-// A per-channel grid has the shape [4, channels, 1...], so that its rows broadcast against images.
-struct Grid {
+// Per-channel qparams have the shape [4, channels, 1...], so that their rows broadcast against
+// images.
+struct QParams {
   float scale;             // the largest, if there are several
   kernels::Target target;  // with the first zero point
-  kernels::ChannelGrids channels = {};
+  kernels::ChannelQParams channels = {};
   bool shares_zero_point = true;
 
   float inverse_scale() const { return 1.0f / scale; }
@@ -35,8 +36,8 @@ struct Activation {
   float min;
   float max;
 
-  // The grid's target, narrowed to the codes that the activation can give.
-  kernels::Target onto(const Grid& grid) const;
+  // The target, narrowed to the values that the activation can give.
+  kernels::Target onto(const QParams& qparams) const;
 };
 
 // Checks the arguments of one op, and names it in every error.
@@ -59,9 +60,9 @@ class Check {
   int64_t channels(const Tensor& x, std::optional<int64_t> axis) const;
   // The float32 values of an argument that may be None, which gives null.
   const float* optional_floats(const char* name, const OptionalTensor& value, int64_t size) const;
-  Grid grid(const char* name, const Tensor& value) const;
+  QParams qparams(const char* name, const Tensor& value) const;
   // Per-tensor, or else per-channel for images of this many channels and spatial dimensions.
-  Grid grid(const char* name, const Tensor& value, int64_t channels, int64_t rank) const;
+  QParams qparams(const char* name, const Tensor& value, int64_t channels, int64_t rank) const;
   Activation activation(std::string_view name) const;
   void sizes(const char* name, at::IntArrayRef values, int64_t count, int64_t least) const;
   void features(const Tensor& x, int64_t count) const;

@@ -13,29 +13,29 @@ namespace {
 struct Operands {
   int64_t rank;
   bool batched;
-  Tensor image;  // batched, and channels-last
-  Grid grid;     // if it is per-channel, with an entry for each output
-  Tensor repeated_grid = {};
+  Tensor image;     // batched, and channels-last
+  QParams qparams;  // if it is per-channel, with an entry for each output
+  Tensor repeated_qparams = {};
   std::vector<uint8_t> zero_points = {};  // of each input, if they differ
 
   engines::Call call(const kernels::Windows& windows) const {
     return {windows,
             image.const_data_ptr<uint8_t>(),
-            uint8_t(grid.zero_point()),
+            uint8_t(qparams.zero_point()),
             {},
             zero_points.empty() ? nullptr : zero_points.data()};
   }
 };
 
-void take_channel_grids(const Check& check, Operands& in, const Tensor& x_grid,
-                        const Tensor& weight) {
+void take_channel_qparams(const Check& check, Operands& in, const Tensor& x_qparams,
+                          const Tensor& weight) {
   check.that(weight.size(1) == 1, "only a depthwise conv takes a per-channel x_grid");
   const int64_t channels = in.image.size(1), outputs = weight.size(0);
-  const float* zero_points = in.grid.channels.zero_point;
-  if (!in.grid.shares_zero_point) in.zero_points.assign(zero_points, zero_points + channels);
+  const float* zero_points = in.qparams.channels.zero_point;
+  if (!in.qparams.shares_zero_point) in.zero_points.assign(zero_points, zero_points + channels);
   if (outputs == channels) return;
-  in.repeated_grid = x_grid.repeat_interleave(outputs / channels, 1).contiguous();
-  in.grid = check.grid("x_grid", in.repeated_grid, outputs, in.rank);
+  in.repeated_qparams = x_qparams.repeat_interleave(outputs / channels, 1).contiguous();
+  in.qparams = check.qparams("x_grid", in.repeated_qparams, outputs, in.rank);
 }
 
 // `padding` holds the amounts before and after each axis in turn.
@@ -44,7 +44,7 @@ struct Geometry {
   int64_t groups;
 };
 
-Operands checked(const Check& check, const Tensor& x, const Tensor& x_grid, const Tensor& weight,
+Operands checked(const Check& check, const Tensor& x, const Tensor& x_qparams, const Tensor& weight,
                  const Geometry& geometry, int64_t least_padding) {
   check.tensor("x", x, at::kByte);
   check.tensor("weight", weight, at::kChar);
@@ -62,8 +62,8 @@ Operands checked(const Check& check, const Tensor& x, const Tensor& x_grid, cons
   check.sizes("padding", geometry.padding, 2 * rank, least_padding);
   check.sizes("dilation", geometry.dilation, rank, 1);
   Operands in{rank, batched, in_layout(batched ? x : x.unsqueeze(0), /*channels_last=*/true),
-              check.grid("x_grid", x_grid, x.size(batched), rank)};
-  if (in.grid.channels.scale) take_channel_grids(check, in, x_grid, weight);
+              check.qparams("x_grid", x_qparams, x.size(batched), rank)};
+  if (in.qparams.channels.scale) take_channel_qparams(check, in, x_qparams, weight);
   return in;
 }
 
@@ -79,13 +79,13 @@ struct Layer {
     at::DimVector sizes{windows.batch, weight.size(0)};
     for (int64_t d = 3 - in.rank; d < 3; ++d) sizes.push_back(windows.axes[d].output);
     const Tensor image =
-        empty_image(sizes, output.grid ? at::kByte : at::kFloat, /*channels_last=*/true);
+        empty_image(sizes, output.qparams ? at::kByte : at::kFloat, /*channels_last=*/true);
     return in.batched ? image : image.squeeze(0);
   }
 
   Tensor compute(const kernels::Windows& windows, at::IntArrayRef taps = {}) const {
     const auto packed = packed_for(check, weight, windows, engine, taps);
-    return LayerOutput(check, output, in.grid, packed->sums)
+    return LayerOutput(check, output, in.qparams, packed->sums)
         .compute(*packed->conv, in.call(windows), image_for(windows), in.batched);
   }
 
@@ -111,13 +111,13 @@ struct Layer {
   }
 };
 
-Tensor conv(const Tensor& x, const Tensor& x_grid, const Tensor& weight, const Tensor& weight_scale,
-            const OptionalTensor& bias, const OptionalTensor& residual,
-            const OptionalTensor& residual_grid, const OptionalTensor& grid,
+Tensor conv(const Tensor& x, const Tensor& x_qparams, const Tensor& weight,
+            const Tensor& weight_scale, const OptionalTensor& bias, const OptionalTensor& residual,
+            const OptionalTensor& residual_qparams, const OptionalTensor& qparams,
             std::string_view activation, std::string_view engine, at::IntArrayRef stride,
             at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups, bool channels_last) {
   constexpr Check check("conv");
-  const Operands in = checked(check, x, x_grid, weight, {stride, padding, dilation, groups}, 0);
+  const Operands in = checked(check, x, x_qparams, weight, {stride, padding, dilation, groups}, 0);
   kernels::Windows windows{in.image.size(0), in.image.size(1), {}};
   for (int64_t d = 0; d < in.rank; ++d) {
     const int64_t size = in.image.size(2 + d), kernel = weight.size(2 + d);
@@ -131,7 +131,7 @@ Tensor conv(const Tensor& x, const Tensor& x_grid, const Tensor& weight, const T
   const Layer layer{check,
                     in,
                     weight,
-                    {weight_scale, bias, residual, residual_grid, grid, activation, in.rank},
+                    {weight_scale, bias, residual, residual_qparams, qparams, activation, in.rank},
                     engine};
   const Parts parts = residual ? Parts{} : without_padding(windows, in.rank);
   const Tensor y = parts.empty() ? layer.compute(windows) : layer.compute_in_parts(windows, parts);
@@ -139,16 +139,16 @@ Tensor conv(const Tensor& x, const Tensor& x_grid, const Tensor& weight, const T
 }
 
 // Here `padding` is cut from the result, so output_padding is a smaller amount after.
-Tensor conv_transpose(const Tensor& x, const Tensor& x_grid, const Tensor& weight,
+Tensor conv_transpose(const Tensor& x, const Tensor& x_qparams, const Tensor& weight,
                       const Tensor& weight_scale, const OptionalTensor& bias,
-                      const OptionalTensor& residual, const OptionalTensor& residual_grid,
-                      const OptionalTensor& grid, std::string_view activation,
+                      const OptionalTensor& residual, const OptionalTensor& residual_qparams,
+                      const OptionalTensor& qparams, std::string_view activation,
                       std::string_view engine, at::IntArrayRef stride, at::IntArrayRef padding,
                       at::IntArrayRef dilation, int64_t groups, bool channels_last) {
   constexpr Check check("conv_transpose");
   check.that(!residual, "it takes no residual");
   const Operands in =
-      checked(check, x, x_grid, weight, {stride, padding, dilation, groups}, -kMaxExtent);
+      checked(check, x, x_qparams, weight, {stride, padding, dilation, groups}, -kMaxExtent);
   kernels::Windows whole{in.image.size(0), in.image.size(1), {}};
   int64_t phases = 1;
   for (int64_t d = 0; d < in.rank; ++d) {
@@ -164,7 +164,7 @@ Tensor conv_transpose(const Tensor& x, const Tensor& x_grid, const Tensor& weigh
   const Layer layer{check,
                     in,
                     weight,
-                    {weight_scale, bias, residual, residual_grid, grid, activation, in.rank},
+                    {weight_scale, bias, residual, residual_qparams, qparams, activation, in.rank},
                     engine};
   const Tensor y = layer.compute_in_parts(whole, phases_of(whole, in.rank));
   return channels_last ? y : in_layout(y, /*channels_last=*/false);

@@ -19,20 +19,20 @@ Tensor empty_in_order_of(const Tensor& model, at::ScalarType dtype) {
 }
 
 // Its readers are depthwise convs, so the result is channels-last.
-Tensor quantize_channels(const Check& check, const Tensor& input, const Tensor& grid) {
+Tensor quantize_channels(const Check& check, const Tensor& input, const Tensor& qparams) {
   const auto kernel = kernels::active().of[check.floats("x", input)].quantize_columns;
-  const int64_t rank = grid.dim() - 2;
-  check.that(input.dim() == rank + 1 || input.dim() == rank + 2, "a grid of shape ", grid.sizes(),
-             " does not fit x of shape ", input.sizes());
+  const int64_t rank = qparams.dim() - 2;
+  check.that(input.dim() == rank + 1 || input.dim() == rank + 2, "a grid of shape ",
+             qparams.sizes(), " does not fit x of shape ", input.sizes());
   const bool batched = input.dim() == rank + 2;
   const int64_t channels = input.size(batched);
-  const Grid to = check.grid("grid", grid, channels, rank);
+  const QParams to = check.qparams("grid", qparams, channels, rank);
   const Tensor x = in_layout(batched ? input : input.unsqueeze(0), /*channels_last=*/true);
   const Tensor y = empty_image(x.sizes(), at::kByte, /*channels_last=*/true);
   std::vector<float> inverse(channels);
   for (int64_t c = 0; c < channels; ++c) inverse[c] = 1.0f / to.channels.scale[c];
   const auto* from = static_cast<const char*>(x.const_data_ptr());
-  uint8_t* codes = y.mutable_data_ptr<uint8_t>();
+  uint8_t* qdata = y.mutable_data_ptr<uint8_t>();
   at::parallel_for(0, x.numel() / channels, kGrain / channels + 1, [&](int64_t begin, int64_t end) {
     kernel({from + begin * channels * x.element_size(),
             end - begin,
@@ -40,35 +40,35 @@ Tensor quantize_channels(const Check& check, const Tensor& input, const Tensor& 
             inverse.data(),
             to.channels.zero_point,
             {0, to.target.min, to.target.max},
-            codes + begin * channels});
+            qdata + begin * channels});
   });
   return batched ? y : y.squeeze(0);
 }
 
-Tensor quantize(const Tensor& input, const Tensor& grid) {
+Tensor quantize(const Tensor& input, const Tensor& qparams) {
   constexpr Check check("quantize");
-  if (grid.defined() && grid.dim() > 1) return quantize_channels(check, input, grid);
+  if (qparams.defined() && qparams.dim() > 1) return quantize_channels(check, input, qparams);
   const auto kernel = kernels::active().of[check.floats("x", input)].quantize;
-  const Grid to = check.grid("grid", grid);
+  const QParams to = check.qparams("grid", qparams);
   const Tensor x = dense(input), y = empty_in_order_of(x, at::kByte);
   const auto* from = static_cast<const char*>(x.const_data_ptr());
-  uint8_t* codes = y.mutable_data_ptr<uint8_t>();
+  uint8_t* qdata = y.mutable_data_ptr<uint8_t>();
   at::parallel_for(0, x.numel(), kGrain, [&](int64_t begin, int64_t end) {
     kernel(from + begin * x.element_size(), end - begin, to.inverse_scale(), to.target,
-           codes + begin);
+           qdata + begin);
   });
   return y;
 }
 
-Tensor dequantize(const Tensor& input, const Tensor& grid) {
+Tensor dequantize(const Tensor& input, const Tensor& qparams) {
   constexpr Check check("dequantize");
   check.tensor("x", input, at::kByte);
-  const Grid from = check.grid("grid", grid);
+  const QParams from = check.qparams("grid", qparams);
   const Tensor x = dense(input), y = empty_in_order_of(x, at::kFloat);
-  const uint8_t* codes = x.const_data_ptr<uint8_t>();
+  const uint8_t* qdata = x.const_data_ptr<uint8_t>();
   float* values = y.mutable_data_ptr<float>();
   at::parallel_for(0, x.numel(), kGrain, [&](int64_t begin, int64_t end) {
-    kernels::active().dequantize({codes + begin, from.zero_point(), from.scale}, end - begin,
+    kernels::active().dequantize({qdata + begin, from.zero_point(), from.scale}, end - begin,
                                  values + begin);
   });
   return y;
@@ -89,7 +89,7 @@ Tensor lookup(const Tensor& input, const Tensor& table) {
 
 constexpr int64_t kPiece = 1024;
 
-// `count` codes that are `stride` apart, side by side.
+// `count` values that are `stride` apart, side by side.
 const uint8_t* adjacent(const char* data, int64_t stride, int64_t count, uint8_t* piece) {
   if (stride == 1) return reinterpret_cast<const uint8_t*>(data);
   if (stride == 0) return static_cast<uint8_t*>(std::memset(piece, *data, count));
@@ -123,13 +123,14 @@ Tensor binary(BinaryKernel kernel, const Tensor& a, kernels::Operand first, cons
 }
 
 template <bool kMultiplies>
-Tensor arithmetic(const Tensor& a, const Tensor& a_grid, const Tensor& b, const Tensor& b_grid,
-                  const Tensor& grid, std::string_view activation) {
+Tensor arithmetic(const Tensor& a, const Tensor& a_qparams, const Tensor& b,
+                  const Tensor& b_qparams, const Tensor& qparams, std::string_view activation) {
   constexpr Check check(kMultiplies ? "mul" : "add");
   check.tensor("a", a, at::kByte);
   check.tensor("b", b, at::kByte);
-  const Grid first = check.grid("a_grid", a_grid), second = check.grid("b_grid", b_grid);
-  const Grid to = check.grid("grid", grid);
+  const QParams first = check.qparams("a_grid", a_qparams),
+                second = check.qparams("b_grid", b_qparams);
+  const QParams to = check.qparams("grid", qparams);
   const float a_scale = kMultiplies ? first.scale * second.scale : first.scale;
   const float b_multiplier = kMultiplies ? 1 : check.multiplier(second.scale / to.scale);
   return binary(kMultiplies ? kernels::active().multiply : kernels::active().add, a,
@@ -146,14 +147,14 @@ kernels::GateFunction gate_function(const Check& check, std::string_view name) {
   return kernels::GateFunction::kNone;
 }
 
-Tensor gate(const Tensor& input, const Tensor& x_grid, const Tensor& values, const Tensor& grid,
-            std::string_view function, std::string_view activation) {
+Tensor gate(const Tensor& input, const Tensor& x_qparams, const Tensor& values,
+            const Tensor& qparams, std::string_view function, std::string_view activation) {
   constexpr Check check("gate");
   check.tensor("x", input, at::kByte);
   check.floats("values", values);
-  const int64_t rank = x_grid.defined() ? x_grid.dim() - 2 : 0;
+  const int64_t rank = x_qparams.defined() ? x_qparams.dim() - 2 : 0;
   check.that(1 <= rank && rank <= 3 && (input.dim() == rank + 1 || input.dim() == rank + 2),
-             "x_grid must be a per-channel grid for x of shape ", input.sizes());
+             "x_grid must be per-channel qparams for x of shape ", input.sizes());
   const bool batched = input.dim() == rank + 2;
   const Tensor x = in_layout(batched ? input : input.unsqueeze(0), /*channels_last=*/true);
   const int64_t channels = x.size(1);
@@ -161,7 +162,8 @@ Tensor gate(const Tensor& input, const Tensor& x_grid, const Tensor& values, con
   std::fill(wanted.end() - rank, wanted.end(), 1);
   check.that(values.sizes() == at::IntArrayRef(wanted), "values must have shape ",
              at::IntArrayRef(wanted), ", not ", values.sizes());
-  const Grid from = check.grid("x_grid", x_grid, channels, rank), to = check.grid("grid", grid);
+  const QParams from = check.qparams("x_grid", x_qparams, channels, rank),
+                to = check.qparams("grid", qparams);
   check.multiplier(from.scale / to.scale);
   std::vector<float> ratios(channels);
   for (int64_t c = 0; c < channels; ++c) ratios[c] = from.channels.scale[c] / to.scale;
@@ -171,14 +173,14 @@ Tensor gate(const Tensor& input, const Tensor& x_grid, const Tensor& values, con
   const Tensor gates = values.to(at::kFloat).contiguous();
   const Tensor y = empty_image(x.sizes(), at::kByte, /*channels_last=*/true);
   const int64_t rows = x.numel() / channels, pixels = rows ? rows / x.size(0) : 0;
-  const uint8_t* codes = x.const_data_ptr<uint8_t>();
+  const uint8_t* qdata = x.const_data_ptr<uint8_t>();
   const float* gate_values = gates.const_data_ptr<float>();
   uint8_t* result = y.mutable_data_ptr<uint8_t>();
   at::parallel_for(0, rows, kGrain / channels + 1, [&](int64_t row, int64_t end) {
     std::vector<float> scratch(channels);
     while (row < end) {
       const int64_t item = row / pixels, count = std::min(end, (item + 1) * pixels) - row;
-      kernels::active().gate({codes + row * channels, count, channels, from.channels.zero_point,
+      kernels::active().gate({qdata + row * channels, count, channels, from.channels.zero_point,
                               gate_values + item * channels, ratios.data(), kind, scratch.data(),
                               target, result + row * channels});
       row += count;

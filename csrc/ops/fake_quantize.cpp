@@ -59,15 +59,15 @@ class Results {
   bool bypasses_cache_;
 };
 
-// A tensor and its grids, checked.
+// A tensor and its qparams, checked.
 struct Job {
-  Job(const Check& check, const Tensor& input, const Tensor& grid, std::optional<int64_t> axis,
+  Job(const Check& check, const Tensor& input, const Tensor& qparams, std::optional<int64_t> axis,
       std::string_view activation_name)
       : kernel(kernels::active().of[check.floats("x", input)]),
         channels(check.channels(input, axis)),
         activation(check.activation(activation_name)),
         x(dense(input)),
-        steps(check.optional_floats("grid", grid, 4 * channels), channels,
+        steps(check.optional_floats("grid", qparams, 4 * channels), channels,
               channels > 1 && x.numel() > 0 ? x.stride(*axis) : std::max<int64_t>(1, x.numel())) {}
 
   Tensor empty_result() const { return empty_recycled(x.sizes(), x.strides(), x.scalar_type()); }
@@ -103,11 +103,11 @@ std::tuple<Tensor, Tensor> rounded(const Job& job, bool masked) {
   return {y, mask};
 }
 
-std::tuple<Tensor, Tensor> fake_quantize(const Tensor& x, const Tensor& grid,
+std::tuple<Tensor, Tensor> fake_quantize(const Tensor& x, const Tensor& qparams,
                                          const OptionalTensor& ratio, std::optional<int64_t> axis,
                                          std::string_view activation, bool masked) {
   constexpr Check check("fake_quantize");
-  return rounded(Job(check, x, grid, axis, activation), masked && !ratio);
+  return rounded(Job(check, x, qparams, axis, activation), masked && !ratio);
 }
 
 std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
@@ -126,12 +126,12 @@ std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
   const Activation bounds = check.activation(activation);
 
   if (observing && is_observing(check, *observing)) ranges.observe(bounds);
-  const Tensor grid = at::empty({ranges.channels(), 4}, at::TensorOptions(at::kFloat));
-  float* grids = grid.mutable_data_ptr<float>();
-  ranges.write_grids({quant_min, quant_max, symmetric, float(least_scale)}, ratios, grids);
-  for (int64_t c = 0; c < ranges.channels() && !rounds; ++c) grids[4 * c] = 0;
-  const auto [y, mask] = rounded(Job(check, x, grid, axis, activation), !ratio);
-  return {y, mask, grid};
+  const Tensor qparams = at::empty({ranges.channels(), 4}, at::TensorOptions(at::kFloat));
+  float* all_qparams = qparams.mutable_data_ptr<float>();
+  ranges.write_qparams({quant_min, quant_max, symmetric, float(least_scale)}, ratios, all_qparams);
+  for (int64_t c = 0; c < ranges.channels() && !rounds; ++c) all_qparams[4 * c] = 0;
+  const auto [y, mask] = rounded(Job(check, x, qparams, axis, activation), !ratio);
+  return {y, mask, qparams};
 }
 
 // `dy` where it lies if it has the order of `dx`. Otherwise a copy in `dx`, to be worked on there.
@@ -171,11 +171,11 @@ Tensor masked_gradient(const Tensor& dy, const Tensor& mask, at::IntArrayRef ord
   return dx;
 }
 
-std::tuple<Tensor, Tensor> learned_gradient(const Tensor& dy, const Tensor& x, const Tensor& grid,
-                                            std::optional<int64_t> axis,
+std::tuple<Tensor, Tensor> learned_gradient(const Tensor& dy, const Tensor& x,
+                                            const Tensor& qparams, std::optional<int64_t> axis,
                                             std::string_view activation) {
   constexpr Check check("learned_gradient");
-  const Job job(check, x, grid, axis, activation);
+  const Job job(check, x, qparams, axis, activation);
   check.tensor("dy", dy, x.scalar_type());
   check.that(dy.sizes() == x.sizes(), "dy has shape ", dy.sizes(), ", but x has ", x.sizes());
   const Tensor dx = job.empty_result();

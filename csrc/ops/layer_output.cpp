@@ -26,16 +26,16 @@ OutputArguments without_gelu(OutputArguments arguments) {
 
 }  // namespace
 
-LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
+LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, const QParams& input,
                          std::span<const int32_t> weight_sums)
     : channels_(std::ssize(weight_sums)),
       curve_(curve_named(arguments.activation)),
       activation_(check.activation(curve_ ? "none" : arguments.activation)) {
-  if (arguments.grid) {
-    grid_ = arguments.rank ? check.grid("grid", *arguments.grid, channels_, arguments.rank)
-                           : check.grid("grid", *arguments.grid);
+  if (arguments.qparams) {
+    qparams_ = arguments.rank ? check.qparams("grid", *arguments.qparams, channels_, arguments.rank)
+                              : check.qparams("grid", *arguments.qparams);
   }
-  const kernels::ChannelGrids outputs = grid_ ? grid_->channels : kernels::ChannelGrids{};
+  const kernels::ChannelQParams outputs = qparams_ ? qparams_->channels : kernels::ChannelQParams{};
   check.that(outputs.scale || !curve_, "'", arguments.activation, "' needs a per-channel grid");
   check.that(!outputs.scale || !arguments.residual, "a per-channel grid takes no residual");
   check.array("weight_scale", arguments.weight_scale, at::kFloat, channels_);
@@ -47,7 +47,7 @@ LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, c
             weight_sums.data(),
             check.optional_floats("bias", arguments.bias, channels_),
             {input.scale, input.zero_point()},
-            grid_ ? grid_->scale : 0,
+            qparams_ ? qparams_->scale : 0,
             offsets.reserve(room),
             multipliers.reserve(room),
             biases.reserve(room),
@@ -64,33 +64,34 @@ LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, c
                ", which is past 2^30 as an integer. Quantize the weights with a larger scale");
   }
 
-  check.that(arguments.residual || !arguments.residual_grid, "residual_grid needs a residual");
+  check.that(arguments.residual || !arguments.residual_qparams, "residual_grid needs a residual");
   if (!arguments.residual) return;
-  if (arguments.residual_grid) {
+  if (arguments.residual_qparams) {
     check.tensor("residual", *arguments.residual, at::kByte);
-    const Grid from = check.grid("residual_grid", *arguments.residual_grid);
+    const QParams from = check.qparams("residual_grid", *arguments.residual_qparams);
     residual_ = *arguments.residual;
     residual_terms_ = {nullptr, from.zero_point(),
-                       grid_ ? check.multiplier(from.scale / grid_->scale) : from.scale};
+                       qparams_ ? check.multiplier(from.scale / qparams_->scale) : from.scale};
   } else {
     check.floats("residual", *arguments.residual);
     residual_ = arguments.residual->to(at::kFloat);
-    residual_terms_.multiplier = grid_ ? grid_->inverse_scale() : 1;
+    residual_terms_.multiplier = qparams_ ? qparams_->inverse_scale() : 1;
   }
 }
 
-// With a scale and a zero point of 1, the per-column terms are what each row's grid multiplies.
+// With a scale and a zero point of 1, the per-column terms are what each token's qparams multiply.
 LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments,
-                         std::vector<kernels::RowGrid> rows, std::span<const int32_t> weight_sums)
-    : LayerOutput(check, without_gelu(arguments), Grid{1, {1, 0, 255}}, weight_sums) {
+                         std::vector<kernels::TokenQParams> rows,
+                         std::span<const int32_t> weight_sums)
+    : LayerOutput(check, without_gelu(arguments), QParams{1, {1, 0, 255}}, weight_sums) {
   rows_ = std::move(rows);
   curve_ = curve_named(arguments.activation);
 }
 
 bool LayerOutput::rounds_by_channel() const {
-  // The largest scale is the first to be stopped short of its last code.
-  const bool is_clamped = activation_.onto(*grid_).max < grid_->target.max;
-  return grid_->channels.scale && (curve_ || !grid_->shares_zero_point || is_clamped);
+  // The largest scale is the first to be stopped short of quant_max.
+  const bool is_clamped = activation_.onto(*qparams_).max < qparams_->target.max;
+  return qparams_->channels.scale && (curve_ || !qparams_->shares_zero_point || is_clamped);
 }
 
 kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& residual) const {
@@ -100,7 +101,7 @@ kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& resid
   e.offset = terms_.offset;
   e.multiplier = terms_.multiplier;
   e.float_bias = terms_.float_bias;
-  e.row_grids = rows_.empty() ? nullptr : rows_.data();
+  e.token_qparams = rows_.empty() ? nullptr : rows_.data();
   e.residual = residual_terms_;
   if (residual.defined() && residual.scalar_type() == at::kByte) {
     e.residual.data = residual.const_data_ptr<uint8_t>();
@@ -110,14 +111,14 @@ kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& resid
   e.float_min = activation_.min;
   e.float_max = activation_.max;
   e.curve = curve_;
-  if (!grid_) {
+  if (!qparams_) {
     e.floats = y.mutable_data_ptr<float>();
     return e;
   }
   e.bytes = y.mutable_data_ptr<uint8_t>();
-  e.target = activation_.onto(*grid_);
+  e.target = activation_.onto(*qparams_);
   if (rounds_by_channel()) {
-    e.target = {0, grid_->target.min, grid_->target.max};
+    e.target = {0, qparams_->target.min, qparams_->target.max};
     e.inverse_scale = terms_.inverse_scale;
     e.zero_point = terms_.zero_point;
   }

@@ -18,24 +18,24 @@ struct OutputArguments {
   const Tensor& weight_scale;
   const OptionalTensor& bias;
   const OptionalTensor& residual;
-  const OptionalTensor& residual_grid;  // absent for a float residual
-  const OptionalTensor& grid;           // absent for float output
+  const OptionalTensor& residual_qparams;  // absent for a float residual
+  const OptionalTensor& qparams;           // absent for float output
   std::string_view activation;
-  int64_t rank = 0;  // of a conv, whose grid may be per-channel
+  int64_t rank = 0;  // of a conv, whose qparams may be per-channel
 };
 
 // It works in its thread's scratch memory, so a thread may have only one at a time.
 class LayerOutput {
  public:
   // A per-channel `input` has an entry for each output.
-  LayerOutput(const Check& check, const OutputArguments& arguments, const Grid& input,
+  LayerOutput(const Check& check, const OutputArguments& arguments, const QParams& input,
               std::span<const int32_t> weight_sums);
 
-  // For inputs with a grid for each row. The output is float, and the activation may be "gelu".
+  // For inputs with per-token qparams. The output is float, and the activation may be "gelu".
   LayerOutput(const Check& check, const OutputArguments& arguments,
-              std::vector<kernels::RowGrid> rows, std::span<const int32_t> weight_sums);
+              std::vector<kernels::TokenQParams> rows, std::span<const int32_t> weight_sums);
 
-  at::ScalarType dtype() const { return grid_ ? at::kByte : at::kFloat; }
+  at::ScalarType dtype() const { return qparams_ ? at::kByte : at::kFloat; }
 
   // Runs `conv` for the dense tensor `y`, whose innermost dimension in memory is `channel_dim`.
   // Returns `y`, or a larger tensor if the residual broadcasts it.
@@ -47,15 +47,15 @@ class LayerOutput {
   Tensor compute_broadcast(const engines::Conv& conv, engines::Call call, const Tensor& y,
                            int64_t channel_dim) const;
 
-  // Whether the multipliers alone cannot tell the channels' grids apart.
+  // Whether the multipliers alone cannot tell the channels' qparams apart.
   bool rounds_by_channel() const;
 
   int64_t channels_;
-  std::optional<Grid> grid_;
+  std::optional<QParams> qparams_;
   kernels::Curve curve_;
   Activation activation_;
   kernels::Terms terms_;
-  std::vector<kernels::RowGrid> rows_;
+  std::vector<kernels::TokenQParams> rows_;
   Tensor residual_;
   kernels::Operand residual_terms_{nullptr, 0, 1};
 };

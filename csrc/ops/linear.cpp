@@ -1,4 +1,4 @@
-// int8 linear, with a calibrated grid or with one for each row.
+// int8 linear, with calibrated or per-token qparams.
 #include "ops/linear.h"
 
 #include <ATen/Parallel.h>
@@ -9,8 +9,8 @@
 
 #include "engines/support.h"
 #include "kernels/dispatch.h"
-#include "ops/grids.h"
 #include "ops/layer_output.h"
+#include "ops/qparams.h"
 #include "ops/recycler.h"
 #include "ops/weight_cache.h"
 
@@ -39,51 +39,53 @@ Tensor multiply(const engines::Call& call, const Packed& packed, const LayerOutp
   return output.compute(*packed.conv, call, y, y.dim() - 1);
 }
 
-Tensor linear(const Tensor& x, const Tensor& x_grid, const Tensor& weight,
+Tensor linear(const Tensor& x, const Tensor& x_qparams, const Tensor& weight,
               const Tensor& weight_scale, const OptionalTensor& bias,
-              const OptionalTensor& residual, const OptionalTensor& residual_grid,
-              const OptionalTensor& grid, std::string_view activation, std::string_view engine) {
+              const OptionalTensor& residual, const OptionalTensor& residual_qparams,
+              const OptionalTensor& qparams, std::string_view activation, std::string_view engine) {
   constexpr Check check("linear");
   check.tensor("x", x, at::kByte);
   const at::DimVector sizes = checked_sizes(check, x, weight);
-  const Grid from = check.grid("x_grid", x_grid);
+  const QParams from = check.qparams("x_grid", x_qparams);
   const auto packed = packed_for(check, weight, rows_of(x), engine);
-  const LayerOutput output(check, {weight_scale, bias, residual, residual_grid, grid, activation},
+  const LayerOutput output(check,
+                           {weight_scale, bias, residual, residual_qparams, qparams, activation},
                            from, packed->sums);
-  const Tensor codes = x.contiguous();
-  return multiply({rows_of(x), codes.const_data_ptr<uint8_t>(), uint8_t(from.zero_point()), {}},
+  const Tensor qdata = x.contiguous();
+  return multiply({rows_of(x), qdata.const_data_ptr<uint8_t>(), uint8_t(from.zero_point()), {}},
                   *packed, output, sizes);
 }
 
 // A row with NaN or infinity gets a scale of NaN, so that its results are NaN too.
-kernels::RowGrid grid_for(kernels::Range range, int32_t quant_max) {
-  return range.skipped > 0 ? kernels::RowGrid{std::nanf(""), 0} : grid_around(range, quant_max);
+kernels::TokenQParams qparams_for(kernels::Range range, int32_t quant_max) {
+  return range.skipped > 0 ? kernels::TokenQParams{std::nanf(""), 0}
+                           : qparams_around(range, quant_max);
 }
 
 // `factors`, unless it is null, multiplies each row first.
-std::vector<kernels::RowGrid> quantize_rows(const Tensor& x, kernels::FloatType type,
-                                            const float* factors, int32_t quant_max,
-                                            uint8_t* codes) {
+std::vector<kernels::TokenQParams> quantize_rows(const Tensor& x, kernels::FloatType type,
+                                                 const float* factors, int32_t quant_max,
+                                                 uint8_t* qdata) {
   const auto& of = kernels::active().of;
   const kernels::FloatKernels& kernel = of[factors ? kernels::kFloat32 : type];
   const int64_t width = x.size(-1), row_bytes = width * int64_t(x.element_size());
   const auto* from = static_cast<const char*>(x.const_data_ptr());
-  std::vector<kernels::RowGrid> grids(x.numel() / width);
-  at::parallel_for(0, std::ssize(grids), divide_up(1 << 14, width),
-                   [&](int64_t begin, int64_t end) {
-                     thread_local Buffer<float> buffer;
-                     float* scaled = factors ? buffer.reserve(width) : nullptr;
-                     for (int64_t row = begin; row < end; ++row) {
-                       const void* values = from + row * row_bytes;
-                       if (factors) of[type].scale(values, width, factors, scaled), values = scaled;
-                       kernels::Range range;
-                       kernel.min_max(values, width, range);
-                       const auto [scale, zero_point] = grids[row] = grid_for(range, quant_max);
-                       kernel.quantize(values, width, 1.0f / scale, {zero_point, 0, quant_max},
-                                       codes + row * width);
-                     }
-                   });
-  return grids;
+  std::vector<kernels::TokenQParams> all_qparams(x.numel() / width);
+  at::parallel_for(
+      0, std::ssize(all_qparams), divide_up(1 << 14, width), [&](int64_t begin, int64_t end) {
+        thread_local Buffer<float> buffer;
+        float* scaled = factors ? buffer.reserve(width) : nullptr;
+        for (int64_t row = begin; row < end; ++row) {
+          const void* values = from + row * row_bytes;
+          if (factors) of[type].scale(values, width, factors, scaled), values = scaled;
+          kernels::Range range;
+          kernel.min_max(values, width, range);
+          const auto [scale, zero_point] = all_qparams[row] = qparams_for(range, quant_max);
+          kernel.quantize(values, width, 1.0f / scale, {zero_point, 0, quant_max},
+                          qdata + row * width);
+        }
+      });
+  return all_qparams;
 }
 
 }  // namespace
@@ -98,12 +100,12 @@ Tensor dynamic_linear(const Tensor& x, const Tensor& weight, const Tensor& weigh
   const float* factors = check.optional_floats("smoothing", smoothing, x.size(-1));
   const auto packed = packed_for(check, weight, rows_of(x), engine);
   const c10::DataPtr memory = recycled_memory(x.numel());
-  auto* codes = static_cast<uint8_t*>(memory.get());
+  auto* qdata = static_cast<uint8_t*>(memory.get());
   const OptionalTensor none;
   const LayerOutput output(check, {weight_scale, bias, none, none, none, activation},
-                           quantize_rows(x.contiguous(), type, factors, int32_t(quant_max), codes),
+                           quantize_rows(x.contiguous(), type, factors, int32_t(quant_max), qdata),
                            packed->sums);
-  return multiply({rows_of(x), codes, 0, {}}, *packed, output, sizes);
+  return multiply({rows_of(x), qdata, 0, {}}, *packed, output, sizes);
 }
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {

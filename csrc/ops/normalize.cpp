@@ -32,7 +32,7 @@ at::DimVector checked_sizes(at::TensorList parts) {
 }
 
 Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tensor& shift,
-                           const Tensor& grid, std::string_view activation,
+                           const Tensor& qparams, std::string_view activation,
                            const OptionalTensor& bounds) {
   const at::DimVector sizes = checked_sizes(parts);
   const int64_t channels = sizes[1];
@@ -40,7 +40,7 @@ Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tenso
              " channels, but its input has ", channels);
   check.array("gain", gain, at::kFloat, channels);
   check.array("shift", shift, at::kFloat, channels);
-  const Grid to = check.grid("grid", grid);
+  const QParams to = check.qparams("grid", qparams);
   const Activation clamp = check.activation(activation);
   const kernels::Target target = clamp.onto(to);
   const Tensor y = empty_image(sizes, at::kByte, /*channels_last=*/true);
@@ -51,7 +51,7 @@ Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tenso
     if (part.size(1) > 0)
       images.emplace_back(in_layout(part, /*channels_last=*/true), check.floats("parts", part));
   }
-  uint8_t* codes = y.mutable_data_ptr<uint8_t>();
+  uint8_t* qdata = y.mutable_data_ptr<uint8_t>();
   const int64_t threads = engines::threads_for(double(y.numel()), kGrain);
   const auto pieces =
       engines::pieces_of(y.numel() / channels, divide_up(kPieceBytes, channels), threads);
@@ -64,7 +64,7 @@ Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tenso
       kernels::active().of[type].quantize_normalized(
           {static_cast<const char*>(image.const_data_ptr()) + start, pieces.size(piece), own,
            gain.const_data_ptr<float>() + c, shift.const_data_ptr<float>() + c, to.inverse_scale(),
-           target, codes + first * channels + c, channels},
+           target, qdata + first * channels + c, channels},
           ranges[piece]);
       c += own;
     }

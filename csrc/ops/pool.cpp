@@ -12,7 +12,7 @@
 namespace fxq::ops {
 namespace {
 
-// Sums of this many codes fit int32.
+// Sums of this many values fit int32.
 constexpr int64_t kMaxTaps = int64_t{1} << 23;
 
 // The part of one window that lies inside the image, along one axis.
@@ -151,15 +151,16 @@ Tensor maximum(const Check& check, const Tensor& x, Axes axes) {
               [=](kernels::Taps taps, double, uint8_t* y) { kernel(taps, y); });
 }
 
-Tensor average(const Check& check, const Tensor& x, const Tensor& x_grid, const Tensor& grid,
+Tensor average(const Check& check, const Tensor& x, const Tensor& x_qparams, const Tensor& qparams,
                Axes axes, std::optional<int64_t> divisor_override) {
   const int64_t rank = std::ssize(axes), channels = x.size(-rank - 1);
-  const Grid from = check.grid("x_grid", x_grid, channels, rank), to = check.grid("grid", grid);
+  const QParams from = check.qparams("x_grid", x_qparams, channels, rank),
+                to = check.qparams("grid", qparams);
   const float ratio = check.multiplier(from.scale / to.scale);
   std::vector<float> ratios(from.channels.scale ? channels : 0);
   for (size_t c = 0; c < ratios.size(); ++c) ratios[c] = from.channels.scale[c] / to.scale;
-  const kernels::ChannelGrids each{ratios.empty() ? nullptr : ratios.data(),
-                                   from.channels.zero_point};
+  const kernels::ChannelQParams each{ratios.empty() ? nullptr : ratios.data(),
+                                     from.channels.zero_point};
   const auto kernel = kernels::active().average_pool;
   return pool(check, x, std::move(axes), [&](kernels::Taps taps, double divisor, uint8_t* y) {
     const float by = divisor_override ? float(*divisor_override) : float(divisor);
@@ -179,20 +180,20 @@ Tensor adaptive_max_pool(const Tensor& x, at::IntArrayRef output_size) {
   return maximum(check, x, adaptive_axes(check, x, output_size));
 }
 
-Tensor avg_pool(const Tensor& x, const Tensor& x_grid, const Tensor& grid,
+Tensor avg_pool(const Tensor& x, const Tensor& x_qparams, const Tensor& qparams,
                 at::IntArrayRef kernel_size, at::IntArrayRef stride, at::IntArrayRef padding,
                 bool ceil_mode, bool count_include_pad, std::optional<int64_t> divisor_override) {
   constexpr Check check("avg_pool");
   check.that(divisor_override != 0, "divisor_override must not be zero");
   const std::vector<int64_t> dilation(kernel_size.size(), 1);
   const Sliding window{kernel_size, stride, padding, dilation, ceil_mode, count_include_pad};
-  return average(check, x, x_grid, grid, sliding_axes(check, x, window), divisor_override);
+  return average(check, x, x_qparams, qparams, sliding_axes(check, x, window), divisor_override);
 }
 
-Tensor adaptive_avg_pool(const Tensor& x, const Tensor& x_grid, const Tensor& grid,
+Tensor adaptive_avg_pool(const Tensor& x, const Tensor& x_qparams, const Tensor& qparams,
                          at::IntArrayRef output_size) {
   constexpr Check check("adaptive_avg_pool");
-  return average(check, x, x_grid, grid, adaptive_axes(check, x, output_size), std::nullopt);
+  return average(check, x, x_qparams, qparams, adaptive_axes(check, x, output_size), std::nullopt);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A series of op calls that one call from Python runs. nn/shortcut.py writes them.
+// A series of op calls that one call from Python runs. runtime/executor.py writes them.
 #pragma once
 
 #include <cstdint>

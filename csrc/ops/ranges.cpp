@@ -65,20 +65,21 @@ void Ranges::observe(Activation activation) {
   *skipped_ += batch.skipped;
 }
 
-void Ranges::write_grids(const GridRule& rule, const float* ratios, float* grids) const {
+void Ranges::write_qparams(const QParamsRule& rule, const float* ratios, float* all_qparams) const {
   const float first = float(rule.quant_min), last = float(rule.quant_max);
   const float middle = std::floor((first + last + 1) / 2);
   const std::lock_guard lock(state_mutex);
-  for (int64_t c = 0; c < channels_; ++c, grids += 4) {
+  for (int64_t c = 0; c < channels_; ++c, all_qparams += 4) {
     const kernels::Range range = current(c);
     const float low = std::min(range.min, 0.0f), high = std::max(range.max, 0.0f);
     float scale = rule.symmetric ? std::max(-low, high) / std::max(1.0f, last - middle)
                                  : (high * 0.5f - low * 0.5f) / ((last - first) * 0.5f);
     scale = scale > 0 ? std::clamp(scale, rule.least_scale, FLT_MAX) : 1;
-    grids[1] =
+    all_qparams[1] =
         rule.symmetric ? middle : std::clamp(std::nearbyint(first - low / scale), first, last);
     if (ratios) scale = std::clamp(scale * ratios[c], rule.least_scale, FLT_MAX);
-    grids[0] = range.min <= range.max ? scale : 0, grids[2] = first, grids[3] = last;
+    all_qparams[0] = range.min <= range.max ? scale : 0, all_qparams[2] = first,
+    all_qparams[3] = last;
   }
 }
 

@@ -1,4 +1,4 @@
-// The range of a min-max observer: how a batch moves it, and the grid that covers it.
+// The range of a min-max observer: how a batch moves it, and the qparams that cover it.
 #pragma once
 
 #include <mutex>
@@ -24,7 +24,7 @@ struct RangeState {
   OptionalTensor seen;
 };
 
-struct GridRule {
+struct QParamsRule {
   int64_t quant_min;
   int64_t quant_max;
   bool symmetric;
@@ -44,7 +44,7 @@ class Ranges {
 
   // Writes [scale, zero_point, quant_min, quant_max] for each channel, with a scale of zero where
   // there is no range. `ratios` is null, or multiplies the scales.
-  void write_grids(const GridRule& rule, const float* ratios, float* grids) const;
+  void write_qparams(const QParamsRule& rule, const float* ratios, float* all_qparams) const;
 
  private:
   kernels::Range current(int64_t channel) const;

@@ -1,4 +1,4 @@
-// Linear upsampling in one to three dimensions. The result is on the input's grid.
+// Linear upsampling in one to three dimensions. The result keeps the input's qparams.
 #include <ATen/Parallel.h>
 #include <torch/library.h>
 

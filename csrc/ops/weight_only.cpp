@@ -15,7 +15,7 @@
 namespace fxq::ops {
 namespace {
 
-using kernels::kNibblesPerWord;
+using kernels::kInt4PerWord;
 using kernels::kPanelColumns;
 
 // The rows of a float tensor as int16, padded with zeros to a whole number of groups.
@@ -29,17 +29,17 @@ class WideRows {
     const int64_t groups = group_size ? divide_up(inputs, group_size) : 0;
     sizes_ = x.sizes();
     depth_ = groups ? groups * group_size : inputs;
-    codes_ = empty_recycled({rows, depth_}, at::kShort);
+    qdata_ = empty_recycled({rows, depth_}, at::kShort);
     scales_.resize(rows);
     group_sums_.resize(rows * groups);
     const auto* from = static_cast<const char*>(x.const_data_ptr());
-    int16_t* codes = codes_.mutable_data_ptr<int16_t>();
+    int16_t* qdata = qdata_.mutable_data_ptr<int16_t>();
     at::parallel_for(0, rows, divide_up(1 << 15, inputs), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         kernels::Range range;
         kernel.min_max(from + row * row_bytes, inputs, range);
         scales_[row] = scale_for(range);
-        int16_t* to = codes + row * depth_;
+        int16_t* to = qdata + row * depth_;
         kernel.quantize_wide(from + row * row_bytes, inputs, 1.0f / scales_[row], to);
         std::fill(to + inputs, to + depth_, 0);
         for (int64_t group = 0; group < groups; ++group, to += group_size) {
@@ -56,7 +56,7 @@ class WideRows {
   Tensor times(int64_t outputs, const float* bias, Activation activation, const Run& run) {
     sizes_.back() = outputs;
     const Tensor y = empty_recycled(sizes_, at::kFloat);
-    run(kernels::WideProduct{codes_.const_data_ptr<int16_t>(), scales_.data(), std::ssize(scales_),
+    run(kernels::WideProduct{qdata_.const_data_ptr<int16_t>(), scales_.data(), std::ssize(scales_),
                              depth_, outputs, bias, activation.min, activation.max,
                              y.mutable_data_ptr<float>(), outputs});
     return y;
@@ -72,7 +72,7 @@ class WideRows {
 
   at::DimVector sizes_;
   int64_t depth_;
-  Tensor codes_;
+  Tensor qdata_;
   std::vector<float> scales_;
   std::vector<int32_t> group_sums_;
 };
@@ -101,7 +101,7 @@ Tensor weight_only_4(const Tensor& x, const Tensor& weight, const Tensor& weight
   constexpr Check check("weight_only_4");
   check.sizes("shape", shape, 2, 1);
   check.that(
-      group_size > 0 && group_size <= kernels::kLargestGroup && group_size % kNibblesPerWord == 0,
+      group_size > 0 && group_size <= kernels::kLargestGroup && group_size % kInt4PerWord == 0,
       "group_size must be a multiple of 8, up to ", kernels::kLargestGroup, ", not ", group_size);
   const int64_t outputs = shape[0], inputs = shape[1];
   const int64_t groups = round_up(outputs, kPanelColumns) * divide_up(inputs, group_size);
@@ -109,12 +109,12 @@ Tensor weight_only_4(const Tensor& x, const Tensor& weight, const Tensor& weight
   check.array("weight_scale", weight_scale, at::kBFloat16, groups);
   check.array("weight_zero_point", weight_zero_point, at::kByte, groups);
   WideRows rows(check, x, inputs, group_size);
-  const kernels::Nibbles nibbles{
+  const kernels::Int4Weights weights{
       weight.const_data_ptr<uint8_t>(), static_cast<const uint16_t*>(weight_scale.const_data_ptr()),
       weight_zero_point.const_data_ptr<uint8_t>(), group_size, rows.group_sums()};
   return rows.times(
       outputs, check.optional_floats("bias", bias, outputs), check.activation(activation),
-      [&](const kernels::WideProduct& product) { engines::weight_only_4(product, nibbles); });
+      [&](const kernels::WideProduct& product) { engines::weight_only_4(product, weights); });
 }
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {

@@ -5,18 +5,18 @@ The names here are the public API, with those of `fxq.testing`. Other submodules
 
 from importlib.metadata import version as _version
 
-from fxq.api import (
-    calibrate,
-    convert_fx,
-    convert_to_reference_fx,
-    fuse_fx,
-    prepare_fx,
-    prepare_qat_fx,
-)
+from fxq.analysis.inspection import qconfig_map, scope_map
+from fxq.analysis.summary import summary
+from fxq.api.analysis import autotune, compare
+from fxq.api.calibration import calibrate, compensate, correct_bias, equalize, search_ranges, smooth
+from fxq.api.convert import convert_fx, convert_to_reference_fx
+from fxq.api.files import export_onnx, load, save
+from fxq.api.prepare import fuse_fx, prepare_fx, prepare_qat_fx
+from fxq.api.quantize import quantize
+from fxq.api.quantizer import Quantizer
 from fxq.backends.config import BackendConfig, BackendPatternConfig, DTypeConfig, ObservationType
 from fxq.backends.native import get_native_backend_config, get_native_backend_config_dict
 from fxq.capture.adapters import register_adapter
-from fxq.compat.quantizer import Quantizer
 from fxq.config.custom import ConvertCustomConfig, PrepareCustomConfig
 from fxq.config.mapping import (
     QConfigMapping,
@@ -42,16 +42,6 @@ from fxq.errors import (
     FxqWarning,
     InputError,
 )
-from fxq.improving import (
-    autotune,
-    compare,
-    compensate,
-    correct_bias,
-    equalize,
-    search_ranges,
-    smooth,
-)
-from fxq.inspection import qconfig_map, scope_map
 from fxq.io.migrations.pickles import accept_old_pickles as _accept_old_pickles
 from fxq.ir.metadata import Scope
 from fxq.observers import (
@@ -65,10 +55,7 @@ from fxq.observers import (
     PerChannelMinMaxObserver,
 )
 from fxq.ops.native import engines
-from fxq.quantizing import quantize
-from fxq.report import summary
-from fxq.shipping import export_onnx, load, save
-from fxq.training import (
+from fxq.runtime.training import (
     disable_fake_quant,
     disable_observer,
     enable_fake_quant,

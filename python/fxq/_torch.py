@@ -15,6 +15,7 @@ from torch.utils import _python_dispatch, _pytree, checkpoint
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+StateDict = dict[str, Tensor]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Conv = nn.modules.conv._ConvNd
@@ -122,7 +123,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 def assume_constant(function: Function) -> None:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing dynamo takes."""
+    """Does what `torch.compiler.assume_constant_result` does, without importing dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
 
 

@@ -5,7 +5,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from types import UnionType
 
 _INNER_PACKAGES = ("fxq", "torch", "contextlib")
 
@@ -37,7 +37,7 @@ class FileError(FxqError, ValueError):
 class AccuracyError(FxqError, RuntimeError):
     """No model that was tried is good enough. `best` is the closest, as it would be returned."""
 
-    best: Any = None
+    best: object = None
 
 
 class FxqWarning(UserWarning):
@@ -68,6 +68,8 @@ def check_choice(what: str, word: object, known: Iterable[str]) -> None:
         raise ConfigError(f"Unknown {what}: {word!r}. {suggestion(word, words)}")
 
 
-def check_type(what: str, value: object, expected: type | tuple[type, ...], wanted: str) -> None:
+def check_type(
+    what: str, value: object, expected: type | UnionType | tuple[type, ...], wanted: str
+) -> None:
     if not isinstance(value, expected):
         raise ConfigError(f"{what} must be {wanted}, not {type(value).__name__} {value!r:.60}.")

@@ -23,7 +23,7 @@ def restore(kind: str, version: int, *arguments: str) -> object:
 
 
 def add_kind(kind: str, make: Callable[..., object]) -> None:
-    _KINDS[kind] = make
+    _KINDS.setdefault(kind, make)
 
 
 class Stored:

@@ -1,22 +1,23 @@
 """Checks on converted graphs, for backend authors and for fxq's own tests."""
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
 
-from fxq.api import convert_fx, prepare_fx, prepare_qat_fx
-from fxq.capture.calls import example_call
+from fxq._torch import Function
+from fxq.api.convert import convert_fx
+from fxq.api.prepare import prepare_fx, prepare_qat_fx
 from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig, get_default_qat_qconfig
 from fxq.errors import check_choice
-from fxq.nn.quantized import elementwise as int8
-from fxq.nn.quantized import layers, resampling
+from fxq.nn.saved import SAVED
 from fxq.ops.native import engines
 from fxq.paths import fetch
 from fxq.runtime.graph_module import graphs_in
+from fxq.tracking.calls import example_call
 
 __all__ = ["NodeSpec", "QuantType", "check_graph_mode_op"]
 
@@ -35,7 +36,7 @@ class NodeSpec:
     target: Any
 
     @classmethod
-    def call_function(cls, target: Callable[..., Any]) -> Self:
+    def call_function(cls, target: Function) -> Self:
         return cls("call_function", target)
 
     @classmethod
@@ -65,10 +66,10 @@ def _calls(model: nn.Module) -> list[NodeSpec]:
 
 
 def _check_names(model: nn.Module, specs: list[NodeSpec | None]) -> None:
-    """A misspelt class would be absent from every graph, and so pass a count of 0."""
+    """Checks class names, since a misspelt one would be in no graph, and so pass a count of 0."""
     known = {type(module).__name__ for module in model.modules()}
-    for home in (nn, int8, layers, resampling):
-        known |= {name for name, value in vars(home).items() if isinstance(value, type)}
+    known |= {cls.__name__ for cls in SAVED}
+    known |= {name for name, value in vars(nn).items() if isinstance(value, type)}
     for spec in filter(None, specs):
         if spec.op == "call_module" and isinstance(spec.target, str):
             check_choice("module class", spec.target, sorted(known))
@@ -89,7 +90,7 @@ def _check_nodes(
 
 def check_graph_mode_op(
     model: nn.Module,
-    inputs: tuple[Any, ...] | Tensor,
+    inputs: tuple[object, ...] | Tensor,
     quant_type: QuantType,
     expected_node: NodeSpec | None = None,
     expected_node_occurrence: Mapping[NodeSpec, int] | None = None,

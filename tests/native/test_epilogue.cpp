@@ -6,7 +6,7 @@ namespace fxq::tests {
 namespace {
 
 enum Residual { kNoResidual, kByteResidual, kFloatResidual };
-enum Output { kBytes, kFloats, kFloatsOnRowGrids, kBytesOnColumnGrids };
+enum Output { kBytes, kFloats, kFloatsPerToken, kBytesPerChannel };
 enum Values {
   kTypical,
   kWrappingSums,  // any int32, most of which float32 has to round
@@ -52,7 +52,7 @@ void set_output(Epilogue& e, Trial& trial, Random& random, Values values, Output
   }
   e.float_min = random.pick({-kInfinity, 0.0f});
   e.float_max = random.pick({kInfinity, 6.0f});
-  if (output == kBytesOnColumnGrids) {
+  if (output == kBytesPerChannel) {
     const int64_t room = e.columns + kPanelColumns;
     e.bytes = trial.output<uint8_t>(shape);
     e.target = {0, random.between(0, 3), random.between(127, 255)};
@@ -63,10 +63,11 @@ void set_output(Epilogue& e, Trial& trial, Random& random, Values values, Output
   }
   e.floats = trial.output<float>(shape);
   e.float_bias = trial.input(random.floats(e.columns + kPanelColumns, mix_for(values)));
-  if (output == kFloatsOnRowGrids) {
+  if (output == kFloatsPerToken) {
     e.curve = !e.residual.data && !e.float_residual && random.one_in(2) ? kGelu : kNoCurve;
-    e.row_grids = trial.input(generate(
-        e.rows, [&] { return RowGrid{draw_multiplier(random, values, 0.1f), random.byte()}; }));
+    e.token_qparams = trial.input(generate(e.rows, [&] {
+      return TokenQParams{draw_multiplier(random, values, 0.1f), random.byte()};
+    }));
   }
 }
 
@@ -93,7 +94,7 @@ void test_variant(Suite& suite, Residual residual, Output output, Values values)
 void test_terms(Suite& suite, int64_t columns, Output output, bool has_fault) {
   suite.check("terms", {columns, output, has_fault}, [&](Trial& trial, Random& random) {
     auto scales = generate(columns, [&] { return random.multiplier(0.01f); });
-    const RowGrid input{random.multiplier(0.1f), random.byte()};
+    const TokenQParams input{random.multiplier(0.1f), random.byte()};
     std::vector<float> bias;
     for (const float scale : scales) {
       const float most = random.pick({0.0f, 9.0f, 1e4f, 0x1p24f, kLargestBias / 2});
@@ -130,7 +131,7 @@ void test_channel_terms(Suite& suite, int64_t columns, bool has_curve) {
     const auto scales = [&] {
       return trial.input(generate(columns, [&] { return random.multiplier(0.1f); }));
     };
-    const auto codes = [&] {
+    const auto qdata = [&] {
       return trial.input(generate(columns, [&] { return float(random.byte()); }));
     };
     std::vector<int32_t> offset(columns + kPanelColumns);
@@ -138,14 +139,14 @@ void test_channel_terms(Suite& suite, int64_t columns, bool has_curve) {
     const Terms terms{columns,
                       scales(),
                       trial.input(generate(columns, [&] { return int32_t(random.bits()); })),
-                      codes(),
+                      qdata(),
                       {1, 0},
                       1,
                       offset.data(),
                       made[0].data(),
                       made[1].data(),
-                      {scales(), codes()},
-                      {scales(), codes()},
+                      {scales(), qdata()},
+                      {scales(), qdata()},
                       made[2].data(),
                       made[3].data(),
                       has_curve};
@@ -159,7 +160,7 @@ void test_channel_terms(Suite& suite, int64_t columns, bool has_curve) {
 
 void test_epilogue(Suite& suite) {
   for (const Values values : {kTypical, kWrappingSums}) {
-    test_variant(suite, kNoResidual, kBytesOnColumnGrids, values);
+    test_variant(suite, kNoResidual, kBytesPerChannel, values);
   }
   for (const int64_t columns : kLengths) {
     for (const bool has_curve : {false, true}) test_channel_terms(suite, columns, has_curve);
@@ -168,7 +169,7 @@ void test_epilogue(Suite& suite) {
     }
   }
   for (const Residual residual : {kNoResidual, kByteResidual, kFloatResidual}) {
-    for (const Output output : {kBytes, kFloats, kFloatsOnRowGrids}) {
+    for (const Output output : {kBytes, kFloats, kFloatsPerToken}) {
       for (const Values values : {kTypical, kWrappingSums, kExtremeFloats}) {
         test_variant(suite, residual, output, values);
       }

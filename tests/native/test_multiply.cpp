@@ -11,13 +11,13 @@ enum Scale {
   kAnyValues,
   kFullScale,   // activations of 0 and 255, and weights at their limit
   kLargestSum,  // the same, with every product of a column pulling one way
-  kQuiet,       // such weights, and activations that may just be added in int16, or just not
+  kFitsInt16,   // such weights, and activations that may just be added in int16, or just not
 };
-constexpr Scale kScales[] = {kAnyValues, kFullScale, kLargestSum, kQuiet};
+constexpr Scale kScales[] = {kAnyValues, kFullScale, kLargestSum, kFitsInt16};
 
 std::vector<uint8_t> activations(Random& random, int64_t n, Scale scale) {
   if (scale == kAnyValues) return random.bytes(n);
-  if (scale == kQuiet) {
+  if (scale == kFitsInt16) {
     return generate(n, [&] {
       return uint8_t(random.one_in(150) ? random.pick({128, 129, 130, 255})
                                         : random.pick({127, 127, 127, 0}));

@@ -55,11 +55,11 @@ void test_8_bits(Suite& suite, int64_t rows, int64_t depth, int64_t columns, boo
   });
 }
 
-int code_at(const Nibbles& w, int64_t depth, int64_t column, int64_t k) {
-  const int64_t word = (column / kPanelColumns * depth + k) / kNibblesPerWord * kPanelColumns +
-                       column % kPanelColumns;
-  const int64_t nibble = k % 2 * 4 + k % kNibblesPerWord / 2;
-  return w.codes[4 * word + nibble / 2] >> nibble % 2 * 4 & 15;
+int code_at(const Int4Weights& w, int64_t depth, int64_t column, int64_t k) {
+  const int64_t word =
+      (column / kPanelColumns * depth + k) / kInt4PerWord * kPanelColumns + column % kPanelColumns;
+  const int64_t nibble = k % 2 * 4 + k % kInt4PerWord / 2;
+  return w.qdata[4 * word + nibble / 2] >> nibble % 2 * 4 & 15;
 }
 
 void test_4_bits(Suite& suite, int64_t rows, int64_t groups, int64_t size, int64_t columns,
@@ -74,9 +74,9 @@ void test_4_bits(Suite& suite, int64_t rows, int64_t groups, int64_t size, int64
       return uint16_t(std::bit_cast<uint32_t>(random.multiplier(0.1f)) >> 16);
     };
     const auto code = [&] { return extreme ? uint8_t{255} : uint8_t(random.bits()); };
-    const Nibbles w{trial.input(generate(count * size / 2, code)),
-                    trial.input(generate(count, scale)), trial.input(random.bytes(count)), size,
-                    trial.input(sums)};
+    const Int4Weights w{trial.input(generate(count * size / 2, code)),
+                        trial.input(generate(count, scale)), trial.input(random.bytes(count)), size,
+                        trial.input(sums)};
     trial.call(trial.table.weight_only_4, p, w);
     expect_results(trial, p, [&](int64_t row, int64_t c) {
       float total = 0;

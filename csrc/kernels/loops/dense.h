@@ -1,7 +1,7 @@
 // Conv and linear as a product that reads its windows where they lie.
 #pragma once
 
-#include "kernels/loops/quiet.h"
+#include "kernels/loops/int16_sums.h"
 #include "kernels/loops/tile.h"
 
 namespace fxq::kernels::FXQ_ISA {

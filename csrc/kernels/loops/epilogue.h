@@ -72,15 +72,15 @@ FXQ_INLINE inline F32 with_residual(F32 v, Operand bytes, const float* floats, i
 
 // The vector holds kRows rows, end to end.
 template <int kRows>
-FXQ_INLINE inline void store_rows(uint8_t* y, int64_t stride, U8 codes) {
+FXQ_INLINE inline void store_rows(uint8_t* y, int64_t stride, U8 qdata) {
   constexpr int kBytes = kVectorBytes / kRows;
   FXQ_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    __builtin_memcpy(y + row * stride, reinterpret_cast<char*>(&codes) + row * kBytes, kBytes);
+    __builtin_memcpy(y + row * stride, reinterpret_cast<char*>(&qdata) + row * kBytes, kBytes);
   }
 }
 
-// The last step before bytes, where all columns share a grid.
+// The last step before bytes, where all columns share their qparams.
 template <Residual kResidual>
 struct AddResidual {
   static constexpr Curve kFirst = kNoCurve;
@@ -139,7 +139,7 @@ void finish_bytes(const Epilogue& e, const SumRows& arguments) {
     multiplier[v] = load<F32>(e.multiplier + v * kLanes);
   }
   // Narrowing takes four vectors. `place(i)` is the row and the vector of each.
-  const auto codes_of = [&](const auto& place) FXQ_INLINE {
+  const auto qdata_of = [&](const auto& place) FXQ_INLINE {
     F32 values[4];
     FXQ_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -163,29 +163,29 @@ void finish_bytes(const Epilogue& e, const SumRows& arguments) {
   constexpr int kRows = kIsWhole ? 4 / kVectors : 1;  // short ones go through it together
   for (; kRows > 1 && row + kRows <= rows.count; row += kRows) {
     const auto place = [&](int i) FXQ_INLINE { return Place{row + i / kVectors, i % kVectors}; };
-    store_rows<kRows>(bytes + (rows.first + row) * stride, stride, codes_of(place));
+    store_rows<kRows>(bytes + (rows.first + row) * stride, stride, qdata_of(place));
   }
   for (; row < rows.count; ++row) {
     const int64_t at = (rows.first + row) * stride;
     // A repeat costs nothing, or little under a curve.
-    const U8 codes =
-        codes_of([&](int i) FXQ_INLINE { return Place{row, i < kVectors ? i : i % 2 % kVectors}; });
+    const U8 qdata =
+        qdata_of([&](int i) FXQ_INLINE { return Place{row, i < kVectors ? i : i % 2 % kVectors}; });
     if constexpr (kIsWhole && kVectors != 3) {
-      __builtin_memcpy(bytes + at, &codes, kVectors * kLanes);
+      __builtin_memcpy(bytes + at, &qdata, kVectors * kLanes);
     } else {
-      store_part(bytes + at, codes, columns);
+      store_part(bytes + at, qdata, columns);
     }
   }
 }
 
-template <bool kRowGrids, Residual kResidual, bool kHasGelu = false>
+template <bool kPerToken, Residual kResidual, bool kHasGelu = false>
 void finish_floats(const Epilogue& arguments, const SumRows& sums) {
   const Epilogue e = arguments;
   const SumRows rows = sums;
   const F32 low = splat(e.float_min), high = splat(e.float_max);
   for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
     const int32_t* acc = rows.acc + (row - rows.first) * rows.acc_stride;
-    const RowGrid own = kRowGrids ? e.row_grids[row] : RowGrid{1, 1};
+    const TokenQParams own = kPerToken ? e.token_qparams[row] : TokenQParams{1, 1};
     for_each_vector(e.columns, [&](int64_t c, int lanes) FXQ_INLINE {
       const int64_t at = row * e.stride + c;
       F32 v = corrected(acc + c, load<U32>(e.offset + c) * uint32_t(own.zero_point)) *
@@ -260,7 +260,7 @@ Finisher column_finisher(const Epilogue& e) {
 
 template <int kVectors, Residual kResidual>
 Finisher finisher_with(const Epilogue& e) {
-  if (e.row_grids) return finish_floats<true, kResidual>;
+  if (e.token_qparams) return finish_floats<true, kResidual>;
   if (e.floats) return finish_floats<false, kResidual>;
   return byte_finisher<kVectors, AddResidual<kResidual>>(e);
 }

@@ -1,4 +1,4 @@
-// The usual depthwise convs on AVX2, from codes to codes in registers.
+// The usual depthwise convs on AVX2, from uint8 to uint8 in registers.
 //
 // Without VNNI a word holds only two taps, and passing such words through memory costs as much as
 // multiplying them. Interleaving stays within each half of a vector, hence kSlideOrder, and
@@ -84,7 +84,7 @@ FXQ_INLINE inline void round_columns(const Epilogue& e, int64_t c, F32 (&values)
   }
 }
 
-template <int kPixels, int kSide, int kStride, bool kHasColumnGrids>
+template <int kPixels, int kSide, int kStride, bool kIsPerChannel>
 FXQ_NOINLINE void slide_pixels(const Slide& s, const Narrower& narrow, int64_t first) {
   constexpr int kWords = kSide / 2 * kSide + kSide / 2 + 1;
   const Epilogue& e = s.out;
@@ -109,7 +109,7 @@ FXQ_NOINLINE void slide_pixels(const Slide& s, const Narrower& narrow, int64_t f
       const auto value = [&](int p, int v)
                              FXQ_INLINE { return to_float(tile.sums[p][v]) * multiplier[v]; };
       F32 values[] = {value(pixel, 0), value(pixel, 1), value(next, 0), value(next, 1)};
-      if constexpr (kHasColumnGrids) {
+      if constexpr (kIsPerChannel) {
         if (curve == kSilu) round_columns<kSilu>(e, c, values);
         if (curve == kHardswish) round_columns<kHardswish>(e, c, values);
         if (curve == kNoCurve) round_columns<kNoCurve>(e, c, values);

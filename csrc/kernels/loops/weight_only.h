@@ -11,9 +11,9 @@ void quantize_wide(const void* data, int64_t n, float inverse_scale, int16_t* y)
   const T* x = static_cast<const T*>(data);
   const Rounder round({0, -kWideLimit, kWideLimit});
   for_each_vector(n, [&](int64_t i, int lanes) FXQ_INLINE {
-    const I32 codes = round(zero_if_nan(load_floats(x + i, lanes) * inverse_scale));
-    if (lanes == kLanes) return store_halves(y + i, (U32)codes & 0xffff);
-    for (int lane = 0; lane < lanes; ++lane) y[i + lane] = int16_t(codes[lane]);
+    const I32 qdata = round(zero_if_nan(load_floats(x + i, lanes) * inverse_scale));
+    if (lanes == kLanes) return store_halves(y + i, (U32)qdata & 0xffff);
+    for (int lane = 0; lane < lanes; ++lane) y[i + lane] = int16_t(qdata[lane]);
   });
 }
 
@@ -26,22 +26,22 @@ FXQ_INLINE inline void finish_wide(const WideProduct& p, int64_t row, int64_t co
 
 // A lane is an output, so a group's sums are scaled without adding across lanes.
 template <int kRows>
-void nibble_tile(const WideProduct& p, const Nibbles w, int64_t row, int64_t panel) {
+void int4_tile(const WideProduct& p, const Int4Weights w, int64_t row, int64_t panel) {
   constexpr int kVectors = kPanelColumns / kLanes, kWordBytes = 4;
   const int64_t depth = p.depth, groups = depth / w.group_size;
   const int16_t* x = p.x + row * depth;
-  const uint8_t* codes = w.codes + panel * kPanelColumns * depth / 2;
+  const uint8_t* qdata = w.qdata + panel * kPanelColumns * depth / 2;
   F32 totals[kRows][kVectors] = {};
   for (int64_t group = 0; group < groups; ++group) {
     PairSums sums[kRows][kVectors] = {};
-    for (const int16_t* end = x + w.group_size; x < end; x += kNibblesPerWord) {
-      __builtin_prefetch(codes + 2048);
+    for (const int16_t* end = x + w.group_size; x < end; x += kInt4PerWord) {
+      __builtin_prefetch(qdata + 2048);
       FXQ_UNROLL
-      for (int pair = 0; pair < kNibblesPerWord / 2; ++pair) {
+      for (int pair = 0; pair < kInt4PerWord / 2; ++pair) {
         I32 weights[kVectors];
         FXQ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          weights[v] = (I32)(load<U32>(codes + v * kVectorBytes) >> 4 * pair & 0x000f000f);
+          weights[v] = (I32)(load<U32>(qdata + v * kVectorBytes) >> 4 * pair & 0x000f000f);
         }
         FXQ_UNROLL
         for (int r = 0; r < kRows; ++r) {
@@ -50,7 +50,7 @@ void nibble_tile(const WideProduct& p, const Nibbles w, int64_t row, int64_t pan
           for (int v = 0; v < kVectors; ++v) sums[r][v] = add_pairs(sums[r][v], both, weights[v]);
         }
       }
-      codes += kPanelColumns * kWordBytes;
+      qdata += kPanelColumns * kWordBytes;
     }
     FXQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -73,14 +73,14 @@ void nibble_tile(const WideProduct& p, const Nibbles w, int64_t row, int64_t pan
 }
 
 template <int kRows>
-void nibble_rows(const WideProduct& p, const Nibbles& w, int64_t row, int64_t panel) {
-  for (; row + kRows <= p.rows; row += kRows) nibble_tile<kRows>(p, w, row, panel);
-  if constexpr (kRows > 1) nibble_rows<kRows - 1>(p, w, row, panel);
+void int4_rows(const WideProduct& p, const Int4Weights& w, int64_t row, int64_t panel) {
+  for (; row + kRows <= p.rows; row += kRows) int4_tile<kRows>(p, w, row, panel);
+  if constexpr (kRows > 1) int4_rows<kRows - 1>(p, w, row, panel);
 }
 
-inline void weight_only_4(const WideProduct& p, const Nibbles& w) {
+inline void weight_only_4(const WideProduct& p, const Int4Weights& w) {
   for (int64_t panel = 0; panel * kPanelColumns < p.columns; ++panel) {
-    nibble_rows<kNibbleRows>(p, w, 0, panel);
+    int4_rows<kInt4Rows>(p, w, 0, panel);
   }
 }
 

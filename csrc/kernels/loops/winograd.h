@@ -1,6 +1,6 @@
 // Winograd's F(4x4, 3x3) in integers, at the points 0, 1, -1, 2, -2 and infinity.
 //
-// Transformed codes stay within 255 * 100 and transformed weights within 128 * 144, so both are
+// Transformed inputs stay within 255 * 100 and transformed weights within 128 * 144, so both are
 // int16. Everything after that is right modulo 2^32, and ends at 576 times the conv's own sum.
 #pragma once
 

@@ -15,7 +15,7 @@ inline constexpr Tiling kTiling = {kLanes, 2, 2, true, 0.65f};
 // This leaves registers for two weight vectors, the activations, a product and the ones.
 inline constexpr int kAccumulators = 10;
 #endif
-inline constexpr int kNibbleRows = 4;
+inline constexpr int kInt4Rows = 4;
 inline constexpr bool kDotIsSigned = false;
 
 inline F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }

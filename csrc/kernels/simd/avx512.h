@@ -15,7 +15,7 @@ namespace fxq::kernels::FXQ_ISA {
 
 inline constexpr Tiling kTiling = {kLanes, 4, 4, false, 1};
 inline constexpr int kAccumulators = 24;
-inline constexpr int kNibbleRows = 8;
+inline constexpr int kInt4Rows = 8;
 inline constexpr bool kDotIsSigned = false;
 
 inline F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }

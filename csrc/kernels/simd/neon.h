@@ -9,7 +9,7 @@ namespace fxq::kernels::FXQ_ISA {
 
 inline constexpr Tiling kTiling = {kLanes, 4, 2, true, 4};
 inline constexpr int kAccumulators = 16;
-inline constexpr int kNibbleRows = 2;
+inline constexpr int kInt4Rows = 2;
 // NEON multiplies bytes of one signedness only, so activations are moved into -128..127.
 inline constexpr bool kDotIsSigned = true;
 

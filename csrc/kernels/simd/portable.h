@@ -8,7 +8,7 @@ namespace fxq::kernels::FXQ_ISA {
 inline constexpr Tiling kTiling = {kLanes, 4, 2, true, 4};
 // Vectors of sums that a product keeps in registers, and rows that the 4-bit product does.
 inline constexpr int kAccumulators = 8;
-inline constexpr int kNibbleRows = 2;
+inline constexpr int kInt4Rows = 2;
 // Whether `dot4` sees activations less 128.
 inline constexpr bool kDotIsSigned = false;
 
@@ -77,7 +77,7 @@ inline I32 round_to_int(F32 v) {
   return (I32)(most + (U32)round_small(v - __builtin_convertvector((I32)most, F32)));
 }
 
-// Rounds four vectors onto a Target, as one vector of bytes. NaN gives the lowest code.
+// Rounds four vectors onto a Target, as one vector of bytes. NaN gives the lowest value.
 class Narrower {
  public:
   explicit Narrower(Target target) : target_(target) {}

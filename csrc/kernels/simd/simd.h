@@ -145,12 +145,12 @@ class Rounder {
 // Adding this to a float below 2^22 leaves no fraction, and so rounds it half to even.
 inline constexpr float kRoundingShift = 0x1.8p23f;
 
-// round(v) + zero_point, for a Narrower. Where that is inexact, it is far past any code.
+// round(v) + zero_point, for a Narrower. Where that is inexact, it is far past any uint8.
 FXQ_INLINE inline F32 rounded_from(F32 zero_point, F32 v) {
   return (v + kRoundingShift) - (kRoundingShift - zero_point);
 }
 
-// Writes n codes, of value(i, lanes) for each vector.
+// Writes n bytes, of value(i, lanes) for each vector.
 template <typename Value>
 FXQ_INLINE inline void round_all(int64_t n, Target target, uint8_t* y, const Value& value) {
   const Narrower narrow(target);

@@ -12,6 +12,7 @@ from fxq.errors import ConfigError, check_choice, check_type
 from fxq.ops.dtypes import plain_dtype
 from fxq.ops.vocabulary import LAYER_KINDS, Kind, OpType, Spelling, op_type_of
 
+DictForm = Mapping[str, Any]  # of any config
 Pattern = Spelling | tuple[Spelling, ...]
 
 # What may follow the first op of a pattern, in this order.
@@ -28,7 +29,7 @@ class ObservationType(enum.Enum):
     OUTPUT_SHARE_OBSERVER_WITH_INPUT = 1
 
 
-def _check_keys(what: str, data: Mapping[str, Any], known: Iterable[str]) -> None:
+def _check_keys(what: str, data: Mapping[str, object], known: Iterable[str]) -> None:
     check_type(f"A {what}", data, Mapping, "a dict")
     for key in data:
         check_choice(f"{what} key", key, known)
@@ -63,7 +64,7 @@ class DTypeConfig:
                 object.__setattr__(self, name, plain_dtype(name, getattr(self, name), *allowed))
 
     @classmethod
-    def from_dict(cls, dtype_config_dict: Mapping[str, Any]) -> Self:
+    def from_dict(cls, dtype_config_dict: DictForm) -> Self:
         _check_keys("dtype config", dtype_config_dict, [field.name for field in fields(cls)])
         return cls(**dtype_config_dict)
 
@@ -111,8 +112,8 @@ class BackendPatternConfig:
         self.observation_type = observation_type
         return self
 
-    def _check_is_torchs(self, what: str, value: Any) -> Self:
-        """fxq fuses and lowers by the kinds of op, and does as torch's own classes would."""
+    def _check_is_torchs(self, what: str, value: object) -> Self:
+        """Accepts a torch.ao setter's value if it is torch's own, which fxq does as anyway."""
         if value is not None and not str(getattr(value, "__module__", "")).startswith("torch."):
             raise ConfigError(f"Pattern {self.pattern!r}: fxq cannot honour its {what}, {value!r}.")
         return self
@@ -136,7 +137,7 @@ class BackendPatternConfig:
         return self
 
     @classmethod
-    def from_dict(cls, backend_pattern_config_dict: Mapping[str, Any]) -> Self:
+    def from_dict(cls, backend_pattern_config_dict: DictForm) -> Self:
         data = backend_pattern_config_dict
         _check_keys("pattern config", data, ("pattern", "observation_type", "dtype_configs"))
         config = cls(data.get("pattern"))
@@ -190,7 +191,7 @@ class BackendConfig:
         return self._entries.get(tuple(op.name for op in types))
 
     @classmethod
-    def from_dict(cls, backend_config_dict: Mapping[str, Any]) -> Self:
+    def from_dict(cls, backend_config_dict: DictForm) -> Self:
         _check_keys("backend config", backend_config_dict, ("name", "configs"))
         entries = backend_config_dict.get("configs", ())
         check_type("'configs'", entries, (list, tuple), "a list")

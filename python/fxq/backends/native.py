@@ -1,7 +1,7 @@
 """What fxq's own engines can do."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,9 +14,7 @@ from fxq.backends.config import (
     ObservationType,
     Pattern,
 )
-from fxq.compat.backends import is_torch_ao_backend, translate_backend
-from fxq.errors import check_type
-from fxq.ops.vocabulary import GRID_KEEPING_KINDS, LAYER_KINDS, OP_TYPES, Kind, Spelling
+from fxq.ops.vocabulary import LAYER_KINDS, OP_TYPES, QPARAMS_KEEPING_KINDS, Kind, Spelling
 
 _WEIGHTED = DTypeConfig(torch.uint8, torch.uint8, torch.int8, torch.float32, per_channel_input=True)
 _DYNAMIC = DTypeConfig(torch.uint8, torch.float32, torch.int8, torch.float32, is_dynamic=True)
@@ -50,7 +48,7 @@ def _entries() -> Iterator[tuple[Pattern, ObservationType, list[DTypeConfig]]]:
             yield from ((p, _OWN, [_PLAIN]) for p in _chains(first, _ACTIVATIONS))
         elif op.kind not in (Kind.NORM, Kind.METADATA):
             # Averages get a scale of their own, since they span far less than their inputs do.
-            yield first[0], _SHARED if op.kind in GRID_KEEPING_KINDS else _OWN, [_PLAIN]
+            yield first[0], _SHARED if op.kind in QPARAMS_KEEPING_KINDS else _OWN, [_PLAIN]
 
 
 def get_native_backend_config() -> BackendConfig:
@@ -63,14 +61,3 @@ def get_native_backend_config() -> BackendConfig:
 
 def get_native_backend_config_dict() -> dict[str, Any]:
     return get_native_backend_config().to_dict()
-
-
-def as_backend(value: Any) -> BackendConfig:
-    if value is None:
-        return get_native_backend_config()
-    if is_torch_ao_backend(value):
-        return translate_backend(value)
-    check_type(
-        "backend_config", value, (BackendConfig, Mapping), "a BackendConfig or its dict form"
-    )
-    return value if isinstance(value, BackendConfig) else BackendConfig.from_dict(value)

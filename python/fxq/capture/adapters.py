@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import HOOK_ATTRIBUTES, tree_leaves
-from fxq.capture.calls import Call, Example
 from fxq.capture.copying import deep_copy
 from fxq.capture.frozen_norms import FrozenBatchNorm, is_frozen_norm
-from fxq.capture.state import undone
-from fxq.capture.watching import call_stack
 from fxq.errors import CaptureError, ConfigError, check_type
 from fxq.ir.metadata import Scope
 from fxq.nn.attention import split_attention
 from fxq.runtime.graph_module import replace_module
 from fxq.runtime.state import attach_state
+from fxq.tracking.calls import Call, Example
+from fxq.tracking.snapshot import undone
+from fxq.tracking.watching import call_stack
 
 Layer = TypeVar("Layer", bound=nn.Module)
 _adapters: dict[type, Callable[[Any], nn.Module] | None] = {nn.MultiheadAttention: split_attention}
@@ -39,7 +39,7 @@ def register_adapter(cls: type[Layer], adapter: Callable[[Layer], nn.Module] | N
 
 
 def _adapter_for(module: nn.Module) -> Callable[[Any], nn.Module] | None:
-    """A subclass has its parent's adapter, unless it may compute something else."""
+    """Finds a module's adapter. A subclass has its parent's, unless it may compute otherwise."""
     if "forward" in vars(module):
         return None
     for cls in type(module).__mro__:

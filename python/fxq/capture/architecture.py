@@ -9,7 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from fxq._torch import Dropout, hooks_of, parameters_of, pre_hooks_of
+from fxq._torch import (
+    Dropout,
+    hooks_of,
+    parameters_of,
+    pre_hooks_of,
+)
 from fxq.paths import PRIVATE, where
 from fxq.runtime.graph_module import installed_graph
 from fxq.runtime.guards import settings_of
@@ -47,13 +52,13 @@ def architecture_of(model: nn.Module) -> Record:
 
 
 def record(model: nn.Module, architecture: Record, trainable: bool, adapted: list[str]) -> None:
-    """The first of several verbs has seen the user's own model, so its record holds."""
+    """Stores the architecture on the model. An earlier verb's record of it takes precedence."""
     whole = {"trainable": trainable, **architecture, "adapted": adapted}
     attach_state(model).architecture = json.dumps(whole)
 
 
 def forget_settings(model: nn.Module, paths: list[str]) -> None:
-    """For modules whose attributes are state, which a new model is not expected to share."""
+    """Drops the recorded attributes of stateful modules, which a new model will not share."""
     architecture = architecture_of(model)
     for path in paths & architecture["modules"].keys():
         architecture["modules"][path]["settings"] = {}

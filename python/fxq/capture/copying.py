@@ -22,10 +22,10 @@ from fxq._torch import (
     tree_leaves,
     uncompiled,
 )
-from fxq.capture.state import Snapshot
 from fxq.errors import CaptureError
 from fxq.runtime.graph_module import graphs_in, installed_graph
 from fxq.runtime.state import find_model_plan, state_of
+from fxq.tracking.snapshot import Snapshot
 
 
 def check_model(model: nn.Module) -> None:
@@ -57,7 +57,7 @@ def check_is_whole(tensor: Tensor) -> None:
 
 
 def move_to_cpu(model: nn.Module) -> nn.Module:
-    """Unlike `.cpu()`, it also reaches the tensors that are plain attributes."""
+    """Moves a model to the CPU, with the tensors that are plain attributes too."""
     for tensor in _tensors_of(model):
         check_is_whole(tensor)
     for module in model.cpu().modules():
@@ -98,7 +98,7 @@ def cpu_copy(model: nn.Module) -> nn.Module:
 def deep_copy(
     model: nn.Module, to_cpu: bool = False, known: dict[int, Any] | None = None
 ) -> nn.Module:
-    """With `to_cpu`, tensors are copied straight there, and take no more room on their device.
+    """Deep-copies a model. With `to_cpu`, its tensors take no more room on their device.
 
     `known` has, by their ids, what to put in place of some tensors.
     """
@@ -128,8 +128,8 @@ def deep_copy(
     return result
 
 
-def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    """deepcopy shares functions, so a hook's `self` would still be the user's model."""
+def _rebound(function: FunctionType, copies: dict[int, object]) -> FunctionType:
+    """Points a closure at the model's copy. `deepcopy` would leave it on the original."""
     cells = list(function.__closure__ or ())
     for i, cell in enumerate(cells):
         with contextlib.suppress(ValueError, KeyError):  # the cell is empty, or is not the model's
@@ -162,7 +162,7 @@ def _bake_weights(module: nn.Module) -> None:
 
 
 def _close_fast_paths(module: nn.Module) -> None:
-    """These paths read their children's weights without calling the children."""
+    """Turns off torch's fused transformer paths, which read weights without calling layers."""
     if isinstance(module, nn.TransformerEncoderLayer):
         module.activation_relu_or_gelu = 0
     elif isinstance(module, nn.TransformerEncoder):
@@ -186,7 +186,7 @@ def working_copy(model: nn.Module, trainable: bool = False) -> nn.Module:
 
 @contextlib.contextmanager
 def restored_on_failure(model: nn.Module) -> Iterator[Callable[[], None]]:
-    """For work on the user's own model, as long as that leaves the parameters' values alone.
+    """Undoes changes to a model's structure, but not to its weights, if the block raises.
 
     It gives a function that restores the model at any time, and keeps its weights alive.
     """

@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq._torch import buffers_of, children_of, parameters_of
-from fxq.capture.state import undone
+from fxq.tracking.snapshot import undone
 
 _STATE = ("running_mean", "running_var", "weight", "bias")
 
 
 class FrozenBatchNorm(nn.Module):
-    """It has the tensors of the module that it replaces, under their names."""
+    """A frozen batch norm as `F.batch_norm`, with the original's buffers under their names."""
 
     def __init__(self, frozen: nn.Module) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class FrozenBatchNorm(nn.Module):
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
-    """By what it computes, since each library has a class of its own."""
+    """Tells a frozen batch norm by what it computes, since each library has its own class."""
     if children_of(module) or parameters_of(module) or buffers_of(module).keys() != set(_STATE):
         return False
     with undone([module]), torch.device("cpu"):

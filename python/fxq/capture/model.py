@@ -5,25 +5,24 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from fxq._torch import Conv, without_autocast
-from fxq.capture.arguments import takes_only_required
-from fxq.capture.calls import Call, Example, Run, signature_of
-from fxq.capture.context import Context, is_stock_leaf
-from fxq.capture.modes import add_dropout_modules
-from fxq.capture.normalise import op_of, product_with_weight
-from fxq.capture.state import undone
+from fxq._torch import Conv, Function, without_autocast
+from fxq.capture.tracing.arguments import takes_only_required
+from fxq.capture.tracing.context import Context, is_stock_leaf
+from fxq.capture.tracing.train_mode import add_dropout_modules
 from fxq.capture.units import Unit, capture_unit, mismatch_of
-from fxq.capture.watching import call_stack, intercepted
 from fxq.capture.weight_log import Uses, WeightLog
 from fxq.errors import CaptureError
+from fxq.ir.ops import op_of, product_with_weight
 from fxq.ops.vocabulary import WEIGHTED_KINDS, op_type_of
 from fxq.paths import join
 from fxq.runtime.graph_module import GraphModule, replace_module
+from fxq.tracking.calls import Call, Example, Run, signature_of
+from fxq.tracking.snapshot import undone
+from fxq.tracking.watching import call_stack, intercepted
 
 # Tracing patches nn.Module for the whole process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -32,7 +31,7 @@ _CHECKED_CALLS = 4  # of a module that the example calls many times
 
 
 @dataclass
-class Survey:
+class CaptureReport:
     """What `summary` needs to know about the parts of a model that are in no graph."""
 
     macs: dict[str, int] = field(default_factory=dict)  # on the example, by innermost module
@@ -60,7 +59,7 @@ def _survey(context: Context, model: nn.Module, example: Example, uses: dict[int
     touched: list[nn.Module] = []
     with_grad: list[nn.Module] = []
 
-    def note_assignment(original: Any, module: nn.Module, name: str, value: Any) -> None:
+    def note_assignment(original: Function, module: nn.Module, name: str, value: object) -> None:
         touched.extend([module, *stack[-1:]] if module in context.index else [])
         original(module, name, value)
 
@@ -151,20 +150,20 @@ class _Descent:
         self.calls[module] += 1
         values = (*call.args, *call.kwargs.values())
         if not standalone and not all(isinstance(value, Tensor) for value in values):
-            context.refused[module] = "is called with arguments that are not tensors"
+            context.graph_breaks[module] = "is called with arguments that are not tensors"
         elif unit is None:
             unit = capture_unit(context, module, call)
             self.units.update({module: unit} if unit else {})
         elif self.checks[module] <= _CHECKED_CALLS and mismatch_of(context, unit, call):
-            context.refused[module] = "acts differently from one call to the next"
-        if module in context.refused:
+            context.graph_breaks[module] = "acts differently from one call to the next"
+        if module in context.graph_breaks:
             self.lost_a_unit |= self.units.pop(module, None) is not None
             return None
         return unit
 
 
 def _descend_blindly(context: Context, modules: list[nn.Module]) -> list[Unit]:
-    """Without an example there is no telling what Python calls, so children are tried in turn."""
+    """Captures modules without an example, by trying each one's children in turn."""
     units, seen = [], set()
     while modules:
         module = modules.pop()
@@ -207,7 +206,7 @@ def _check_standalone(context: Context, units: list[Unit]) -> None:
         )
 
 
-def _report(context: Context, model: nn.Module, survey: Survey) -> None:
+def _report(context: Context, model: nn.Module, survey: CaptureReport) -> None:
     survey.macs = {path: macs for path, macs in context.macs.items() if macs}
     for module in model.modules():
         path = context.index.scope_of(module).module_path
@@ -221,12 +220,12 @@ def _report(context: Context, model: nn.Module, survey: Survey) -> None:
 
 def capture(
     model: nn.Module, context: Context, example: Example | None, preserved: Mapping[str, list[str]]
-) -> tuple[nn.Module, Survey]:
+) -> tuple[nn.Module, CaptureReport]:
     """Turns a working copy into a model with graphs. Without an example, they go unchecked.
 
     `preserved` has, by module path, the attributes to keep if that module becomes a GraphModule.
     """
-    survey = Survey()
+    survey = CaptureReport()
     with _capturing():
         if example:
             _survey(context, model, example, survey.uses)

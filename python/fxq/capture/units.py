@@ -1,19 +1,19 @@
-"""A unit is a module whose forward has become a checked graph."""
+"""Captures units. A unit is a module whose forward has become a verified graph."""
 
 from dataclasses import dataclass, field
 
 from torch import Tensor, fx, nn
 
-from fxq.capture.calls import Call
-from fxq.capture.context import Context
-from fxq.capture.modes import in_training
-from fxq.capture.refusal import Refusal
-from fxq.capture.state import undone
-from fxq.capture.tracer import Tracer
+from fxq.capture.tracing.context import Context
+from fxq.capture.tracing.graph_break import GraphBreak
+from fxq.capture.tracing.tracer import Tracer
+from fxq.capture.tracing.train_mode import in_training
 from fxq.capture.verify import Mismatch, Replay, find_mismatch
 from fxq.runtime.graph_module import GraphModule, used_paths
-from fxq.runtime.guards import Premise, premises_of
+from fxq.runtime.guards import ModuleGuard, guards_of
 from fxq.runtime.state import state_of
+from fxq.tracking.calls import Call
+from fxq.tracking.snapshot import undone
 
 _RESERVED = ("graph", "code", "meta")
 
@@ -24,12 +24,12 @@ class Unit:
     graph: fx.Graph
     opaque: set[nn.Module]
     constants: dict[str, Tensor]
-    premises: list[Premise] = field(default_factory=list)
+    guards: list[ModuleGuard] = field(default_factory=list)
 
     def as_view(self, context: Context) -> GraphModule:
         view = GraphModule.view_of(self.module, self.graph, context.index.scope_of(self.module))
         vars(view).update(self.constants)
-        state_of(view).guards = self.premises
+        state_of(view).guards = self.guards
         return view
 
 
@@ -40,10 +40,10 @@ def _trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
             graph = tracer.capture(module)
             changed = snapshot.changed(restored=context.stateful)
         if not changed:
-            premises = premises_of(module, tracer.inlined)
-            return Unit(module, graph, tracer.opaque, tracer.constants, premises)
+            guards = guards_of(module, tracer.inlined)
+            return Unit(module, graph, tracer.opaque, tracer.constants, guards)
         if module in changed or context.stateful.issuperset(changed):
-            raise Refusal("changes the model's state")
+            raise GraphBreak("changes the model's state")
         for other in changed:
             context.mark_stateful(other)
 
@@ -51,11 +51,11 @@ def _trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
 def _compiled(unit: Unit) -> Replay:
     taken = [path for path in used_paths(unit.graph) if path.partition(".")[0] in _RESERVED]
     if taken:
-        raise Refusal(f"has an attribute '{taken[0]}', whose name a GraphModule needs")
+        raise GraphBreak(f"has an attribute '{taken[0]}', whose name a GraphModule needs")
     try:
         return Replay(unit.module, unit.graph, unit.constants)
     except Exception as error:  # the generated code does not compile
-        raise Refusal.of(error) from error
+        raise GraphBreak.of(error) from error
 
 
 def mismatch_of(context: Context, unit: Unit, call: Call) -> Mismatch | None:
@@ -67,18 +67,18 @@ def mismatch_of(context: Context, unit: Unit, call: Call) -> Mismatch | None:
 
 
 def _blame(context: Context, module: nn.Module, call: Call, mismatch: Mismatch) -> Unit | None:
-    """Finds the innermost suspect without which the graph gets further, and refuses it."""
+    """Breaks the graph at the innermost suspect without which it gets further."""
     paths = {path for suspect in mismatch.suspects for path in context.index.enclosing(suspect)}
     inner = {context.index.scope_of(m).module_path: m for m in module.modules() if m is not module}
     for path in sorted(paths & inner.keys(), key=lambda path: (-path.count("."), path)):
         if context.obstacle(inner[path]):
             continue
-        context.refused[inner[path]] = "acts differently when it is traced"
+        context.graph_breaks[inner[path]] = "acts differently when it is traced"
         unit = _trace(context, module, call)
         remaining = mismatch_of(context, unit, call)
         if remaining is None or remaining.position > mismatch.position:
             return unit
-        del context.refused[inner[path]]
+        del context.graph_breaks[inner[path]]
     return None
 
 
@@ -89,17 +89,17 @@ def _checked_trace(context: Context, module: nn.Module, call: Call | None) -> Un
     while call and (mismatch := mismatch_of(context, unit, call)):
         retried = _blame(context, module, call, mismatch)
         if retried is None:
-            raise Refusal("acts differently when it is traced")
+            raise GraphBreak("acts differently when it is traced")
         unit = retried
     return unit
 
 
 def capture_unit(context: Context, module: nn.Module, call: Call | None) -> Unit | None:
-    """None if the module is refused, in which case `context` has the reason."""
+    """Traces and verifies a module. After a graph break it gives None, and notes the reason."""
     if context.why_untraceable(module):
         return None
     try:
         return _checked_trace(context, module, call)
-    except Refusal as refusal:
-        context.refused[module] = refusal.reason
+    except GraphBreak as graph_break:
+        context.graph_breaks[module] = graph_break.reason
         return None

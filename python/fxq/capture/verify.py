@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxq.capture.calls import Call, placeholder_values
-from fxq.capture.context import Context
-from fxq.capture.state import undone
-from fxq.capture.watching import AtenLog, call_stack
-from fxq.ir.metadata import facts_of
+from fxq.capture.tracing.context import Context
+from fxq.ir.metadata import meta_of
 from fxq.runtime.graph_module import state_used_by
+from fxq.tracking.calls import Call, placeholder_values
+from fxq.tracking.snapshot import undone
+from fxq.tracking.watching import AtenLog, call_stack
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class _Locator(fx.Interpreter):
 
     path = ""
 
-    def run_node(self, n: fx.Node) -> Any:
-        self.path = facts_of(n).scope.module_path
+    def run_node(self, n: fx.Node) -> object:
+        self.path = meta_of(n).scope.module_path
         return super().run_node(n)
 
     def place_of(self, position: int, call: Call) -> tuple[str, ...]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import Args, Function, Kwargs, tree_leaves
-from fxq.capture.function_mode import FunctionMode
 from fxq.ops.weight_calls import (
     Role,
     WeightCall,
@@ -18,13 +17,14 @@ from fxq.ops.weight_calls import (
     weight_call,
     writes_to_first,
 )
+from fxq.tracking.function_mode import FunctionMode
 
 _GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
 @dataclass
 class Uses:
-    """Of one parameter."""
+    """What the example did with one parameter."""
 
     roles: set[tuple[Role, bool]] = field(default_factory=set)  # and whether its inputs come first
     is_read: bool = False  # by something that is not a layer
@@ -32,7 +32,7 @@ class Uses:
 
 
 class WeightLog(FunctionMode):
-    """It adds to `uses`, by the id of each parameter."""
+    """Notes each call that involves a weight in `uses`, by the parameter's id."""
 
     def __init__(self, model: nn.Module, uses: dict[int, Uses], place: Callable[[], str]) -> None:
         super().__init__()
@@ -42,14 +42,14 @@ class WeightLog(FunctionMode):
         # The tensors are kept, so that no other can get their ids. The flag marks a transpose.
         self._views = {id(p): (p, uses.setdefault(id(p), Uses()), False) for p in weights}
 
-    def _note(self, use: WeightCall, result: Tensor) -> None:
-        _, uses, is_flipped = self._views[id(use.weight)]
-        uses.roles.add((use.role, use.inputs_first != is_flipped))
+    def _note(self, call: WeightCall, result: Tensor) -> None:
+        _, uses, is_flipped = self._views[id(call.weight)]
+        uses.roles.add((call.role, call.inputs_first != is_flipped))
         # A stack's matrices only serve as linear layers, and a kernel only as it is stored.
-        uses.is_read |= use.role is not Role.LINEAR and not isinstance(use.weight, nn.Parameter)
-        if use.role is not Role.TABLE:
-            is_conv = use.role is Role.CONV
-            each = math.prod(use.weight.shape[1:]) if is_conv else use.input.size(-1)
+        uses.is_read |= call.role is not Role.LINEAR and not isinstance(call.weight, nn.Parameter)
+        if call.role is not Role.TABLE:
+            is_conv = call.role is Role.CONV
+            each = math.prod(call.weight.shape[1:]) if is_conv else call.input.size(-1)
             uses.macs[self.place()] += result.numel() * each
 
     def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
@@ -59,10 +59,10 @@ class WeightLog(FunctionMode):
         changes = writes_to_first(func)
         if not known or (result is known[0] and not changes):  # as `.to` the dtype that it has
             return result
-        use = weight_call(func, args, kwargs)
-        if use and id(use.weight) in self._views:
-            self._note(use, result)
-            known = [value for value in (use.input, use.bias) if id(value) in self._views]
+        call = weight_call(func, args, kwargs)
+        if call and id(call.weight) in self._views:
+            self._note(call, result)
+            known = [value for value in (call.input, call.bias) if id(value) in self._views]
         elif args and args[0] is known[0]:
             _, uses, is_flipped = self._views[id(args[0])]
             flips = is_transposing(func, args)

@@ -1,1 +1,1 @@
-"""Reads torch.ao's objects and serves its older entry point, without importing torch.ao."""
+"""Translates torch.ao's objects, without importing torch.ao."""

@@ -7,12 +7,14 @@ from typing import Any
 from fxq.backends.config import (
     BackendConfig,
     BackendPatternConfig,
+    DictForm,
     DTypeConfig,
     ObservationType,
     op_types_of,
 )
+from fxq.backends.native import get_native_backend_config
 from fxq.compat.qconfigs import is_from_torch_ao
-from fxq.errors import ConfigError
+from fxq.errors import ConfigError, check_type
 
 # These list ops and dtypes that fxq runs in float, which is no wish of the user's.
 _STOCK = (
@@ -28,8 +30,8 @@ _STOCK = (
 _HOOKS = ("fuser_method", "fused_module", "qat_module", "reference_quantized_module_for_root")
 
 
-def _in_running_order(pattern: Any) -> list[Any]:
-    """From the nested form, which is `(op, its first input, its other inputs)`."""
+def _in_running_order(pattern: Any) -> list[object]:
+    """Flattens torch.ao's nested pattern, which is `(op, first input, other inputs)`."""
     if not isinstance(pattern, tuple):
         return [] if getattr(pattern, "__name__", "") == "MatchAllNode" else [pattern]
     return [op for inner in pattern[1:] for op in _in_running_order(inner)] + [pattern[0]]
@@ -45,7 +47,7 @@ def _dtypes(config: Any, is_stock: bool) -> DTypeConfig:
     return DTypeConfig.from_dict({**fields, "bias_dtype": None} if is_stock else fields)
 
 
-def _add_entry(backend: BackendConfig, entry: Mapping[str, Any], is_stock: bool) -> None:
+def _add_entry(backend: BackendConfig, entry: DictForm, is_stock: bool) -> None:
     pattern = entry.get("pattern") or tuple(_in_running_order(entry["pattern_complex_format"]))
     if any(map(is_from_torch_ao, pattern if isinstance(pattern, tuple) else [pattern])):
         return  # torch.ao's fused and QAT modules, which no fxq graph has
@@ -64,8 +66,8 @@ def _add_entry(backend: BackendConfig, entry: Mapping[str, Any], is_stock: bool)
             known.add_dtype_config(_dtypes(config, is_stock))
 
 
-def is_torch_ao_backend(value: Any) -> bool:
-    """Its object, or the dict that its `to_dict` gives."""
+def is_torch_ao_backend(value: object) -> bool:
+    """Whether `value` is torch.ao's BackendConfig, or the dict that its `to_dict` gives."""
     entries = value.get("configs") if isinstance(value, Mapping) else None
     if not isinstance(entries, list | tuple):
         return is_from_torch_ao(type(value)) and hasattr(value, "configs")
@@ -81,3 +83,14 @@ def translate_backend(config: Any) -> BackendConfig:
         with contextlib.suppress(*[ConfigError] * is_stock):
             _add_entry(backend, entry if isinstance(entry, Mapping) else entry.to_dict(), is_stock)
     return backend
+
+
+def as_backend(value: Any) -> BackendConfig:
+    if value is None:
+        return get_native_backend_config()
+    if is_torch_ao_backend(value):
+        return translate_backend(value)
+    check_type(
+        "backend_config", value, (BackendConfig, Mapping), "a BackendConfig or its dict form"
+    )
+    return value if isinstance(value, BackendConfig) else BackendConfig.from_dict(value)

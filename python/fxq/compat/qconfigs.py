@@ -36,7 +36,7 @@ class Unsupported:
         raise ConfigError(self.message)
 
 
-def _arguments(observer: Any) -> dict[str, Any]:
+def _arguments(observer: Any) -> dict[str, object]:
     what = f"The dtype of torch.ao's {type(observer).__name__}"
     # Its quant_min and quant_max already have reduce_range in them.
     names = ("quant_min", "quant_max", "ch_axis", "averaging_constant", "bins")
@@ -71,7 +71,7 @@ def _from_observer(observer: Any, factory: ObserverFactory) -> ObserverFactory:
             else factory
         )
     if name == "ReuseInputObserver":
-        # Ops that take this qconfig keep their input's grid anyway, and never make the observer.
+        # Ops that take this qconfig keep their input's qparams anyway, and never make the observer.
         return observers.HistogramObserver.with_args()
     if name not in _NATIVE:
         raise ConfigError(
@@ -83,7 +83,7 @@ def _from_observer(observer: Any, factory: ObserverFactory) -> ObserverFactory:
 
 
 def translate_factory(factory: Any) -> ObserverFactory:
-    """fxq's own factories, and those of a user's own observers, come back as they are."""
+    """Translates a torch.ao observer factory. Any other comes back as it is."""
     try:
         made = factory() if is_from_torch_ao(factory) else None
         return factory if made is None else _from_observer(made, factory)

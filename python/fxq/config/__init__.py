@@ -1,1 +1,1 @@
-"""What the user asks for, and how it resolves for each node."""
+"""What the user asks for: qconfigs, their mapping, and custom configs."""

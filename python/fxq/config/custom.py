@@ -1,9 +1,10 @@
-"""Exceptions to the usual flow, for particular modules."""
+"""Custom configs: standalone, non-traceable and custom modules, and preserved attributes."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from fxq.backends.config import DictForm
 from fxq.errors import ConfigError, check_choice, check_type
 from fxq.ops.dtypes import name_of
 
@@ -34,7 +35,7 @@ def _quant_type(value: object) -> str:
     return name
 
 
-def _class_with(method: str, cls: Any) -> type:
+def _class_with(method: str, cls: object) -> type:
     if not (isinstance(cls, type) and hasattr(cls, method)):
         raise ConfigError(f"The custom module class {cls!r} needs a {method} classmethod.")
     return cls
@@ -49,12 +50,12 @@ def _by_quant_type(data: Mapping[Any, Any]) -> Iterable[tuple[type, type, str]]:
 
 @dataclass
 class StandaloneEntry:
-    """Whatever is None comes from the parent. The example comes from running the parent's."""
+    """A standalone module's configs. Whatever is None comes from its parent."""
 
     qconfig_mapping: Any = None
-    example_inputs: Any = None
+    example_inputs: object = None
     prepare_custom_config: Any = None
-    backend_config: Any = None
+    backend_config: object = None
 
 
 @dataclass
@@ -71,10 +72,10 @@ class PrepareCustomConfig:
     def set_standalone_module_name(
         self,
         module_name: str,
-        qconfig_mapping: Any = None,
-        example_inputs: Any = None,
-        prepare_custom_config: Any = None,
-        backend_config: Any = None,
+        qconfig_mapping: object = None,
+        example_inputs: object = None,
+        prepare_custom_config: object = None,
+        backend_config: object = None,
     ) -> Self:
         """Quantizes this module as a GraphModule of its own. Names in its configs start from it."""
         check_type("A standalone module's name", module_name, str, "a string")
@@ -84,8 +85,10 @@ class PrepareCustomConfig:
         self.standalone_module_names[module_name] = entry
         return self
 
-    def set_standalone_module_class(self, module_class: type, *args: Any, **kwargs: Any) -> Self:
-        """As `set_standalone_module_name`, for every module of a class."""
+    def set_standalone_module_class(
+        self, module_class: type, *args: object, **kwargs: object
+    ) -> Self:
+        """Does what `set_standalone_module_name` does, for every module of a class."""
         check_type("A standalone module's class", module_class, type, "a class")
         self.standalone_module_classes[module_class] = StandaloneEntry(*args, **kwargs)
         return self
@@ -93,13 +96,13 @@ class PrepareCustomConfig:
     def set_float_to_observed_mapping(
         self, float_class: type, observed_class: type, quant_type: object = "static"
     ) -> Self:
-        """Prepare replaces each `float_class` module by `observed_class.from_float(module)`."""
+        """Has prepare replace each `float_class` by `observed_class.from_float(module)`."""
         classes = self.float_to_observed_mapping.setdefault(_quant_type(quant_type), {})
         classes[float_class] = _class_with("from_float", observed_class)
         return self
 
     def set_non_traceable_module_names(self, module_names: list[str]) -> Self:
-        """These modules stay as they are, in float, with everything inside them."""
+        """Leaves these modules as they are, in float, with everything inside them."""
         self.non_traceable_module_names = _listed("module_names", module_names, str)
         return self
 
@@ -108,12 +111,12 @@ class PrepareCustomConfig:
         return self
 
     def set_input_quantized_indexes(self, indexes: list[int]) -> Self:
-        """These arguments of the converted module are uint8, on the grid of `input_qparams`."""
+        """Makes these arguments of the converted module uint8, with `input_qparams`."""
         self.input_quantized_indexes = _listed("the input indexes", indexes, int)
         return self
 
     def set_output_quantized_indexes(self, indexes: list[int]) -> Self:
-        """These results of the converted module are uint8, on the grid of `output_qparams`."""
+        """Makes these results of the converted module uint8, with `output_qparams`."""
         self.output_quantized_indexes = _listed("the output indexes", indexes, int)
         return self
 
@@ -123,7 +126,7 @@ class PrepareCustomConfig:
         return self
 
     @classmethod
-    def from_dict(cls, prepare_custom_config_dict: Mapping[str, Any]) -> Self:
+    def from_dict(cls, prepare_custom_config_dict: DictForm) -> Self:
         config = cls()
         for key, value in prepare_custom_config_dict.items():
             check_choice(
@@ -141,7 +144,7 @@ class PrepareCustomConfig:
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        result: dict[str, Any] = {key: getattr(self, name) for key, name in _LISTS.items()}
+        result: dict[str, object] = {key: getattr(self, name) for key, name in _LISTS.items()}
         result[_TO_OBSERVED] = self.float_to_observed_mapping
         tables: list[dict[Any, Any]] = [
             self.standalone_module_names,
@@ -160,7 +163,7 @@ class ConvertCustomConfig:
     def set_observed_to_quantized_mapping(
         self, observed_class: type, quantized_class: type, quant_type: object = "static"
     ) -> Self:
-        """Convert replaces each `observed_class` module by `quantized_class.from_observed(it)`."""
+        """Has convert replace each `observed_class` by `quantized_class.from_observed(it)`."""
         classes = self.observed_to_quantized_mapping.setdefault(_quant_type(quant_type), {})
         classes[observed_class] = _class_with("from_observed", quantized_class)
         return self
@@ -171,7 +174,7 @@ class ConvertCustomConfig:
         return self
 
     @classmethod
-    def from_dict(cls, convert_custom_config_dict: Mapping[str, Any]) -> Self:
+    def from_dict(cls, convert_custom_config_dict: DictForm) -> Self:
         data, config = convert_custom_config_dict, cls()
         for key in data:
             check_choice("convert custom config key", key, [_TO_QUANTIZED, "preserved_attributes"])
@@ -186,9 +189,9 @@ class ConvertCustomConfig:
         }
 
 
-def dict_form(value: Any, cls: type) -> Mapping[str, Any]:
-    """Of an object of `cls`, of torch.ao's class of that name, of a dict, or of None."""
+def dict_form(value: Any, cls: type) -> DictForm:
+    """Returns the dict form of a `cls`, of torch.ao's class of that name, of a dict or of None."""
     if any(base.__name__ == cls.__name__ for base in type(value).__mro__):
         return value.to_dict()
-    check_type(f"A {cls.__name__} argument", value, Mapping | None, "that object or its dict form")  # type: ignore[arg-type]
+    check_type(f"A {cls.__name__} argument", value, Mapping | None, "that object or its dict form")
     return value or {}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
+from fxq.backends.config import DictForm
 from fxq.compat.qconfigs import is_from_torch_ao
 from fxq.config.qconfig import QConfig, as_qconfig, get_default_qat_qconfig, get_default_qconfig
 from fxq.errors import ConfigError, check_choice, check_type
@@ -54,12 +55,12 @@ class QConfigMapping:
         return self
 
     def set_object_type(self, object_type: Spelling, qconfig: QConfig | None) -> Self:
-        """For a module class and its subclasses, a function, or the name of a tensor method."""
+        """Adds a rule for a module class and its subclasses, a function, or a method's name."""
         self.object_type_qconfigs[_checked_type(object_type)] = as_qconfig(qconfig)
         return self
 
     def set_module_name_regex(self, module_name_regex: str, qconfig: QConfig | None) -> Self:
-        """For modules whose path `re.match` accepts. Of two that match, the first set wins."""
+        """Adds a rule for the paths that `re.match` accepts. The first that matches wins."""
         try:
             re.compile(module_name_regex)
         except (re.error, TypeError) as error:
@@ -68,7 +69,7 @@ class QConfigMapping:
         return self
 
     def set_module_name(self, module_name: str, qconfig: QConfig | None) -> Self:
-        """For the module at this path, as in `named_modules()`."""
+        """Adds a rule for the module at this path, as in `named_modules()`."""
         check_type("A module name", module_name, str, "a string")
         self.module_name_qconfigs[module_name] = as_qconfig(qconfig)
         return self
@@ -76,7 +77,7 @@ class QConfigMapping:
     def set_module_name_object_type_order(
         self, module_name: str, object_type: Spelling, index: int, qconfig: QConfig | None
     ) -> Self:
-        """For call number `index`, from 0, of `object_type` in that module's `forward`."""
+        """Adds a rule for call `index`, from 0, of `object_type` in that module's `forward`."""
         check_type("A module name", module_name, str, "a string")
         check_type("A call index", index, int, "an integer")
         key = (module_name, _checked_type(object_type), index)
@@ -84,7 +85,7 @@ class QConfigMapping:
         return self
 
     @classmethod
-    def from_dict(cls, qconfig_dict: Mapping[str, Any]) -> Self:
+    def from_dict(cls, qconfig_dict: DictForm) -> Self:
         for key in qconfig_dict:
             check_choice("qconfig mapping key", key, ["", *_RULES])
         mapping = cls().set_global(qconfig_dict.get(""))

@@ -59,7 +59,7 @@ def get_default_qat_qconfig(backend: str = "native", version: int = 1) -> QConfi
 
 
 def get_weight_only_qconfig(weight_bits: int = 8, group_size: int = 32) -> QConfig:
-    """For linear layers and embeddings. It needs no calibration, and activations keep 16 bits.
+    """A qconfig for linear layers and embeddings. Activations keep 16 bits, uncalibrated.
 
     8-bit weights have a scale for each output, and 4-bit ones for each `group_size` inputs of it.
     """

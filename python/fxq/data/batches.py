@@ -13,17 +13,20 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
-from fxq.capture.batch_copy import copy_of, leaves_of
-from fxq.capture.calls import signature_of
-from fxq.capture.state import Snapshot
+from fxq.data.calling import BATCH_FORMS, Forward, borrowed, called_with, first_call
 from fxq.data.forms import Form, forms_for, is_encoder_decoder, rows_of_ragged, tokenized
 from fxq.data.items import count_items, is_empty, take_items
-from fxq.data.running import BATCH_FORMS, Forward, borrowed, called_with, first_call
 from fxq.errors import CalibrationError, warn
+from fxq.tracking.batch_copy import copy_of, leaves_of
+from fxq.tracking.calls import signature_of
+from fxq.tracking.snapshot import Snapshot
 
 # A sample is drawn from so many batches or bytes of a stream, and no more than the last are kept.
 MOST_READ, _MOST_BYTES_READ, _MOST_BYTES_KEPT = 10_000, 1 << 33, 1 << 29
 _OPAQUE = 1 << 22  # the bytes of an object that does not say, such as a photo in PIL
+
+
+Numbered = tuple[int, object]  # a batch, and its place in the data
 
 
 def spread(total: int, count: int) -> list[int]:
@@ -32,14 +35,14 @@ def spread(total: int, count: int) -> list[int]:
     return [chance.randrange(*pair) for pair in itertools.pairwise(ends) if pair[0] < pair[1]]
 
 
-def _count(batches: Iterable[Any]) -> int | None:
+def _count(batches: Iterable[object]) -> int | None:
     try:
         return len(batches) if isinstance(batches, Sized) else None
     except TypeError:  # a DataLoader over a stream
         return None
 
 
-def _bytes_in(leaf: Any) -> int:
+def _bytes_in(leaf: object) -> int:
     if isinstance(leaf, Tensor):
         return leaf.numel() * leaf.element_size()
     if isinstance(leaf, str | bytes | Number | Sequence | Mapping | None):
@@ -47,11 +50,11 @@ def _bytes_in(leaf: Any) -> int:
     return getattr(leaf, "nbytes", _OPAQUE)
 
 
-def _bytes_of(batch: Any) -> int:
+def _bytes_of(batch: object) -> int:
     return sum(_bytes_in(leaf) for _, leaf in leaves_of(batch))
 
 
-def _has_index(source: Any) -> bool:
+def _has_index(source: object) -> bool:
     """One that gives what iterating does, which a loader's may not."""
     if isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
         return False
@@ -60,7 +63,7 @@ def _has_index(source: Any) -> bool:
 
 
 class Batches:
-    """It can be iterated once, or any number of times after `draw`. Each batch has a number."""
+    """Numbered batches. They can be iterated once, or any number of times after `draw`."""
 
     def __init__(
         self,
@@ -84,14 +87,14 @@ class Batches:
         self._head = [(n, copy_of(batch)) for n, batch in itertools.islice(self._rest, 1)]
         if not self._head and not may_be_empty:
             raise CalibrationError("batches is empty. Calibration needs at least one with data.")
-        self._drawn: list[tuple[int, Any]] | None = None
+        self._drawn: list[Numbered] | None = None
         self._is_whole = self._was_cut = False  # of what was drawn
-        self._formed: dict[int, Any] = {}  # by the id of a batch that is kept
+        self._formed: dict[int, object] = {}  # by the id of a batch that is kept
         self._form: Form = lambda batch: batch
         if self._head and forward is None:
             self._settle_form()
 
-    def _usable(self, numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    def _usable(self, numbered: Iterable[Numbered]) -> Iterator[Numbered]:
         for number, batch in numbered:
             parts: Iterable[Any] = [batch] if self.forward else rows_of_ragged(batch)
             if self.tokenizer is not None:
@@ -100,7 +103,7 @@ class Batches:
 
     # ---- Forms
 
-    def _runs(self, batch: Any) -> bool:
+    def _runs(self, batch: object) -> bool:
         try:
             with borrowed(self.model):
                 called_with(self.forward)(self.model, copy_of(batch))
@@ -149,21 +152,21 @@ class Batches:
                 "each batch, or labels if the model takes them."
             )
 
-    def formed(self, batch: Any) -> Any:
-        """Of one that `draw` gave."""
+    def formed(self, batch: Any) -> object:
+        """Puts a batch that `draw` gave in the form that the model takes."""
         if id(batch) not in self._formed:
             self._formed[id(batch)] = self._form(batch)
         return self._formed[id(batch)]
 
     @property
-    def first(self) -> Any:
+    def first(self) -> object:
         return self.formed(self._head[0][1])
 
     # ---- Reading
 
-    def _from_stream(self) -> list[tuple[int, Any]]:
-        """Each batch has the same chance to be kept."""
-        kept: list[tuple[float, int, int, tuple[int, Any]]] = []
+    def _from_stream(self) -> list[Numbered]:
+        """Draws a reservoir sample, in which each batch has the same chance to be kept."""
+        kept: list[tuple[float, int, int, Numbered]] = []
         chance, read, held = random.Random(0), 0, 0
         self._is_whole = True
         for place, (number, batch) in enumerate(itertools.chain(self._head, self._rest)):
@@ -177,7 +180,7 @@ class Batches:
                 held, self._is_whole = held - heapq.heappop(kept)[2], False
         return [numbered for *_, numbered in sorted(kept, key=lambda entry: entry[1])]
 
-    def _by_index(self, count: int) -> list[tuple[int, Any]]:
+    def _by_index(self, count: int) -> list[Numbered]:
         if isinstance(self.source, list | tuple) and self.tokenizer is None:  # it is all in memory
             self._is_whole = True
             return [*self._head, *self._rest]
@@ -186,14 +189,14 @@ class Batches:
         rows = ((i, copy_of(self.source[i])) for i in spread(count, min(count, most)))
         return list(self._usable(rows)) or self._head
 
-    def draw(self) -> list[tuple[int, Any]]:
+    def draw(self) -> list[Numbered]:
         """Batches from all over the data, in their order and in bounded memory."""
         if self._drawn is None:
             by_index = self._head and _has_index(self.source) and self.count
             self._drawn = self._by_index(self.count or 0) if by_index else self._from_stream()
         return self._drawn
 
-    def _again(self) -> Iterator[tuple[int, Any]]:
+    def _again(self) -> Iterator[Numbered]:
         is_endless = self._was_cut and self.count is None
         is_spent = is_endless or self._is_whole or isinstance(self.source, Iterator)
         again = iter(()) if is_spent else self._usable(enumerate(self.source))
@@ -206,7 +209,7 @@ class Batches:
             )
         return iter(self.draw())
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
+    def __iter__(self) -> Iterator[Numbered]:
         is_new = self._drawn is None
         for number, batch in itertools.chain(self._head, self._rest) if is_new else self._again():
             is_known = id(batch) in self._formed

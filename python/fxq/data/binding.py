@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxq.capture.calls import Call
 from fxq.errors import CalibrationError
+from fxq.tracking.calls import Call
 
 _FOR_LABELS = ("label", "labels", "target", "targets")
 
@@ -23,7 +23,7 @@ def _binds(signature: inspect.Signature, call: Call) -> bool:
     return True
 
 
-def _may_be_labels(x: Any, y: Any, is_pair: bool) -> bool:
+def _may_be_labels(x: Any, y: object, is_pair: bool) -> bool:
     """A number or a one-hot row for each item, or in a pair class indexes of any shape."""
     if not (hasattr(x, "shape") and len(x.shape)):
         return False
@@ -41,7 +41,7 @@ def _may_be_labels(x: Any, y: Any, is_pair: bool) -> bool:
     return is_pair and is_integer and bool(((y < 0) | (y > 1)).any())
 
 
-def _is_labelled(signature: inspect.Signature, parts: tuple[Any, ...]) -> bool:
+def _is_labelled(signature: inspect.Signature, parts: tuple[object, ...]) -> bool:
     """Whether the last part is labels, which `forward` has no place for."""
     if len(parts) < 2 or not _binds(signature, Call(parts[:-1])):
         return False
@@ -66,7 +66,7 @@ def _is_labelled(signature: inspect.Signature, parts: tuple[Any, ...]) -> bool:
     )
 
 
-def batch_call(signature: inspect.Signature, batch: Any) -> Call:
+def batch_call(signature: inspect.Signature, batch: object) -> Call:
     if isinstance(batch, Mapping):
         keywords, whole = Call((), dict(batch)), Call((batch,))
         names_none = not batch.keys() & signature.parameters.keys()

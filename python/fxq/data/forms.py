@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxq.capture.calls import signature_of
-from fxq.data.running import borrowed
+from fxq.data.calling import borrowed
 from fxq.errors import CalibrationError
+from fxq.tracking.calls import signature_of
 
-Form = Callable[[Any], Any]
+Form = Callable[[object], object]
 _LONGEST_TEXT, _GENERATED = 2048, 32  # tokens
 
 
@@ -29,7 +29,7 @@ def _is_clear(columns: list[str]) -> bool:
     return "text" in columns or len(columns) == 1
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     values = value if isinstance(value, tuple | list) else [value]
     return all(isinstance(text, str) for text in values)
 
@@ -46,7 +46,7 @@ def tokenized(tokenizer: Any, batch: Any) -> Iterator[Any]:
         yield dict(tokenizer(text, return_tensors="pt", truncation=True, max_length=longest))
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     return (
         isinstance(value, list)
         and bool(value)
@@ -54,8 +54,8 @@ def _is_numbers(value: Any) -> bool:
     )
 
 
-def rows_of_ragged(batch: Any) -> list[Any]:
-    """Lists of tokens that have not been padded make no tensor together."""
+def rows_of_ragged(batch: Any) -> list[object]:
+    """Splits a batch of unpadded token lists into rows, since they make no tensor together."""
     columns = list(batch.values()) if isinstance(batch, Mapping) else []
     nested = (c for c in columns if isinstance(c, list) and c and isinstance(c[0], list))
     lengths = {len(column) if isinstance(column, list) else None for column in columns}
@@ -64,15 +64,15 @@ def rows_of_ragged(batch: Any) -> list[Any]:
     return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _each(function: Form, batch: Any) -> Any:
+def _each(function: Form, batch: Any) -> object:
     if isinstance(batch, Mapping):
         return {key: function(value) for key, value in batch.items()}
     is_parts = isinstance(batch, tuple) or (isinstance(batch, list) and not _is_numbers(batch))
     return tuple(map(function, batch)) if is_parts else function(batch)
 
 
-def _as_tensor(like: Tensor, value: Any) -> Any:
-    """Python and NumPy have float64 where no one asked for it, so floats get the model's dtype."""
+def _as_tensor(like: Tensor, value: object) -> object:
+    """Makes an array or a list a tensor. Floats get the model's dtype, and not float64."""
     if isinstance(value, np.ndarray | np.generic) or _is_numbers(value):
         array = np.array(value)
         if array.dtype.kind in "biuf":
@@ -83,8 +83,8 @@ def _as_tensor(like: Tensor, value: Any) -> Any:
     return value.to(like) if value.is_floating_point() else value.to(like.device)
 
 
-def _known_columns(model: nn.Module, batch: Any) -> Any:
-    """Without a dataset's text, index and labels."""
+def _known_columns(model: nn.Module, batch: object) -> object:
+    """Keeps the tensors that `forward` names, and so drops a dataset's text and index."""
     if not isinstance(batch, Mapping):
         return batch
     names = signature_of(model).parameters
@@ -92,23 +92,23 @@ def _known_columns(model: nn.Module, batch: Any) -> Any:
     return known or batch
 
 
-def _one_item(batch: Any) -> Any:
+def _one_item(batch: object) -> object:
     return _each(lambda value: value[None] if isinstance(value, Tensor) else value, batch)
 
 
-def _as_argument(batch: Any) -> Any:
+def _as_argument(batch: Any) -> object:
     """A list of images, as a detector takes it."""
     if not all(isinstance(x, Tensor) and x.shape[:-2] == batch[0].shape[:-2] for x in batch[:]):
         raise TypeError("not a list of images")
     return (list(batch),)
 
 
-def _stacked(batch: Any) -> Any:
+def _stacked(batch: Any) -> object:
     parts = batch if isinstance(batch[0], tuple | list) else [batch]
     return torch.stack(list(parts[0]))
 
 
-def _with_decoder_inputs(model: Any, batch: Any) -> Any:
+def _with_decoder_inputs(model: Any, batch: object) -> object:
     """The model's own answers stand in for the labels."""
     inputs = batch if isinstance(batch, Mapping) else {model.main_input_name: batch}
     with borrowed(model):
@@ -122,14 +122,14 @@ def is_encoder_decoder(model: nn.Module) -> bool:
     return getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
 
 
-def _in_turn(steps: tuple[Form, ...], batch: Any) -> Any:
+def _in_turn(steps: tuple[Form, ...], batch: object) -> object:
     for step in steps:
         batch = step(batch)
     return batch
 
 
-def forms_for(model: nn.Module, batch: Any) -> Iterator[Form]:
-    """From the least change to the most. The first changes nothing."""
+def forms_for(model: nn.Module, batch: object) -> Iterator[Form]:
+    """Yields the ways to convert a batch, from no change at all to the most change."""
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     tensors: Form = partial(_each, partial(_as_tensor, torch.empty(0).to(like)))
     ways: list[tuple[Form, ...]] = [(), (tensors,)]

@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxq.capture.batch_copy import copy_of, leaves_of
+from fxq.tracking.batch_copy import copy_of, leaves_of
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """The dense ones."""
     tensors = (leaf for _, leaf in leaves_of(value) if isinstance(leaf, Tensor))
     return [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
 
 
-def _parts(batch: Any) -> Iterator[Any]:
+def _parts(batch: object) -> Iterator[Any]:
     if isinstance(batch, Mapping):
         return iter(batch.values())
     return iter(batch if isinstance(batch, tuple | list) else [batch])
 
 
-def count_items(batch: Any) -> int | None:
-    """None unless it is made of tensors that agree on that, and of flags."""
+def count_items(batch: object) -> int | None:
+    """Returns the batch size, if the batch is only flags and tensors that agree on it."""
     parts = [part for part in _parts(batch) if not isinstance(part, bool | int | float | None)]
     are_rows = all(
         isinstance(p, Tensor) and p.dim() and p.layout == torch.strided and not p.is_nested
@@ -33,7 +33,7 @@ def count_items(batch: Any) -> int | None:
     return sizes.pop() if len(sizes) == 1 and any(part.dim() > 1 for part in parts) else None
 
 
-def take_items(batch: Any, items: list[int]) -> Any:
+def take_items(batch: object, items: list[int]) -> object:
     return copy_of(batch, lambda tensor: tensor.detach()[items])
 
 
@@ -41,8 +41,8 @@ def on_device(batch: Any, device: torch.device | str) -> Any:
     return copy_of(batch, lambda tensor: tensor.detach().to(device, copy=True))
 
 
-def is_empty(batch: Any) -> bool:
-    """Such as an empty text, which may still have a label."""
+def is_empty(batch: object) -> bool:
+    """Whether a batch has no input, as an empty text has none even if it has a label."""
     if isinstance(batch, list | tuple | Mapping) and not batch:
         return True
     parts = [part for part in _parts(batch) if isinstance(part, list | Tensor | np.ndarray)]

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq.capture.batch_copy import copy_of
-from fxq.capture.calls import Call, signature_of
-from fxq.data.running import outermost_calls
+from fxq._torch import Function
+from fxq.data.calling import outermost_calls
+from fxq.tracking.batch_copy import copy_of
+from fxq.tracking.calls import Call, signature_of
 
 
-def _arguments(module: nn.Module, call: Call) -> Iterator[tuple[Any, Any]]:
+def _arguments(module: nn.Module, call: Call) -> Iterator[tuple[Any, object]]:
     yield from call.kwargs.items()
     for name, value in zip(signature_of(module).parameters, call.args, strict=False):
         yield from value.items() if isinstance(value, Mapping) else [(name, value)]
 
 
-def _real_positions(name: Any, mask: Any) -> Tensor | None:
+def _real_positions(name: object, mask: object) -> Tensor | None:
     if not (isinstance(name, str) and isinstance(mask, Tensor) and mask.dim() == 2):
         return None
     if name.endswith("attention_mask") and not name.startswith("global"):
@@ -38,7 +39,7 @@ class Padding:
         return cls([mask for mask in found if mask is not None])
 
     def real(self, shape: tuple[int, ...]) -> Tensor | None:
-        """Of this shape, if a mask fits it and leaves something out."""
+        """Returns where the real positions are, if a mask fits this shape and has padding."""
         fitting = []
         for mask in self.masks:
             if shape in (mask.shape, (mask.numel(),)):
@@ -60,7 +61,7 @@ def watching_padding(model: nn.Module) -> Iterator[Padding]:
     """What it gives always has the masks of the call that is running."""
     current = Padding()
 
-    def note(path: str, call: Call, proceed: Any) -> Any:
+    def note(path: str, call: Call, proceed: Function) -> object:
         current.masks = Padding.of(model.get_submodule(path), call).masks
         return proceed()
 
@@ -68,7 +69,7 @@ def watching_padding(model: nn.Module) -> Iterator[Padding]:
         yield current
 
 
-def padded_form(model: nn.Module, batch: Any) -> Any:
+def padded_form(model: nn.Module, batch: object) -> Any:
     """The batch with its last positions made padding. None unless its mask is all ones."""
     mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
     if not (isinstance(mask, Tensor) and mask.dim() == 2 and mask.size(1) > 1 and mask.all()):

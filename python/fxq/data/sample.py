@@ -1,23 +1,23 @@
-"""A little of the data, from all over it, for the passes that run the model more than once."""
+"""Samples from all over the data, for the passes that run the model more than once."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxq.data.batches import Batches, spread
+from fxq.data.batches import Batches, Numbered, spread
+from fxq.data.calling import Forward, first_call
 from fxq.data.items import count_items, on_device, take_items, tensors_in
 from fxq.data.padding import Padding
-from fxq.data.running import first_call
 from fxq.distributed.calibration import from_all_ranks, on_each_rank
 
 
 class Size(NamedTuple):
-    """A sample is full at whichever of these comes first."""
+    """The limits of a sample, which is full at whichever comes first."""
 
     batches: int
     values: int  # 2^22 are 28 photos of 224x224
@@ -45,7 +45,7 @@ class Piece:
         return self.batch if is_whole else take_items(self.batch, self.items or [])
 
 
-def _rank_of(batch: Any) -> tuple[int, list[float]]:
+def _rank_of(batch: object) -> tuple[int, list[float]]:
     """The largest come first, as a model that carries state from batch to batch expects."""
     tensors = [tensor for tensor in tensors_in(batch) if not tensor.is_complex()]
     sums = [float(tensor.cpu().sum(dtype=torch.float64).nan_to_num()) for tensor in tensors]
@@ -57,7 +57,7 @@ def _are_tokens(tensor: Tensor) -> bool:
 
 
 def _some_of(pieces: list[Piece], count: int) -> list[Piece]:
-    """So many items, evenly from all."""
+    """Takes `count` items, evenly from all the pieces."""
     places = [(i, item) for i, piece in enumerate(pieces) for item in piece.items or [0]]
     chosen = defaultdict[int, list[int]](list)
     for i, item in (places[k] for k in spread(len(places), min(count, len(places)))):
@@ -77,11 +77,11 @@ class Data:
         self._held: list[Piece] = []
         self._samples: dict[Size, Sample] = {}
 
-    def _whole(self, number: int, batch: Any) -> Piece:
+    def _whole(self, number: int, batch: object) -> Piece:
         count = count_items(batch) if self.batches.has_items else None
         return Piece(number, batch, None if count is None else list(range(count)))
 
-    def _rest_of(self, number: int, batch: Any) -> Piece | None:
+    def _rest_of(self, number: int, batch: object) -> Piece | None:
         piece = self._whole(number, batch)
         for held in (held for held in self._held if held.number == number):
             # A loader that shuffles gives another batch this number in each pass.
@@ -101,7 +101,7 @@ class Data:
         return max(shares) * len(piece) / len(self._whole(piece.number, piece.batch))
 
     def _pieces(self, size: Size, portion: float = 1) -> list[Piece]:
-        """At most this portion of the items, which may be none."""
+        """Picks the items of a sample. They are at most this portion of all, and may be none."""
         drawn = self.batches.draw()
         some = (drawn[i] for i in spread(len(drawn), min(len(drawn), size.batches) or 1))
         rests = (self._rest_of(number, self.batches.formed(batch)) for number, batch in some)
@@ -111,8 +111,8 @@ class Data:
         count = min(most, math.ceil(items / max(filled, 1)))
         return _some_of(pieces, count) if count else []
 
-    def _pooled(self, size: Size, own: Any) -> "Sample":
-        """`own` gives this rank's pieces."""
+    def _pooled(self, size: Size, own: Callable[[], list[Piece]]) -> "Sample":
+        """Pools the ranks' pieces into one sample. `own` gives this rank's."""
         if not self.is_shard:
             return Sample([(piece.number, piece.value()) for piece in own()], self.forward)
         values = on_each_rank(lambda: [piece.value() for piece in own()])
@@ -132,8 +132,8 @@ class Data:
             self._samples[size] = self._pooled(size, lambda: self._pieces(size))
         return self._samples[size]
 
-    def from_all_over(self) -> Iterator[Any]:
-        """As many batches as are at hand, and the same on every rank."""
+    def from_all_over(self) -> Iterator[object]:
+        """Yields the batches that are at hand, which are the same on every rank."""
         if self.is_shard:
             return (batch for _, batch in self.sample().named())
         return (self.batches.formed(batch) for _, batch in self.batches.draw())
@@ -147,10 +147,10 @@ class Data:
 
         return self._pooled(FOR_ERRORS, own)
 
-    def held_out(self) -> Iterator[tuple[int, Any]]:
+    def held_out(self) -> Iterator[Numbered]:
         return ((piece.number, piece.value()) for piece in self._held)
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
+    def __iter__(self) -> Iterator[Numbered]:
         for number, batch in self.batches:
             if not self._held:
                 yield number, batch
@@ -159,7 +159,7 @@ class Data:
 
 
 class Sample:
-    def __init__(self, numbered: list[tuple[int, Any]], forward: Any, whose: str = "") -> None:
+    def __init__(self, numbered: list[Numbered], forward: Forward | None, whose: str = "") -> None:
         # In one order, since float sums depend on it, and ranks should agree with one process.
         self._numbered = sorted(numbered, key=lambda pair: _rank_of(pair[1]))
         self.forward, self._whose = forward, whose

@@ -1,12 +1,11 @@
-"""Tells a dummy input, which has one value and gives ranges that fit nothing else."""
+"""Detects constant calibration data, whose ranges would fit no real input."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
-from fxq.data.batches import Batches
+from fxq.data.batches import Batches, Numbered
+from fxq.data.calling import first_call
 from fxq.data.items import tensors_in
-from fxq.data.running import first_call
 from fxq.errors import CalibrationError
 
 
@@ -15,7 +14,7 @@ class Variety:
         self.batches, self.has_any = batches, False
         self._values = defaultdict[int, set[float]](set)  # of each input
 
-    def note(self, batch: Any) -> bool:
+    def note(self, batch: object) -> bool:
         """Whether anything has varied so far. Labels beside an input do not count."""
         if not self.has_any:
             call = first_call(self.batches.model, batch, self.batches.forward)[1]
@@ -34,7 +33,7 @@ class Variety:
                 "would fit no real input. Calibrate on real data, or use a dynamic qconfig."
             )
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
+    def __iter__(self) -> Iterator[Numbered]:
         for number, batch in self.batches:
             yield number, batch
             self.note(batch)

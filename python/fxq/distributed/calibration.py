@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from fxq.ops.neutral.ranges import current_range
 from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import plan_of
 
+Result = TypeVar("Result")
 _Buffers = dict[str, Tensor]
 
 
@@ -26,8 +27,8 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def from_all_ranks(value: Any, failure: Exception | None) -> list[Any]:
-    """Each rank's value. If any rank has failed, all raise."""
+def from_all_ranks(value: object, failure: Exception | None) -> list[Any]:
+    """Gathers each rank's value. If any rank has failed, all raise."""
     pairs: list[Any] = [None] * dist.get_world_size()
     described = f"{type(failure).__name__}: {failure}" if failure else None
     dist.all_gather_object(pairs, (value, described))
@@ -39,15 +40,15 @@ def from_all_ranks(value: Any, failure: Exception | None) -> list[Any]:
     return [value for value, _ in pairs]
 
 
-def on_each_rank(work: Callable[[], Any]) -> Any:
-    """This rank's result. If any rank has failed, all raise."""
+def on_each_rank(work: Callable[[], Result]) -> Result:
+    """Returns this rank's result of `work`. If any rank has failed, all raise."""
     result = failure = None
     try:
         result = work()
     except Exception as error:
         failure = error
     from_all_ranks(None, failure)
-    return result
+    return cast(Result, result)
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def _merge(model: nn.Module, reports: list[_Report]) -> None:
 
 @contextlib.contextmanager
 def merging_ranks(model: nn.Module) -> Iterator[None]:
-    """Ranks meet once, at the end, so their shards need not be even. If one fails, all raise."""
+    """Merges the ranks' observers at the end, so shards may be uneven. All raise if one does."""
     before, failure = _states(model), None
     try:
         yield

@@ -7,21 +7,26 @@ would have, because they all start from one range, and a moving average is monot
 import math
 import warnings
 import weakref
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fxq._torch import active_ddp, buffers_of, copy_each, is_joining, refresh_buffers
+from fxq._torch import (
+    active_ddp,
+    buffers_of,
+    copy_each,
+    is_joining,
+    refresh_buffers,
+)
 from fxq.errors import ConfigError, FxqWarning
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.switches import Observing, Rounding
 from fxq.ops.devices import library
 from fxq.ops.neutral.ranges import current_range
 from fxq.paths import join
-from fxq.training import FROZEN
+from fxq.runtime.training import FROZEN
 
 _STATE = ("min_val", "max_val", "seen", "skipped")
 _adjusted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -43,7 +48,7 @@ def _unmerged(model: nn.Module) -> str:
     return ", ".join(sorted(names))
 
 
-def _merge(state: list[list[Tensor]], group: Any) -> None:
+def _merge(state: list[list[Tensor]], group: "dist.ProcessGroup | None") -> None:
     device = state[0][0].device
     *ends, skipped = (torch.cat([t.reshape(-1).to(device) for t in part]) for part in state)
     low, high = current_range(*ends)
@@ -77,7 +82,7 @@ def sync_ranges(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> N
 
 
 def _stop_broadcasting(ddp: DistributedDataParallel) -> None:
-    """DDP copies rank 0's buffers on each step, which for ours would only add collectives."""
+    """Keeps DDP from broadcasting fxq's buffers on each step, which would only add collectives."""
     ours: list[nn.Module] = [m for m in ddp.module.modules() if isinstance(m, Observing | Rounding)]
     owners = {*ours, *filter(is_stock_min_max, _observers(ddp.module))}
     for path, module in ddp.module.named_modules():
@@ -115,7 +120,7 @@ library.impl("share_ranges", _share_ranges, "CompositeExplicitAutograd")
 torch.library.register_fake("fxq::share_ranges", lambda *_: None, lib=library)
 
 
-def share_ranges_under_ddp(model: nn.Module, *_: Any) -> None:
+def share_ranges_under_ddp(model: nn.Module, *_: object) -> None:
     """The forward hook of a model that is prepared for training."""
     if model.training and dist.is_available() and dist.is_initialized():
         torch.ops.fxq.share_ranges(*_state(model))

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import buffers_of, tree_map
-from fxq.capture.calls import Call, signature_of
 from fxq.capture.copying import deep_copy
 from fxq.errors import CaptureError, ConfigError, FileError, warn
 from fxq.export.onnx_dialect import Matrix, OnnxDialect
-from fxq.export.onnx_ops import LOWERINGS
+from fxq.export.onnx_ops import lowering_of
 from fxq.io.container import replacing
 from fxq.nn.quantized.experts import Experts
 from fxq.nn.quantized.layers import LiveWeights
@@ -24,6 +23,7 @@ from fxq.ops.weights import per_input
 from fxq.paths import PRIVATE, fetch, where
 from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import state_of
+from fxq.tracking.calls import Call, signature_of
 
 OPSET = 20
 _MAX_BYTES = 2**31 - 2**20  # of a protobuf message
@@ -58,8 +58,8 @@ def _read_weight(name: str, like: DequantizedWeight, module: nn.Module) -> Tenso
     return layer.as_stored_in_float(weight).to(like.dtype)
 
 
-def _spell_stand_ins(module: nn.Module) -> None:
-    """For the weights that Python code computes with."""
+def _spell_subclasses(module: nn.Module) -> None:
+    """Gives the functional weights of a module as DequantizeLinear of their integers."""
     found = {k: v for k, v in vars(module).items() if isinstance(v, DequantizedWeight)}
     readers = {}
     for name, like in found.items():
@@ -74,31 +74,31 @@ def _lowered(model: nn.Module) -> nn.Module:
     """A copy that shares the model's tensors."""
     model = deep_copy(model, known={id(t): t for t in (*model.parameters(), *model.buffers())})
     for module in list(model.modules()):
-        _spell_stand_ins(module)
+        _spell_subclasses(module)
     for _, graph in list(graphs_in(model)):
         state_of(graph).guards, dialect = [], OnnxDialect(graph)
         for node in graph.graph.find_nodes(op="call_module"):
-            if lower := LOWERINGS.get(type(module := fetch(graph, str(node.target)))):
+            if lower := lowering_of(module := fetch(graph, str(node.target))):
                 dialect.replace([node], partial(lower, dialect, module), node.args)
         graph.recompile()
     return model.eval()
 
 
 def _dynamic_batch(model: nn.Module, example: Call) -> tuple[Any, ...]:
-    def shape(value: Any) -> Any:
+    def shape(value: object) -> Any:
         return {0: "batch"} if isinstance(value, Tensor) and value.dim() else None
 
     bound = example.on(signature_of(model).bind)
     return tuple(tree_map(shape, value) for value in bound.arguments.values())
 
 
-def _warn_of_fixed_batch(program: Any) -> None:
-    inputs = (value for value in program.model.graph.inputs if value.shape)
-    if fixed := [value.name for value in inputs if isinstance(value.shape[0], int)]:
+def _warn_of_fixed_batch(program: "torch.onnx.ONNXProgram") -> None:
+    inputs = program.model.graph.inputs
+    if fixed := [str(x.name) for x in inputs if x.shape and isinstance(x.shape[0], int)]:
         warn(f"The model's code fixes dimension 0 of {', '.join(fixed)}, so it is not dynamic.")
 
 
-def _strip(program: Any) -> None:
+def _strip(program: "torch.onnx.ONNXProgram") -> None:
     """The exporter notes stack traces, which hold this machine's paths and much of the size."""
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from fxq._torch import Function, buffers_of
 from fxq.nn.quantized.layers import Int8Conv
 from fxq.nn.quantized.weight_only import WeightOnly
-from fxq.nn.quantized.weighted import WeightHolder
+from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.ops import definitions
-from fxq.passes.qdq import QdqLowering, activated
+from fxq.passes.convert.qdq import QdqLowering, activated
 
 
 def _linear_op(
@@ -70,23 +70,23 @@ class _Rounding(nn.Module):
 class Constant(nn.Module):
     """Integers with a scale for each index of one axis."""
 
-    def __init__(self, codes: Tensor, scale: Tensor, axis: int) -> None:
+    def __init__(self, qdata: Tensor, scale: Tensor, axis: int) -> None:
         super().__init__()
-        self.codes, self.scale = nn.Buffer(codes.contiguous()), nn.Buffer(scale.contiguous())
-        self.zero_point, self.axis = nn.Buffer(torch.zeros_like(scale, dtype=codes.dtype)), axis
+        self.qdata, self.scale = nn.Buffer(qdata.contiguous()), nn.Buffer(scale.contiguous())
+        self.zero_point, self.axis = nn.Buffer(torch.zeros_like(scale, dtype=qdata.dtype)), axis
 
     def forward(self) -> Tensor:
-        operands = [self.codes, self.scale, self.zero_point]
+        operands = [self.qdata, self.scale, self.zero_point]
         return _linear_op("DequantizeLinear", operands, torch.float32, axis=self.axis)
 
 
 class Matrix(nn.Module):
     """The weight of a layer whose input has no qparams, outputs first. 4 bits take a byte."""
 
-    def __init__(self, layer: WeightHolder) -> None:
+    def __init__(self, layer: WeightedLayer) -> None:
         super().__init__()
         self.shape = layer.shape if isinstance(layer, WeightOnly) else None
-        qdata, scale = layer.codes(), layer.float_scale()
+        qdata, scale = layer.qdata(), layer.float_scale()
         if self.shape:
             # ONNX Runtime would round the input of a plain matrix, which weight-only avoids.
             qdata, scale = (part.flatten(0, 1) for part in layer.unpacked())
@@ -97,7 +97,7 @@ class Matrix(nn.Module):
         return values.reshape(self.shape[0], -1)[:, : self.shape[1]] if self.shape else values
 
 
-def _static_parameters(layer: WeightHolder) -> tuple[Tensor, Tensor | None, nn.Module | None]:
+def _static_parameters(layer: WeightedLayer) -> tuple[Tensor, Tensor | None, nn.Module | None]:
     """The weight's scales, the float bias, and the same as int32, with any folded scales."""
     taken, given = _folded(layer.input_grid), _folded(layer.output_grid, layer.activation)
     taken, given = (torch.ones(1) if scales is None else scales for scales in (taken, given))
@@ -143,16 +143,16 @@ class OnnxDialect(QdqLowering):
             return activated(y, activation)
         return self.call("quantize", _Rounding(qparams, activation, by_layer), y, True)
 
-    def read_per_token(self, layer: WeightHolder, x: Tensor) -> Tensor:
-        """The product is in float, so the input is not rounded."""
+    def read_per_token(self, layer: WeightedLayer, x: Tensor) -> Tensor:
+        """Only smooths the input, since the product is in float."""
         return x.float() if layer.smoothing is None else x * self.constant(layer.smoothing)
 
-    def before_residual(self, layer: WeightHolder, y: Tensor) -> Tensor:
-        """Runtimes fuse a conv only with the QuantizeLinear right after it."""
+    def before_residual(self, layer: WeightedLayer, y: Tensor) -> Tensor:
+        """Rounds the layer's output, since runtimes fuse a conv only with a QuantizeLinear."""
         inner = None if layer.output_grid is None else layer.inner_grid
         return self.read(self.write(y, inner), inner)
 
-    def multiply(self, layer: WeightHolder, function: Function, x: Tensor) -> Tensor:
+    def multiply(self, layer: WeightedLayer, function: Function, x: Tensor) -> Tensor:
         if buffers_of(layer).get("input_grid") is None:
             bias = None if layer.bias is None else self.constant(layer.bias)
             return function(x, self.call("weight", Matrix(layer)), bias)
@@ -167,9 +167,7 @@ class OnnxDialect(QdqLowering):
             weight = self.call("weight", Constant(kernel, scale, int(layer.transposed)))
             return function(x, weight, bias if integers is None else integers)
         # Its outputs run along no one axis of the kernel.
-        shape, unscaled = (
-            (-1, *[1] * len(layer.stride)),
-            Constant(kernel, torch.ones(len(kernel)), 0),
-        )
+        shape = (-1, *[1] * len(layer.stride))
+        unscaled = Constant(kernel, torch.ones(len(kernel)), 0)
         y = function(x, self.call("weight", unscaled), None) * self.constant(scale.view(shape))
         return y if bias is None else y + bias.view(shape)

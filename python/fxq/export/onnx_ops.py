@@ -8,34 +8,32 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxq._torch import buffers_of
 from fxq.export.onnx_dialect import OnnxDialect
 from fxq.nn.quantized import resampling
+from fxq.nn.quantized.base import Int8Module
+from fxq.nn.quantized.edges import Dequantize, NormQuantize, Quantize
 from fxq.nn.quantized.elementwise import (
-    Dequantize,
     Int8Add,
     Int8Cat,
     Int8Clamp,
     Int8Gate,
     Int8Lookup,
-    Int8Module,
     Int8Mul,
     Int8Pad,
-    NormQuantize,
-    Quantize,
 )
 from fxq.nn.quantized.layers import Int8Conv, Int8Linear
 from fxq.nn.quantized.weight_only import WeightOnlyEmbedding, WeightOnlyLinear
-from fxq.nn.quantized.weighted import WeightHolder
+from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.ops import in_float
 
 Lower = Callable[..., Tensor]  # takes the dialect, the module and its arguments
 _UNIT = torch.tensor([1.0, 0, 0, 255])
 
 
-def _layer(onnx: OnnxDialect, m: WeightHolder, *args: Tensor) -> Tensor:
+def _layer(onnx: OnnxDialect, m: WeightedLayer, *args: Tensor) -> Tensor:
     y = onnx.layer(m, *args)
     return y.to(m.float_dtype) if buffers_of(m).get("output_grid") is None else y
 
@@ -49,7 +47,7 @@ def _embedding(onnx: OnnxDialect, m: WeightOnlyEmbedding, ids: Tensor) -> Tensor
 
 
 def _quantize(onnx: OnnxDialect, m: Int8Module, x: Tensor) -> Tensor:
-    """ONNX has no range checks, so values that are far out are clipped."""
+    """Quantizes with no range check, which ONNX lacks, so far-out values are clipped."""
     return onnx.write(x if m.smoothing is None else x * onnx.constant(m.smoothing), m.output_grid)
 
 
@@ -86,12 +84,12 @@ def _pad(onnx: OnnxDialect, m: Int8Module, x: Tensor, padding: list[int]) -> Ten
     return F.pad(x, padding, "constant", int(m.output_grid[1]))
 
 
-def _in_float(
-    function: Lower, onnx: OnnxDialect, m: Int8Module, x: Tensor, *rest: object
-) -> Tensor:
-    """An op with no qparams of its own gives the same integers on any."""
-    source, target = (buffers_of(m).get(name, _UNIT) for name in ("input_grid", "output_grid"))
-    return onnx.write(onnx.apply(partial(function, m), onnx.read(x, source), *rest), target)
+def _in_float(function: Lower, onnx: OnnxDialect, m: Int8Module, *args: Tensor) -> Tensor:
+    """Reads each input with its qparams. An op that has none gives the same integers on any."""
+    found = {name: value for name, value in buffers_of(m).items() if name.endswith("_grid")}
+    target = found.pop("output_grid", _UNIT)
+    floats = list(map(onnx.read, args, found.values() or [_UNIT]))
+    return onnx.write(onnx.apply(partial(function, m), *floats, *args[len(floats) :]), target)
 
 
 def _max_pool(m: Int8Module, x: Tensor) -> Tensor:
@@ -99,18 +97,11 @@ def _max_pool(m: Int8Module, x: Tensor) -> Tensor:
     return getattr(F, f"max_pool{len(m.stride)}d")(x, *window)
 
 
-def _avg_pool(m: Int8Module, x: Tensor) -> Tensor:
-    window = (m.kernel_size, m.stride, m.padding, m.ceil_mode)
-    return in_float.avg_pool(x, *window, m.count_include_pad, m.divisor_override)
-
-
 def _adaptive_pool(m: Int8Module, x: Tensor) -> Tensor:
     rank, is_max = len(m.output_size), isinstance(m, resampling.Int8AdaptiveMaxPool)
     if set(m.output_size) == {1} and x.dim() == rank + 2:
-        name, shape = (
-            "GlobalMaxPool" if is_max else "GlobalAveragePool",
-            [*x.shape[:2], *[1] * rank],
-        )
+        name = "GlobalMaxPool" if is_max else "GlobalAveragePool"
+        shape = [*x.shape[:2], *[1] * rank]
         return torch.onnx.ops.symbolic(name, [x], dtype=x.dtype, shape=shape)
     pool = getattr(F, f"adaptive_{'max' if is_max else 'avg'}_pool{rank}d")
     return pool(x, resampling.resolved(x, m.output_size))
@@ -123,7 +114,7 @@ def _upsample(m: Int8Module, x: Tensor, size: list[int] | None = None) -> Tensor
     return F.interpolate(x, None, m.factors, mode, m.align_corners, not m.steps_by_factor)
 
 
-LOWERINGS: dict[type, Lower] = {
+_LOWERINGS: dict[type, Lower] = {
     **dict.fromkeys((Int8Linear, Int8Conv, WeightOnlyLinear), _layer),
     WeightOnlyEmbedding: _embedding,
     Quantize: _quantize,
@@ -137,9 +128,13 @@ LOWERINGS: dict[type, Lower] = {
     Int8Pad: _pad,
     Int8Clamp: lambda onnx, m, x: x.clamp(*m.bounds.tolist()),
     resampling.Int8MaxPool: partial(_in_float, _max_pool),
-    resampling.Int8AvgPool: partial(_in_float, _avg_pool),
     resampling.Int8AdaptiveMaxPool: partial(_in_float, _adaptive_pool),
     resampling.Int8AdaptiveAvgPool: partial(_in_float, _adaptive_pool),
     resampling.Int8Upsample: partial(_in_float, _upsample),
-    resampling.Int8Mean: partial(_in_float, lambda m, x: x.mean(m.dims, m.keepdim)),
 }
+
+
+def lowering_of(module: nn.Module) -> Lower | None:
+    """An int8 module with no row is exported as what it computes when it is given a float."""
+    default = partial(_in_float, type(module).forward) if isinstance(module, Int8Module) else None
+    return _LOWERINGS.get(type(module), default)

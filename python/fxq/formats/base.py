@@ -38,11 +38,11 @@ class WeightFormat(Stored, abc.ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        FORMATS[cls.name] = cls
+        FORMATS.setdefault(cls.name, cls)  # a subclass that inherits its name replaces nothing
 
     @property
     def layout(self) -> tuple[str, int]:
-        """Formats with the same layout can share a weight's storage."""
+        """What two formats must have in common to share a weight's storage."""
         return self.name, self.group_size
 
     def is_per_channel(self, where: str) -> bool:
@@ -79,7 +79,7 @@ class WeightFormat(Stored, abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def unpack(packed: Packed, outputs: int) -> tuple[Tensor, Tensor]:
-        """For QDQ: int8 `[outputs, groups, group size]`, and its scales `[outputs, groups]`."""
+        """Returns int8 `[outputs, groups, group size]` and its scales, for the QDQ lowering."""
 
     # The kernels of a weight-only layer. They keep to what TorchScript accepts.
 
@@ -100,4 +100,4 @@ class WeightFormat(Stored, abc.ABC):
         activation: str,
         debug: bool,
     ) -> Tensor:
-        """`weights` is a `Packed` and then the bias. With `debug`, the op's definition runs."""
+        """Multiplies. `weights` is a `Packed` and the bias, and `debug` runs the definition."""

@@ -25,7 +25,7 @@ class Int4Format(WeightFormat):
         return WeightQParams(scale, (-start / scale).round().clamp(0, 15).byte())
 
     def _round(self, rows: Tensor, qparams: WeightQParams) -> Tensor:
-        """Values from 0 to 15, as floats, in groups."""
+        """Rounds to values from 0 to 15, which it returns as floats, in groups."""
         scale, zero_point = _by_group(qparams)
         return (in_groups(rows, self.group_size) / scale).round_().add_(zero_point).clamp_(0, 15)
 
@@ -64,7 +64,7 @@ class Int4Format(WeightFormat):
     @staticmethod
     def unpack(packed: Packed, outputs: int) -> tuple[Tensor, Tensor]:
         qdata, scale, zero_point = (int4.by_output(p, outputs) for p in packed if p is not None)
-        return int4.centred_codes(qdata, zero_point), scale.float()
+        return int4.centred_qdata(qdata, zero_point), scale.float()
 
     @staticmethod
     def lookup(

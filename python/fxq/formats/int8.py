@@ -11,7 +11,7 @@ from fxq.formats.tuning import Tuning, WeightQParams, in_chunks
 from fxq.observers.base import RangeObserver
 from fxq.observers.reading import ObserverFactory, checked_qparams, weight_observer
 from fxq.ops import definitions
-from fxq.ops.dtypes import code_range
+from fxq.ops.dtypes import quant_range
 from fxq.ops.weights import (
     PAIR_LIMIT,
     SMALLEST_SCALE,
@@ -38,7 +38,7 @@ class Int8Format(WeightFormat):
         # fxq's own read any dtype where it lies, which spares a large weight a copy.
         observer(weight if isinstance(observer, RangeObserver) else weight.float())
         scale, zero_point = checked_qparams(observer, f"the weight of {where}")
-        _, low, high = code_range(observer)
+        _, low, high = quant_range(observer)
         middle = (low + high + 1) // 2
         is_symmetric = ((zero_point == 0) | (zero_point == middle)).all()
         if len(scale) not in (1, len(weight)) or not is_symmetric:

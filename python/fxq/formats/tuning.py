@@ -57,7 +57,7 @@ class Tuning(Stored):
     qdata: Tensor | Spilled | None = None  # on `qparams`, and packed as a layer stores it
 
     def smoothed(self, weight: Tensor, at: slice) -> Tensor:
-        """These outputs of the weight, in float32."""
+        """Returns these outputs of the weight in float32, divided by the smoothing."""
         rows = weight[at].float()
         return rows if self.smoothing is None else rows / per_input(self.smoothing, weight, at)
 
@@ -83,6 +83,6 @@ def in_chunks(
 
 
 def checksum_of(weight: Tensor) -> int:
-    """Of its values, whatever its layout."""
+    """Returns a checksum of a weight's values, whatever its layout."""
     (sums,) = in_chunks(weight, lambda at: [weight[at].float().view(torch.int32).flatten(1).sum(1)])
     return int((sums * torch.arange(1, len(sums) + 1)).sum())

@@ -1,1 +1,1 @@
-"""Converted models as files: fxq's own format, and ONNX."""
+"""fxq's own file format, and the migrations of all that earlier releases stored."""

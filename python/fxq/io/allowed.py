@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import Operator, wrapped_functions
-from fxq.nn import guards
-from fxq.nn.quantized.layers import output_padding_for
+from fxq.ir import input_guards
+from fxq.ops.geometry import output_padding_for
 from fxq.runtime.state import scope_of
 
-_NAMESPACES: dict[str, Any] = {
+_NAMESPACES: dict[str, object] = {
     "builtins": builtins,
     "math": math,
     "operator": operator,
@@ -31,7 +31,7 @@ _NAMESPACES: dict[str, Any] = {
     "torch.linalg": torch.linalg,
     "torch.special": torch.special,
 }
-_OWN = (*guards.GUARDS, guards.expect_codes, output_padding_for)
+_OWN = (*input_guards.GUARDS, input_guards.expect_codes, output_padding_for)
 
 
 @functools.cache
@@ -46,8 +46,8 @@ def _with_in_place_forms(names: list[str]) -> list[str]:
 
 
 @functools.cache
-def _functions() -> dict[str, Any]:
-    table: dict[str, Any] = {f"fxq.{function.__name__}": function for function in _OWN}
+def _functions() -> dict[str, object]:
+    table: dict[str, object] = {f"fxq.{function.__name__}": function for function in _OWN}
     for prefix, namespace in _NAMESPACES.items():
         names = [*_lists()[prefix], *(f"_foreach_{name}" for name in _lists()[prefix])]
         for name in _with_in_place_forms(names):
@@ -70,17 +70,18 @@ def _methods() -> frozenset[str]:
     return frozenset([*known, *_lists()["containers"]])
 
 
-def is_method(name: Any) -> bool:
+def is_method(name: object) -> bool:
     return name in _methods()
 
 
-def is_attribute(name: Any) -> bool:
-    """Fields, such as `shape` and `logits`. A method could be handed to something that calls it."""
-    is_public = isinstance(name, str) and name.isascii() and name.isidentifier() and name[0] != "_"
-    return is_public and (is_method(name) or not callable(getattr(Tensor, name, None)))
+def is_attribute(name: str) -> bool:
+    """Whether a graph may read this field. A method could be handed to something that calls it."""
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name[0] == "_":
+        return False
+    return is_method(name) or not callable(getattr(Tensor, name, None))
 
 
-def _operator(name: str) -> Any:
+def _operator(name: str) -> object:
     namespace, op, *overload = name.split(".")
     is_listed = is_method(op) or f"torch.{op}" in _functions()
     if (namespace == "aten" and is_listed) or f"{namespace}.{op}" in _lists()["torch.ops"]:
@@ -90,8 +91,8 @@ def _operator(name: str) -> Any:
     return None
 
 
-def name_of(function: Any) -> str:
-    """`model:NAME@MODULE` stands for something of the model's own code."""
+def name_of(function: object) -> str:
+    """Names a function in a file. `model:NAME@MODULE` stands for the model's own code."""
     if isinstance(function, Operator):
         return f"torch.ops.{function}"
     name, home = getattr(function, "__qualname__", function), getattr(function, "__module__", "")
@@ -102,7 +103,7 @@ def _homeless(name: str) -> str:
     return name.partition("@")[0]
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     """A class that only holds results."""
     if not isinstance(value, type) or issubclass(value, nn.Module):
         return False
@@ -111,7 +112,7 @@ def _is_record(value: Any) -> bool:
     )
 
 
-def _in_reach_of(cls: type) -> Iterator[Any]:
+def _in_reach_of(cls: type) -> Iterator[object]:
     yield from vars(cls).values()
     yield from vars(sys.modules.get(cls.__module__, cls)).values()
     for method in filter(inspect.isfunction, vars(cls).values()):
@@ -121,7 +122,7 @@ def _in_reach_of(cls: type) -> Iterator[Any]:
                 yield cell.cell_contents
 
 
-def _declared_by(model: nn.Module) -> Iterator[Any]:
+def _declared_by(model: nn.Module) -> Iterator[object]:
     """The output classes that the model's code names, and its functions marked with `fx.wrap`."""
     types = {scope_of(module).module_type for module in model.modules()}
     classes = {c for cls in types for c in cls.__mro__ if not _is_library(c.__module__)}
@@ -149,8 +150,8 @@ class Functions:
             self._added.setdefault(_homeless(name_of(function)), []).append(function)
         self._added |= {_homeless(name_of(function)): [function] for function in trusted}
 
-    def find(self, name: str) -> Any:
-        """None if it is not allowed, or if the model has several of that name."""
+    def find(self, name: str) -> object:
+        """Looks a function up. None if it is not allowed, or if the name is ambiguous."""
         if name in _functions():
             return _functions()[name]
         # The module's name only tells namesakes apart, since it may have been `__main__`.

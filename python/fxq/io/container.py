@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from fxq.errors import FileError
+from fxq.io.values import Entry
 
 FORMAT = 2
 MAX_HEADER = 64 << 20  # bytes, most of which are the description
 _VERSION, _DESCRIPTION, _CHECKSUM = "fxq.format", "fxq.description", "fxq.sha256"
-
-Description = dict[str, Any]
 
 
 def _checksum(text: str, tensors: Iterable[tuple[str, Tensor]]) -> str:
@@ -57,9 +56,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             draft.unlink()
 
 
-def write(
-    path: str | os.PathLike[str], description: Description, tensors: dict[str, Tensor]
-) -> None:
+def write(path: str | os.PathLike[str], description: Entry, tensors: dict[str, Tensor]) -> None:
     text = json.dumps(description, separators=(",", ":"), allow_nan=False)
     metadata = {_VERSION: str(FORMAT), _DESCRIPTION: text}
     metadata[_CHECKSUM] = _checksum(text, sorted(tensors.items()))
@@ -87,7 +84,7 @@ def _check_header(path: Path, subject: str) -> None:
 
 
 def _why_unreadable(path: Path) -> str:
-    """safetensors does not say whether a file is short."""
+    """Tells a truncated file from a corrupted one, which safetensors does not."""
     with path.open("rb") as file, contextlib.suppress(Exception):
         length = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(length)).values()

@@ -6,24 +6,29 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx, nn
 
-from fxq._torch import children_of
+from fxq._torch import Args, Kwargs, children_of
 from fxq.errors import FileError
 from fxq.io import allowed
-from fxq.io.values import decode, encode, require
+from fxq.io.values import Entry, decode, encode, require
 from fxq.paths import fetch
 from fxq.runtime.serialize import NodeName, NodeRecord, from_records, to_records
 
 _PLAIN_TYPES = {cls.__name__: cls for cls in (bool, int, float, str, Tensor)}
-_TYPES: dict[str, Any] = {
+_TYPES: dict[str, object] = {
     **_PLAIN_TYPES,
     **{f"{k}?": cls | None for k, cls in _PLAIN_TYPES.items()},
 }
 
 
-def is_member_name(name: Any) -> bool:
-    """Of a child or a tensor. fx puts one that is no identifier between double quotes."""
-    is_text = isinstance(name, str) and name.isprintable() and bool(name)
-    return is_text and not set(name) & set('."\\') and not name.startswith("__")
+def is_member_name(name: object) -> bool:
+    """Whether a child or a tensor may have this name, which fx may put between double quotes."""
+    return (
+        isinstance(name, str)
+        and name.isprintable()
+        and bool(name)
+        and not set(name) & set('."\\')
+        and not name.startswith("__")
+    )
 
 
 def _is_identifier(name: Any) -> bool:
@@ -32,7 +37,7 @@ def _is_identifier(name: Any) -> bool:
     return is_plain and name.isidentifier() and not keyword.iskeyword(name)
 
 
-def _check_call(op: str, target: Any, args: Any, kwargs: Any) -> None:
+def _check_call(op: str, target: Any, args: Args, kwargs: Kwargs) -> None:
     require(all(map(_is_identifier, kwargs)), f"the keywords {list(kwargs)!r:.60} are not names")
     if op == "call_method":
         require(allowed.is_method(target), f"the method {target!r:.60} is not allowed")
@@ -50,7 +55,7 @@ def _check_call(op: str, target: Any, args: Any, kwargs: Any) -> None:
         )
 
 
-def _check_member(op: str, target: Any, owner: nn.Module, constants: dict[str, Any]) -> None:
+def _check_member(op: str, target: Any, owner: nn.Module, constants: Entry) -> None:
     *parents, name = parts = target.split(".")
     require(all(map(is_member_name, parts)), f"{target!r:.60} is not the path of a member")
     for part in parts if op == "call_module" else parents:
@@ -63,11 +68,11 @@ def _check_member(op: str, target: Any, owner: nn.Module, constants: dict[str, A
         require(isinstance(value, Tensor), f"{target!r:.60} is no tensor")
 
 
-def describe_graph(graph: fx.Graph) -> list[dict[str, Any]]:
-    def as_node(value: Any) -> Any:
+def describe_graph(graph: fx.Graph) -> list[Entry]:
+    def as_node(value: object) -> object:
         return {"node": value.name} if isinstance(value, NodeName) else None
 
-    def describe(node: NodeRecord) -> dict[str, Any]:
+    def describe(node: NodeRecord) -> Entry:
         _check_call(node.op, node.target, node.args, node.kwargs)
         target = allowed.name_of(node.target) if node.op == "call_function" else node.target
         record = {"name": node.name, "op": node.op, "target": target}
@@ -80,9 +85,9 @@ def describe_graph(graph: fx.Graph) -> list[dict[str, Any]]:
 
 
 def build_graph(
-    records: list[dict[str, Any]],
+    records: list[Entry],
     owner: nn.Module,
-    constants: dict[str, Any],
+    constants: dict[str, object],
     functions: allowed.Functions,
 ) -> fx.Graph:
     nodes: dict[str, NodeRecord] = {}
@@ -92,7 +97,9 @@ def build_graph(
 
     for record in records:
         name, op, target = record["name"], record["op"], record["target"]
-        require(_is_identifier(name) and name not in nodes, f"{name!r:.60} cannot name a node")
+        # A node named `self` would turn a call of a child into a call of any method.
+        is_free = name not in nodes and name not in ("self", "__builtins__")
+        require(_is_identifier(name) and is_free, f"{name!r:.60} cannot name a node")
         require(isinstance(target, str), f"the target of {name!r} is not text")
         args = tuple(decode(list(record.get("args", [])), as_node))
         kwargs = {key: decode(value, as_node) for key, value in record.get("kwargs", {}).items()}

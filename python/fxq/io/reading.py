@@ -7,29 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import buffers_of, children_of, parameters_of, set_members, transient_of
+from fxq._torch import (
+    buffers_of,
+    children_of,
+    parameters_of,
+    set_members,
+    transient_of,
+)
 from fxq.capture.adapters import adapt_again
 from fxq.capture.architecture import architecture_of, conflicts, count_hooks, record
 from fxq.capture.copying import hollow_copy, make_ready
 from fxq.errors import FileError, warn
 from fxq.io import kinds
 from fxq.io.allowed import Functions
-from fxq.io.container import Description
 from fxq.io.graphs import build_graph, is_member_name
 from fxq.io.migrations.modules import upgrade_graph, upgrade_module
-from fxq.io.values import decode, require
+from fxq.io.values import Entry, decode, require
 from fxq.ir.metadata import Scope
 from fxq.ir.plan import LayerReport, ModelPlan, Outcome, Plan
 from fxq.nn.quantized.recurrent import become_int8
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
-from fxq.nn.quantized.weighted import WeightHolder
+from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.observers.reading import Mode
 from fxq.paths import where
 from fxq.runtime.graph_module import GraphModule, Namespace, installed_graph, recompiled
-from fxq.runtime.guards import premises_of
+from fxq.runtime.guards import guards_of
 from fxq.runtime.state import attach_state, scope_of, state_of
 
-Entry = dict[str, Any]
 _RESERVED = frozenset(dir(nn.Module()))
 _SHOWN = 3  # differences
 
@@ -77,10 +81,10 @@ class _Reader:
         if kind not in ("weight", "bias"):
             return None
         layer = self._module(content[0])
-        require(isinstance(layer, WeightHolder), "a weight stands for no layer")
+        require(isinstance(layer, WeightedLayer), "a weight stands for no layer")
         return StoredBias(layer) if kind == "bias" else DequantizedWeight(layer, *content[1:])
 
-    def _tensor(self, kind: str, content: Any) -> Any:
+    def _tensor(self, kind: str, content: Any) -> object:
         """What is tied is made once."""
         key = f"{kind}{content}"
         if key not in self._made and (made := self._make(kind, content)) is not None:
@@ -178,7 +182,7 @@ class _Reader:
         else:
             result = GraphModule.view_of(module, graph, self._scope(entry["path"]))
             inlined = {module.get_submodule(path) for path in entry["graph"]["inlined"]}
-            state_of(result).guards, vars(module)["forward"] = premises_of(module, inlined), result
+            state_of(result).guards, vars(module)["forward"] = guards_of(module, inlined), result
         vars(result).update(constants)
         state_of(result).plan = Plan(is_lowered=True)
 
@@ -193,7 +197,7 @@ class _Reader:
         self.modules.append(module)
 
 
-def read_summary(description: Description, engine: str = "") -> ModelPlan:
+def read_summary(description: Entry, engine: str = "") -> ModelPlan:
     def report(values: Entry) -> LayerReport:
         layer = LayerReport(**{**values, "mode": Mode(values["mode"])})
         blank = LayerReport("", "", 0, reason="" if layer.reason else None)
@@ -224,7 +228,7 @@ def _skeleton(float_model: nn.Module, saved: Entry) -> tuple[nn.Module, list[str
 
 
 def build_model(
-    description: Description,
+    description: Entry,
     tensors: dict[str, Tensor],
     float_model: nn.Module,
     engine: str,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -10,8 +10,9 @@ from torch import fx
 
 from fxq.errors import FileError
 
+Entry = dict[str, Any]  # a JSON object
 _NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
-_SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
+_SEQUENCES: dict[str, Callable[[list[Any]], object]] = {
     "tuple": tuple,
     "size": torch.Size,
     "slice": lambda parts: slice(*parts),
@@ -33,11 +34,11 @@ def require(condition: object, problem: str) -> None:
         raise Malformed(problem)
 
 
-def _unsupported(value: Any) -> Any:
+def _unsupported(value: object) -> NoReturn:
     raise FileError(f"A file cannot hold the {type(value).__name__} {value!r:.60}.")
 
 
-def _unknown(kind: str, content: Any) -> Any:
+def _unknown(kind: str, content: object) -> NoReturn:
     raise Malformed(f"a value of kind {kind!r:.40} is not allowed here")
 
 
@@ -53,8 +54,8 @@ def _parts(value: Any) -> tuple[str, Any] | None:
     return ("ellipsis", ()) if value is ... else None
 
 
-def encode(value: Any, other: Callable[[Any], Any] = _unsupported) -> Any:
-    """`other` gives the JSON of what is not a constant."""
+def encode(value: Any, other: Callable[[object], Any] = _unsupported) -> object:
+    """Returns a constant as JSON. `other` gives the JSON of anything else."""
     if type(value) in (float, np.float64):
         return float(value) if math.isfinite(value) else {"float": str(value)}
     if value is None or type(value) in (bool, int, str):
@@ -69,8 +70,8 @@ def encode(value: Any, other: Callable[[Any], Any] = _unsupported) -> Any:
     return other(value) or _unsupported(value)
 
 
-def decode(data: Any, other: Callable[[str, Any], Any] = _unknown) -> Any:
-    """`other` takes the kind and the content of any other value, and gives None if unknown."""
+def decode(data: object, other: Callable[[str, object], Any] = _unknown) -> Any:
+    """Undoes `encode`. `other` takes any other kind and its content, and gives None if unknown."""
     if isinstance(data, list):
         return [decode(item, other) for item in data]
     if not isinstance(data, dict):

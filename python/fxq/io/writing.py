@@ -1,37 +1,42 @@
 """Describes a converted model: a table of modules, each after all that it refers to."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import buffers_of, children_of, parameters_of, transient_of, tree_leaves
+from fxq._torch import (
+    buffers_of,
+    children_of,
+    parameters_of,
+    transient_of,
+    tree_leaves,
+)
 from fxq.capture.architecture import architecture_of, count_hooks
 from fxq.errors import FileError
 from fxq.io import kinds
-from fxq.io.container import Description
 from fxq.io.graphs import describe_graph, is_member_name
-from fxq.io.values import Malformed, encode
-from fxq.ir.metadata import TensorFacts
+from fxq.io.values import Entry, Malformed, encode
+from fxq.ir.metadata import TensorMeta
+from fxq.ir.plan import LayerReport
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
 from fxq.paths import join, where
-from fxq.report import Summary
 from fxq.runtime.graph_module import GraphModule, Namespace, installed_graph, used_paths
 from fxq.runtime.guards import is_plain
 from fxq.runtime.state import state_of
 
-Entry = dict[str, Any]
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
+def _attributes(module: nn.Module) -> dict[str, object]:
     own = (name for name in vars(module) if name not in _BOOKKEEPING and is_member_name(name))
     return {name: vars(module)[name] for name in own if not name.startswith("_fxq")}
 
 
-def _is_setting(module: nn.Module, value: Any) -> bool:
+def _is_setting(module: nn.Module, value: object) -> bool:
     if type(module).__module__.startswith("torch.nn."):
         return is_plain(tuple(value) if type(value) is list else value)
     # Text could name code, to a class that we know nothing of.
@@ -45,14 +50,14 @@ class _Writer:
         self._indexes: dict[nn.Module, int] = {}
         self._known: dict[Any, list[Any]] = {}
 
-    def _stored(self, tensor: Tensor, name: str) -> list[Any]:
-        """Its key, and its order in memory. Tensors that are tied are stored once."""
+    def _stored(self, tensor: Tensor, name: str) -> list[object]:
+        """Stores a tensor once, however it is tied. Returns its key and its memory order."""
         is_dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.is_cpu
         if not is_dense or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_quantized:
             raise FileError(f"{name!r} is not a plain, dense tensor on the CPU.")
         identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if identity not in self._known:
-            order = list(TensorFacts.of(tensor).dim_order)
+            order = list(TensorMeta.of(tensor).dim_order)
             data = tensor.detach().resolve_conj().resolve_neg()
             data = (data.permute(order) if order else data).contiguous()
             while name in self.tensors:
@@ -64,8 +69,8 @@ class _Writer:
             self._known[identity] = [name, order]
         return self._known[identity]
 
-    def _value(self, value: Any, name: str) -> Any:
-        def other(item: Any) -> Any:
+    def _value(self, value: object, name: str) -> object:
+        def other(item: object) -> object:
             if isinstance(item, DequantizedWeight):
                 return {"weight": [self.add(item.layer, name), item.unfolds, item.is_flipped]}
             if isinstance(item, StoredBias):
@@ -75,7 +80,7 @@ class _Writer:
 
         return encode(value, other)
 
-    def _values(self, values: Any, path: str) -> dict[str, Any]:
+    def _values(self, values: Mapping[str, object], path: str) -> dict[str, object]:
         return {name: self._value(value, join(path, name)) for name, value in values.items()}
 
     def _state_of_the_users(self, module: nn.Module, path: str) -> Entry:
@@ -101,7 +106,7 @@ class _Writer:
                 f"The graph of {where(path)} cannot be saved: {str(error).rstrip('.')}. Keep the "
                 "module with that call out of the graph, with set_non_traceable_module_names."
             ) from error
-        inlined = [premise.path for premise in state_of(graph).guards if premise.is_bypassed]
+        inlined = [guard.path for guard in state_of(graph).guards if guard.is_bypassed]
         return {"nodes": nodes, "constants": constants, "inlined": inlined}
 
     def _entry(self, module: nn.Module, path: str) -> Entry:
@@ -143,18 +148,18 @@ class _Writer:
         return self._indexes[module]
 
 
-def _summary(summary: Summary) -> Entry:
-    layers = [{**asdict(layer), "mode": layer.mode.value} for layer in summary._layers]
-    error = summary.output_error and min(summary.output_error, 1e30)  # JSON has no infinity
-    return {"layers": layers, "notes": summary._notes, "error": error}
+def describe_summary(reports: list[LayerReport], notes: list[str], error: float | None) -> Entry:
+    layers = [{**asdict(layer), "mode": layer.mode.value} for layer in reports]
+    error = error and min(error, 1e30)  # JSON has no infinity
+    return {"layers": layers, "notes": notes, "error": error}
 
 
-def describe_model(model: nn.Module, summary: Summary) -> tuple[Description, dict[str, Tensor]]:
+def describe_model(model: nn.Module, summary: Entry) -> tuple[Entry, dict[str, Tensor]]:
     writer = _Writer()
     writer.add(model, "")
     description = {
         "architecture": architecture_of(model),
         "modules": writer.modules,
-        "summary": _summary(summary),
+        "summary": summary,
     }
     return description, writer.tensors

@@ -1,10 +1,10 @@
-"""What fxq knows about each node of a graph."""
+"""Node metadata: the scope, the example's tensor, the effect and the qconfig of each node."""
 
 import enum
 import sys
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, fx, nn
@@ -15,7 +15,7 @@ from fxq.stored import VERSION, Stored, add_kind, restore
 
 def restore_scope(path: str, module: str, qualname: str) -> "Scope":
     # A traced model runs without the user's classes, so it must load without them too.
-    found: Any = reduce(
+    found: object = reduce(
         lambda at, name: getattr(at, name, None), qualname.split("."), sys.modules.get(module)
     )
     if not isinstance(found, type):
@@ -30,10 +30,10 @@ class Scope(NamedTuple):
     module_path: str
     module_type: type
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         cls = self.module_type
         return restore, ("Scope", VERSION, self.module_path, cls.__module__, cls.__qualname__)
 
@@ -42,7 +42,7 @@ add_kind("Scope", restore_scope)
 
 
 @dataclass(frozen=True)
-class TensorFacts(Stored):
+class TensorMeta(Stored):
     dtype: torch.dtype
     shape: tuple[int, ...]
     dim_order: tuple[int, ...]  # outermost in memory first; empty if contiguous
@@ -66,10 +66,10 @@ class Effect(Stored, enum.Enum):
 
 
 @dataclass
-class Facts(Stored):
+class NodeMeta(Stored):
     scope: Scope
     called: Scope | None = None  # the user's module that a call_module node stands for
-    tensor: TensorFacts | None = (
+    tensor: TensorMeta | None = (
         None  # what the example gave here, if it was a dense tensor or its parts
     )
     effect: Effect = Effect.PURE
@@ -83,23 +83,31 @@ class Facts(Stored):
         return self.called or self.scope
 
 
-def facts_of(node: fx.Node) -> Facts:
+def meta_of(node: fx.Node) -> NodeMeta:
     return node.meta["fxq"]
 
 
 def device_of(node: fx.Node) -> str:
     """Where the example's value was."""
-    tensor = facts_of(node).tensor
+    tensor = meta_of(node).tensor
     return tensor.device if tensor else "cpu"
 
 
-def set_facts(node: fx.Node, facts: Facts) -> fx.Node:
-    node.meta = {"fxq": facts}
+def set_meta(node: fx.Node, meta: NodeMeta) -> fx.Node:
+    node.meta = {"fxq": meta}
     return node
 
 
 def qconfig_of(node: fx.Node) -> QConfig:
     """The qconfig of a node that is known to have one."""
-    qconfig = facts_of(node).qconfig
+    qconfig = meta_of(node).qconfig
     assert qconfig is not None
     return qconfig
+
+
+def describe(node: fx.Node) -> str:
+    meta = meta_of(node)
+    path = meta.owner.module_path
+    if meta.called or node.op == "placeholder":
+        return repr(path if meta.called else str(node.target))
+    return f"{node.name!r} in {path!r}" if path else repr(node.name)

@@ -1,4 +1,4 @@
-"""A plan is a plain value: which edges are 8-bit, and why any layer stays in float.
+"""The plan: which edges are 8-bit, which nodes fuse, and why any layer stays in float.
 
 Observer insertion and lowering only apply it, and `summary` only prints it. It refers to nodes by
 name, and is pickled with prepared and converted models.
@@ -16,7 +16,7 @@ from fxq.stored import Stored
 
 @dataclass
 class Edge(Stored):
-    """A value that has a grid: from an observer, or from a standalone module's port."""
+    """A value that has qparams: from an observer, or from a standalone module's port."""
 
     value: str
     description: str  # in the user's terms
@@ -32,12 +32,12 @@ class Edge(Stored):
     faintest: float = 0  # the least peak of an item in calibration, if that is known
     knows_extremes: bool = True  # or else `seen` is a wide guess
     smoothing: Tensor | None = None  # multiplies the channels of a float value before it is rounded
-    channels: tuple[int, ...] = ()  # `[channels, 1...]`, if it has a grid for each
+    channels: tuple[int, ...] = ()  # `[channels, 1...]`, if it is per-channel
     padding_seen: tuple[float, float] = (0, 0)  # at masked positions, which no observer is shown
 
     @property
     def is_unobserved(self) -> bool:
-        """At convert."""
+        """Whether convert has found that its observer saw no data."""
         return self.port is None and self.seen is None
 
 

@@ -76,8 +76,8 @@ class WeightTable(Stored):
         return cls([], {path: found[tensor] for path, tensor in named if tensor.dim() > 1})
 
     def add(self, use: WeightUse, graph_path: str = "") -> None:
-        path = join(graph_path, use.path) if use.path else ""
-        weight = self.by_path.setdefault(path, Weight([path]))
+        path = join(graph_path, use.path or "")
+        weight = self.by_path.setdefault(path, Weight([path])) if use.path else Weight([path])
         self.weights += [] if weight.uses else [weight]
         weight.uses.append(use)
 

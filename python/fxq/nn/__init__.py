@@ -1,4 +1,1 @@
-"""The modules that prepared and converted models are made of.
-
-Pickled models name these classes and their attributes, so neither may move or be renamed.
-"""
+"""Layers: quantized ones, those that simulate them in training, and adapted float ones."""

@@ -7,7 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq._torch import buffers_of, children_of, parameters_of, set_members
+from fxq._torch import (
+    buffers_of,
+    children_of,
+    parameters_of,
+    set_members,
+)
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
@@ -30,7 +35,7 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 
 
 class Attention(nn.MultiheadAttention):
-    """It keeps the original's attributes, since torch's transformer layers read them."""
+    """Attention with separate projections. It keeps the attributes that torch's layers read."""
 
     __jit_unused_properties__ = ["in_proj_weight", "in_proj_bias"]  # noqa: RUF012
     __constants__ = ["batch_first"]  # noqa: RUF012
@@ -70,7 +75,7 @@ class Attention(nn.MultiheadAttention):
         return super().__getattr__(name)
 
     def _heads(self, x: Tensor, is_batched: bool, learned: Tensor | None) -> Tensor:
-        """`[batch, head, position, feature]`, with any learned position at the end."""
+        """Splits into `[batch, head, position, feature]`, with any learned position last."""
         if not is_batched:
             x = x.unsqueeze(0)
         elif not self.batch_first:

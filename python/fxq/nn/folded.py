@@ -2,7 +2,10 @@
 
 from torch import Tensor, nn
 
+from fxq.nn.saved import saved
 
+
+@saved()
 class LinearNorm(nn.Module):
     """A linear layer and the batch norm after it.
 

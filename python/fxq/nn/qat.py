@@ -1,4 +1,4 @@
-"""What a graph gains for quantization-aware training, besides its fake quantizers."""
+"""Fake quantization of weights and biases, for quantization-aware training."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import BatchNorm
 from fxq.errors import FxqWarning
 from fxq.formats.int8 import Int8Format
 from fxq.formats.tuning import Tuning, WeightQParams
@@ -18,14 +17,10 @@ from fxq.observers.recomputing import Memory, is_recomputing, now, recall, remem
 from fxq.observers.switches import Rounding
 from fxq.ops.clipping import best_fraction
 from fxq.ops.definitions import input_scales
-from fxq.ops.neutral.ranges import GridRule
+from fxq.ops.neutral.ranges import QParamsRule
 from fxq.ops.weights import SMALLEST_SCALE, per_output, swap_channels
 
-
-def batch_norm_of(x: Tensor, norm: Any) -> Tensor:
-    """Only the batch norm of a subclass that does more in its `forward`."""
-    stock = nn.SyncBatchNorm if isinstance(norm, nn.SyncBatchNorm) else BatchNorm
-    return stock.forward(norm, x)
+NormArguments = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float, bool]  # of a `Norm`
 
 
 def warn_of_bypass(where: str, *_: Any) -> None:
@@ -39,9 +34,9 @@ def warn_of_bypass(where: str, *_: Any) -> None:
 
 
 def round_like(x: Tensor, quantizer: FakeQuantize) -> Tensor:
-    """Rounds to the grid that `quantizer` has just used. The values are within its range."""
+    """Rounds with the qparams that `quantizer` has just used. The values are within its range."""
     return torch.ops.fxq.fake_quantize.default(
-        x, quantizer.latest_grid(), None, None, "none", False
+        x, quantizer.latest_qparams(), None, None, "none", False
     )[0]
 
 
@@ -74,13 +69,9 @@ class FakeQuantizeWeight(Rounding):
     log_ratio: nn.Parameter | None
 
     def __init__(
-        self,
-        format: Int8Format,
-        transposed_groups: int | None,
-        like: Tensor,
-        where: str,
+        self, format: Int8Format, transposed_groups: int | None, like: Tensor, where: str
     ) -> None:
-        """`like` has the shape of the weight as it is stored."""
+        """Takes the limits of `format`. `like` has the shape of the stored weight."""
         super().__init__()
         self.pair_limit, self.transposed_groups = format.pair_limit, transposed_groups
         chosen = format.observe(self._swapped(like).float().cpu(), where)
@@ -91,12 +82,12 @@ class FakeQuantizeWeight(Rounding):
         self.register_parameter("log_ratio", None)
         self._gains: Memory = []
 
-    def learn_scale(self, weight: Tensor, norm: tuple[Any, ...] | None) -> None:
+    def learn_scale(self, weight: Tensor, norm: NormArguments | None) -> None:
         """Adds a learned ratio to the scale that covers the weight, starting at the best one."""
         rows = self._swapped(weight).flatten(1).float()
         if not self.per_channel:
             rows = (rows if norm is None else rows * Norm(*norm).gain()[:, None]).reshape(1, -1)
-        rule = GridRule(-self.limit, self.limit, True, SMALLEST_SCALE)
+        rule = QParamsRule(-self.limit, self.limit, True, SMALLEST_SCALE)
         self.log_ratio = nn.Parameter(best_fraction(rows, 0, rule).log().nan_to_num(0))
 
     def _swapped(self, weight: Tensor) -> Tensor:
@@ -124,52 +115,58 @@ class FakeQuantizeWeight(Rounding):
         ratio = None if self.log_ratio is None else ratio_of(self.log_ratio)
         given = (gain, self._observed_scale(weight.detach(), gain), ratio, enabled)
         rule = (self.limit, self.pair_limit, self.per_channel, self.least_scale)
-        grid, folded = torch.ops.fxq.weight_grid.default(weight, *given, *rule)
+        qparams, folded = torch.ops.fxq.weight_qparams.default(weight, *given, *rule)
         return (
-            torch.ops.fxq.fake_quantize.default(weight, grid, ratio, 0, "none", False)[0],
-            grid,
+            torch.ops.fxq.fake_quantize.default(weight, qparams, ratio, 0, "none", False)[0],
+            qparams,
             folded,
         )
 
     def _gain(self, norm: Norm) -> Tensor:
-        """By a checkpoint's second forward, the first has moved the norm's variance."""
+        """Returns the norm's gain. Under checkpointing, it reuses the first forward's."""
         gain = recall(self._gains) if is_recomputing() else None
         if gain is None:
             remember(self._gains, gain := norm.gain(), now())
         return gain
 
-    def trained(self, weight: Tensor, norm: tuple[Any, ...] | None) -> Tuning:
+    def trained(self, weight: Tensor, norm: NormArguments | None) -> Tuning:
         """The weight as training rounds it, with the outputs first and any norm folded in."""
         gain = None if norm is None else Norm(*norm).gain()
         on = torch.ones_like(self.fake_quant_enabled)
-        rounded, grid, scale = self._rounded(self._swapped(weight).float(), gain, on)
-        step = grid[:, 0] if gain is None else grid[:, 0].copysign(gain).where(gain != 0, torch.inf)
-        codes = (rounded / per_output(step, rounded)).round().to(torch.int8)
-        return Tuning(qparams=WeightQParams(scale, None, self.limit, self.per_channel), qdata=codes)
+        rounded, qparams, scale = self._rounded(self._swapped(weight).float(), gain, on)
+        step = (
+            qparams[:, 0]
+            if gain is None
+            else qparams[:, 0].copysign(gain).where(gain != 0, torch.inf)
+        )
+        qdata = (rounded / per_output(step, rounded)).round().to(torch.int8)
+        return Tuning(qparams=WeightQParams(scale, None, self.limit, self.per_channel), qdata=qdata)
 
     def forward(
         self,
         weight: Tensor,
         bias: Tensor | None = None,
-        norm: tuple[Any, ...] | None = None,
+        norm: NormArguments | None = None,
         source: FakeQuantize | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """`source` rounds the layer's input. It is given if the bias will be an integer."""
+        """Returns the weight and the bias. With `source`, the input's quantizer, that is int32."""
         self.follow(weight)
         after = None if norm is None else Norm(*norm)
         # There is no bias to round if the layer has none, or if batch statistics cancel it.
         if (after is None and bias is None) or (after is not None and after.training):
             source = None
-        # Otherwise each row has the same codes with the gain as without.
+        # Otherwise each row has the same integers with the gain as without.
         needs_gain = not self.per_channel or self.own_observer or self.least_scale > SMALLEST_SCALE
         gain = self._gain(after) if after and (needs_gain or source is not None) else None
-        rounded, grid, scale = self._rounded(self._swapped(weight), gain, self.fake_quant_enabled)
+        rounded, qparams, scale = self._rounded(
+            self._swapped(weight), gain, self.fake_quant_enabled
+        )
         if source is not None:
             with torch.no_grad():
                 whole = after.folded_bias(bias, gain) if after and gain is not None else bias
-                input_scale = input_scales(source.latest_grid().t(), len(scale))
+                input_scale = input_scales(source.latest_qparams().t(), len(scale))
                 steps = torch.div(whole, input_scale * scale)  # type: ignore[arg-type]
-                error = (steps.round() - steps).nan_to_num(0) * (input_scale * grid[:, 0])
+                error = (steps.round() - steps).nan_to_num(0) * (input_scale * qparams[:, 0])
                 error = (error if gain is None else error * gain.sign()).to(weight.dtype)
             bias = error if bias is None else bias + error
         return self._swapped(rounded), bias

@@ -1,25 +1,25 @@
-"""The parts of a reference model that are neither float ops nor plain quantize and dequantize."""
+"""The modules of a reference model, besides `Quantize` and `Dequantize`."""
 
 import torch
 from torch import Tensor, nn
 
 from fxq.nn.qat import FakeQuantizeWeight
-from fxq.nn.quantized.elementwise import FloatFormat, FloatWriter, Int8Module
+from fxq.nn.quantized.base import FloatFormat, FloatWriter, Int8Module
 from fxq.ops import definitions
 
 
 class DequantizeWeight(FloatWriter):
     """Holds an int8 weight in the float op's own layout, and gives what it stands for."""
 
-    def __init__(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
-        super().__init__(FloatFormat(dtype), False, weight_int8=codes, weight_scale=scale)
+    def __init__(self, qdata: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(FloatFormat(dtype), False, weight_int8=qdata, weight_scale=scale)
 
     def forward(self) -> Tensor:
         return self.as_float_was(self.weight_int8 * self.weight_scale)
 
 
 class Bias(FloatWriter):
-    """In place of a float bias that an accuracy pass has changed."""
+    """Holds a bias that an accuracy technique has changed."""
 
     def __init__(self, bias: Tensor, dtype: torch.dtype) -> None:
         super().__init__(FloatFormat(dtype), False, bias=bias)
@@ -36,20 +36,20 @@ class Smooth(Int8Module):
         return (x * self.smoothing).to(x.dtype)
 
 
-class RoundRows(nn.Module):
-    """Dynamic quantize, then dequantize."""
+class RoundPerToken(nn.Module):
+    """Quantizes per token, and dequantizes."""
 
     def __init__(self, quant_max: int) -> None:
         super().__init__()
         self.quant_max = quant_max
 
     def forward(self, x: Tensor) -> Tensor:
-        centred, scale = definitions.quantize_rows(x, self.quant_max)
+        centred, scale = definitions.quantize_per_token(x, self.quant_max)
         return (centred * scale).to(x.dtype)
 
 
 class RoundWeight(FakeQuantizeWeight):
-    """Quantize, then dequantize, for a weight that changes from call to call."""
+    """Quantizes and dequantizes a weight that changes from call to call."""
 
     def forward(self, weight: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(weight)[0]

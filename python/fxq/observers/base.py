@@ -12,7 +12,7 @@ from fxq.errors import CalibrationError, ConfigError
 from fxq.observers.peaks import Peaks
 from fxq.ops.buffers import FixedDtypeModule
 from fxq.ops.dtypes import plain_dtype, scheme_name
-from fxq.ops.neutral.ranges import GridRule, current_range, qparams
+from fxq.ops.neutral.ranges import QParamsRule, choose_qparams, current_range
 from fxq.ops.weights import SMALLEST_SCALE
 
 
@@ -23,7 +23,7 @@ class Factory:
     cls: type[nn.Module]
     arguments: tuple[tuple[str, Any], ...] = ()
 
-    def __call__(self, **more: Any) -> nn.Module:
+    def __call__(self, **more: object) -> nn.Module:
         return self.cls(**{**dict(self.arguments), **more})
 
     def with_args(self, **more: Any) -> "Factory":
@@ -135,13 +135,13 @@ class RangeObserver(ObserverBase):
         return self.qscheme.endswith("symmetric")
 
     def prefer_symmetric(self) -> None:
-        """For weights, which have no zero point. A qscheme that was asked for stays."""
+        """Makes the observer symmetric, as weights are, unless a qscheme was asked for."""
         if not self._scheme_was_given:
             self.qscheme = self.qscheme.replace("affine", "symmetric")
 
     @property
-    def grid_rule(self) -> GridRule:
-        return GridRule(self.quant_min, self.quant_max, self.symmetric, self.eps)
+    def qparams_rule(self) -> QParamsRule:
+        return QParamsRule(self.quant_min, self.quant_max, self.symmetric, self.eps)
 
     def seen_range(self) -> tuple[Tensor, Tensor]:
         """Each channel's ends, with low > high where it has none."""
@@ -156,7 +156,7 @@ class RangeObserver(ObserverBase):
         return self.seen_range()
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        scale, zero_point = qparams(*self.chosen_range(), self.grid_rule)
+        scale, zero_point = choose_qparams(*self.chosen_range(), self.qparams_rule)
         return scale, zero_point.int()
 
     def get_ready_for(self, x: Tensor) -> None:

@@ -1,10 +1,11 @@
 """Per-channel ranges for the inputs of depthwise convs, which never add across channels."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import nn
 
+from fxq.observers.base import RangeObserver
 from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.histogram import HistogramObserver
 from fxq.observers.learnable import LearnableFakeQuantize
@@ -29,9 +30,9 @@ def may_go_per_channel(factory: ObserverFactory) -> bool:
     return is_stock and is_plain and not observer._scheme_was_given
 
 
-def _sized(like: Any, shape: tuple[int, ...], training: bool) -> nn.Module:
+def _sized(like: RangeObserver, shape: tuple[int, ...], training: bool) -> nn.Module:
     options = {name: getattr(like, name) for name in ("dtype", "quant_min", "quant_max", "eps")}
-    cls: Any = PerChannelMinMaxObserver if training else DepthwiseObserver
+    cls: Callable[..., RangeObserver] = PerChannelMinMaxObserver if training else DepthwiseObserver
     if (constant := getattr(like, "averaging_constant", None)) is not None:
         cls = partial(MovingAveragePerChannelMinMaxObserver, constant)
     observer = cls(ch_axis=-len(shape), **options)
@@ -40,6 +41,6 @@ def _sized(like: Any, shape: tuple[int, ...], training: bool) -> nn.Module:
 
 
 def per_channel_form(made: nn.Module, shape: tuple[int, ...], training: bool) -> nn.Module:
-    """Of a per-tensor observer or fake quantizer. `shape` is `[channels, 1...]`."""
+    """Makes an observer or a fake quantizer per-channel. `shape` is `[channels, 1...]`."""
     observer = _sized(unwrapped(made), shape, training)
     return observer if unwrapped(made) is made else type(made)(lambda: observer)

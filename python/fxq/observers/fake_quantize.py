@@ -1,4 +1,4 @@
-"""Rounding that training can see, and differentiate through."""
+"""Fake quantization of activations, with a straight-through gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._torch import Kwargs
 from fxq.errors import ConfigError
 from fxq.observers.base import Factory, RangeObserver, check_floats
 from fxq.observers.min_max import (
@@ -16,8 +17,8 @@ from fxq.observers.min_max import (
 )
 from fxq.observers.recomputing import Memory, is_recomputing, now, recall, remember
 from fxq.observers.switches import Observing, Rounding
-from fxq.ops.dtypes import code_range, name_of
-from fxq.ops.neutral.ranges import as_grid
+from fxq.ops.dtypes import name_of, quant_range
+from fxq.ops.neutral.ranges import as_qparams
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "relu6": F.relu6}
 
@@ -26,7 +27,7 @@ def _activated(x: Tensor, activation: str) -> Tensor:
     return x if activation == "none" else ACTIVATIONS[activation](x)
 
 
-def _made(observer: Any, bits: int | None, arguments: dict[str, Any]) -> nn.Module:
+def _made(observer: object, bits: int | None, arguments: Kwargs) -> nn.Module:
     if isinstance(observer, nn.Module) or not callable(observer):
         raise ConfigError(
             f"observer must be a class, such as MinMaxObserver, or MinMaxObserver.with_args(...), "
@@ -43,13 +44,13 @@ def _made(observer: Any, bits: int | None, arguments: dict[str, Any]) -> nn.Modu
         raise ConfigError(
             "bits sets the integer range. Drop quant_min, quant_max and reduce_range."
         )
-    is_signed = code_range(observer(**arguments))[0] == torch.int8
+    is_signed = quant_range(observer(**arguments))[0] == torch.int8
     first = -(2 ** (bits - 1)) if is_signed else 0
     return observer(**arguments, quant_min=first, quant_max=first + 2**bits - 1)
 
 
 class FakeQuantize(Observing, Rounding):
-    """Observes its input in train mode, and returns it rounded to the observer's grid.
+    """Observes its input in train mode, and returns it quantized and dequantized.
 
     In eval mode the range stays as it is. Until there is one, the input passes unchanged. The
     gradient passes wherever a value was not clipped.
@@ -104,7 +105,7 @@ class FakeQuantize(Observing, Rounding):
             *switches,
             observer.axis,
             observer.averaging_constant,
-            *observer.grid_rule,
+            *observer.qparams_rule,
             activation,
         )
 
@@ -112,7 +113,7 @@ class FakeQuantize(Observing, Rounding):
         is_own = type(self).calculate_qparams.__module__.startswith("fxq.")
         return is_own and is_stock_min_max(self.activation_post_process)
 
-    def _grid_from_qparams(self) -> Tensor:
+    def _stacked_qparams(self) -> Tensor:
         observer, used = self.activation_post_process, self.fake_quant_enabled != 0
         if isinstance(observer, RangeObserver):
             used = used & torch.le(*observer.seen_range()).any()
@@ -120,14 +121,14 @@ class FakeQuantize(Observing, Rounding):
             torch.as_tensor(value).detach().to(used.device, torch.float32).reshape(-1)
             for value in self.calculate_qparams()
         )
-        return as_grid(scale, zero_point.expand_as(scale), *code_range(observer)[1:], used)
+        return as_qparams(scale, zero_point.expand_as(scale), *quant_range(observer)[1:], used)
 
-    def latest_grid(self) -> Tensor:
+    def latest_qparams(self) -> Tensor:
         """What an activation has just been rounded to, with a scale of zero if it was not."""
-        if not self.calibrating and (grid := recall(self._grids)) is not None:
-            return grid
+        if not self.calibrating and (qparams := recall(self._grids)) is not None:
+            return qparams
         if not self._is_fused() or self.activation_post_process.per_channel:
-            return self._grid_from_qparams()
+            return self._stacked_qparams()
         return self._fused(self.fake_quant_enabled.new_empty(0), None, "none")[2]
 
     def _get_ready_for(self, x: Tensor) -> None:
@@ -136,26 +137,26 @@ class FakeQuantize(Observing, Rounding):
         if getattr(self.activation_post_process, "per_channel", False):
             self.activation_post_process.get_ready_for(x)
 
-    def _round_to(self, grid: Tensor, x: Tensor, activation: str) -> Tensor:
-        axis = getattr(self.activation_post_process, "ch_axis", 0) if len(grid) > 1 else None
-        return torch.ops.fxq.fake_quantize.default(x, grid, self._ratio(), axis, activation, True)[
-            0
-        ]
+    def _round_to(self, qparams: Tensor, x: Tensor, activation: str) -> Tensor:
+        axis = getattr(self.activation_post_process, "ch_axis", 0) if len(qparams) > 1 else None
+        return torch.ops.fxq.fake_quantize.default(
+            x, qparams, self._ratio(), axis, activation, True
+        )[0]
 
     def forward(self, x: Tensor, activation: str = "none") -> Tensor:
-        """`activation` may be "relu" or "relu6", to apply first in the same pass over the data."""
+        """Fake-quantizes `x`, after any "relu" or "relu6", in one pass over the data."""
         self._get_ready_for(x)
         if is_recomputing() and x.numel() and (earlier := recall(self._grids)) is not None:
             return self._round_to(earlier, x, activation)
         since = now()
         if self._is_fused() and not self.calibrating and x.numel():
             observing = self.observer_enabled if self._is_training_step() else None
-            y, _, grid = self._fused(x, observing, activation)
+            y, _, qparams = self._fused(x, observing, activation)
         else:
             self._observe(_activated(x.detach(), activation))
             if self.calibrating or not x.numel():
                 return _activated(x, activation)
-            grid = self._grid_from_qparams()
-            y = self._round_to(grid, x, activation)
-        remember(self._grids, grid, since)
+            qparams = self._stacked_qparams()
+            y = self._round_to(qparams, x, activation)
+        remember(self._grids, qparams, since)
         return y

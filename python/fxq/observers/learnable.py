@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import StateDict
 from fxq.errors import ConfigError
 from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.min_max import (
@@ -16,7 +17,7 @@ from fxq.observers.min_max import (
 )
 from fxq.observers.switches import Observing
 from fxq.ops.clipping import best_fraction
-from fxq.ops.neutral.ranges import qparams
+from fxq.ops.neutral.ranges import choose_qparams
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ class LearnableFakeQuantize(FakeQuantize):
         self._note_search(done=False)
 
     def _note_search(self, done: bool) -> None:
-        """These only save searching again. The buffers decide whether a search counts."""
+        """Notes whether to skip the search. The buffers decide whether a search counts."""
         # A compiled forward cannot always set an attribute, but the op can set this tensor.
         self._searched, self._skips_search = torch.tensor(done, device="cpu"), done
 
@@ -65,7 +66,7 @@ class LearnableFakeQuantize(FakeQuantize):
         observer = self.activation_post_process
         ratio = self._ratio().detach() if len(self.log_ratio) else None
         low, high = observer.seen_range()
-        scale, zero_point = qparams(low, high, observer.grid_rule, ratio)
+        scale, zero_point = choose_qparams(low, high, observer.qparams_rule, ratio)
         return scale, zero_point.int()
 
     def _ratio(self) -> Tensor:
@@ -86,7 +87,7 @@ class LearnableFakeQuantize(FakeQuantize):
         if not len(self.log_ratio):
             self._size_for(len(self.activation_post_process.min_val))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: object) -> None:
         if not len(self.log_ratio) and prefix + "log_ratio" in state_dict:
             self._size_for(len(state_dict[prefix + "log_ratio"]))
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -98,7 +99,7 @@ class LearnableFakeQuantize(FakeQuantize):
         self, x: Tensor, activation: str, done: Tensor | None, enabled: Tensor | None
     ) -> None:
         observer, found = self.activation_post_process, self.fraction.activation_post_process
-        fraction = best_fraction(x, observer.axis, observer.grid_rule, activation, done)
+        fraction = best_fraction(x, observer.axis, observer.qparams_rule, activation, done)
         found.take_in(fraction, found.axis, None, enabled)
         if not torch.compiler.is_compiling():
             self._note_search(done=True)

@@ -1,4 +1,4 @@
-"""Stand in a qconfig for ranges that need no calibration. They are never put in a graph."""
+"""Markers, which take an observer's place in a qconfig where no calibration is needed."""
 
 from typing import Any, ClassVar
 
@@ -20,7 +20,7 @@ class _Marker(ObserverBase):
 
 
 class DynamicRange(_Marker):
-    """An 8-bit grid for each row of activations, taken at run time."""
+    """Asks for dynamic quantization: 8-bit qparams per token, chosen at run time."""
 
     _WHY_NO_SCALE = "Dynamic quantization has no fixed scale: each row gets its own."
 

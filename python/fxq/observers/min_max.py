@@ -5,6 +5,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
+from fxq._torch import StateDict
 from fxq.errors import CalibrationError, ConfigError
 from fxq.observers.base import RangeObserver
 
@@ -73,7 +74,7 @@ class PerChannelMinMaxObserver(MinMaxBase):
         if not known:
             self._start_ranges((x.size(self.ch_axis),))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: object) -> None:
         # The number of channels comes with the first batch, or else from here.
         saved = state_dict.get(prefix + "min_val")
         if saved is not None and saved.shape != self.min_val.shape:

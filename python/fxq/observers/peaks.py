@@ -10,7 +10,7 @@ _LEAST_ROWS = 16
 
 
 class Peaks:
-    """`axis` is that of a layer's channels. `is_entry` if the value comes from float."""
+    """The peaks of a value's channels along `axis`, and of its items if it comes from float."""
 
     def __init__(self, axis: int | None, is_entry: bool) -> None:
         self.axis, self.is_entry, self.calls, self.rows = axis, is_entry, 0, 0

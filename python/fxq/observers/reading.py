@@ -12,7 +12,7 @@ from fxq.errors import CalibrationError, ConfigError
 from fxq.observers.base import RangeObserver
 from fxq.observers.learnable import LearnableFakeQuantize
 from fxq.observers.markers import DynamicRange, WideRange
-from fxq.ops.dtypes import code_range, name_of
+from fxq.ops.dtypes import name_of, quant_range
 from fxq.ops.weights import SMALLEST_SCALE
 from fxq.stored import Stored
 
@@ -30,7 +30,7 @@ def unwrapped(module: Any) -> Any:
     return getattr(module, "activation_post_process", module)
 
 
-def _make(factory: ObserverFactory, role: str) -> Any:
+def _make(factory: ObserverFactory, role: str) -> nn.Module:
     try:
         observer = factory()
     except TypeError as error:
@@ -51,7 +51,7 @@ def activation_observer(factory: ObserverFactory) -> nn.Module:
     """An observer or a fake quantizer, whichever the factory makes."""
     made = _make(factory, "activation")
     observer = unwrapped(made)
-    code_range(observer)
+    quant_range(observer)
     if _scheme(observer).startswith("per_channel"):
         raise ConfigError(
             f"Activations have one scale for each tensor, so {type(observer).__name__} cannot "
@@ -68,7 +68,7 @@ def mode_of(factory: ObserverFactory) -> Mode:
 
 
 def row_quant_max(factory: ObserverFactory) -> int:
-    """The largest code of a row that is quantized at run time."""
+    """The quant_max of per-token quantization."""
     observer = unwrapped(_make(factory, "activation"))
     return observer.quant_max - observer.quant_min if isinstance(observer, DynamicRange) else 255
 
@@ -101,22 +101,22 @@ def checked_qparams(observer: Any, where: str) -> tuple[Tensor, Tensor]:
     return scale.float().clamp(min=SMALLEST_SCALE), zero_point
 
 
-def grid_of(module: nn.Module, where: str, shape: tuple[int, ...] = ()) -> Tensor:
-    """`[scale, zero_point, quant_min, quant_max]`, with signed codes moved up into uint8.
+def qparams_of(module: nn.Module, where: str, shape: tuple[int, ...] = ()) -> Tensor:
+    """Returns `[scale, zero_point, quant_min, quant_max]`, with int8 moved up into uint8.
 
-    Each of those has this shape, which is empty unless the grid is per-channel.
+    Each of those has this shape, which is empty unless they are per-channel.
     """
     observer = unwrapped(module)
     # A fake quantizer may have learned another scale than its observer's.
     scale, zero_point = checked_qparams(
         module if hasattr(module, "calculate_qparams") else observer, where
     )
-    dtype, low, high = code_range(observer)
+    dtype, low, high = quant_range(observer)
     counts = {len(scale), len(zero_point), math.prod(shape)}
     if len(counts) > 1 or not ((low <= zero_point) & (zero_point <= high)).all():
         raise CalibrationError(
             f"The observer of {where} must give one scale, and one zero point from {low} to {high}."
         )
     shift = 128 if dtype == torch.int8 else 0
-    codes = (zero_point.float().round(), *(torch.full_like(scale, end) for end in (low, high)))
-    return torch.stack([scale, *(values + shift for values in codes)]).view(4, *shape).cpu()
+    qdata = (zero_point.float().round(), *(torch.full_like(scale, end) for end in (low, high)))
+    return torch.stack([scale, *(values + shift for values in qdata)]).view(4, *shape).cpu()

@@ -1,10 +1,9 @@
 """An observer of a value whose channels will be rescaled before it is rounded."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from fxq._torch import StateDict
 from fxq.errors import CalibrationError
 from fxq.ops.buffers import FixedDtypeModule
 
@@ -24,7 +23,7 @@ class Scaled(FixedDtypeModule):
         self.activation_post_process(x * self.factors)
         return x
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: StateDict, prefix: str, *args: object) -> None:
         saved = state.get(f"{prefix}factors", self.factors).cpu()
         if saved.shape != self.factors.shape or not torch.allclose(saved, self.factors.cpu(), 1e-3):
             raise CalibrationError(

@@ -4,12 +4,18 @@ A moving average of each call's range would cover none of the wider ones. And in
 would start from the first call alone, which in a recurrence is all zeros.
 """
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import buffers_of, children_of, copy_each, zero_each
+from fxq._torch import (
+    buffers_of,
+    children_of,
+    copy_each,
+    zero_each,
+)
+from fxq.observers.min_max import MinMaxBase
 from fxq.ops.buffers import FixedDtypeModule
 
 _STATE = ("min_val", "max_val", "seen")
@@ -27,13 +33,13 @@ class StepRange(FixedDtypeModule):
     def _part(self, part: str) -> list[Tensor]:
         return [buffers_of(self)[f"{part}_{name}"] for name in _STATE]
 
-    def start(self, observer: Any) -> None:
+    def start(self, observer: MinMaxBase) -> None:
         self.is_open = True
         self.follow(observer.min_val)
         copy_each(self._part("before"), [getattr(observer, name) for name in _STATE])
         zero_each(self._part("step"))
 
-    def take_in(self, observer: Any, x: Tensor, enabled: Tensor) -> None:
+    def take_in(self, observer: MinMaxBase, x: Tensor, enabled: Tensor) -> None:
         self.follow(x)
         low, high, seen = self._part("step")
         torch.ops.fxq.observe_min_max(
@@ -46,14 +52,14 @@ class StepRange(FixedDtypeModule):
         observer.take_in(torch.stack([low, high]), axis, observer.averaging_constant, enabled)
 
 
-def start_step(model: nn.Module, _: Any) -> None:
+def start_step(model: nn.Module, _: object) -> None:
     """The forward pre-hook of a model that has such quantizers."""
     for module in model.modules() if model.training else ():
         if isinstance(step := children_of(module).get("step_range"), StepRange):
-            step.start(module.activation_post_process)
+            step.start(cast(MinMaxBase, module.activation_post_process))
 
 
-def end_step(model: nn.Module, *_: Any) -> None:
+def end_step(model: nn.Module, *_: object) -> None:
     for module in model.modules():
         if isinstance(module, StepRange):
             module.is_open = False

@@ -48,7 +48,7 @@ class Observing(FixedDtypeModule):
             observer.keep_finite()
 
     def expect_several_calls(self) -> bool:
-        """In each step. False if that makes no difference to its observer."""
+        """Makes a step's calls count as one batch. False if its observer cannot tell anyway."""
         observer = self.activation_post_process
         is_averaged = is_stock_min_max(observer) and observer.averaging_constant is not None
         if is_averaged := is_averaged and observer.min_val.numel() > 0:
@@ -67,7 +67,7 @@ class Observing(FixedDtypeModule):
         self._was_enabled = self.observer_enabled.is_meta or bool(self.observer_enabled)
 
     def _is_enabled(self) -> bool:
-        """For Python code, which must not wait for a device."""
+        """Whether observing is on, without waiting for a device."""
         is_readable = self.observer_enabled.is_cpu and not torch.compiler.is_compiling()
         return bool(self.observer_enabled) if is_readable else self._was_enabled
 

@@ -17,18 +17,18 @@ _SAMPLE = 1 << 16  # values of each channel
 def best_fraction(
     x: Tensor,
     axis: int | None,
-    rule: ranges.GridRule,
+    rule: ranges.QParamsRule,
     activation: str = "none",
     done: Tensor | None = None,
 ) -> Tensor:
-    """For each channel, the fraction of its range that rounds it with the least squared error.
+    """Finds the fraction of each channel's range that gives it the least squared error.
 
     `done` is a flag on the CPU, which this sets. If it was set, the result is NaN at no cost.
     """
     return torch.ops.fxq.best_fraction(x.detach(), axis, done, activation, *rule)
 
 
-def _unknown(x: Tensor, axis: int | None, *_: Any) -> Tensor:
+def _unknown(x: Tensor, axis: int | None, *_: object) -> Tensor:
     return x.new_full((1 if axis is None else x.size(axis),), math.nan, dtype=torch.float32)
 
 
@@ -40,7 +40,7 @@ def _search(
         if done:
             return best
         done.fill_(True)
-    rule, bounds = ranges.GridRule(*fields), ranges.BOUNDS[activation]
+    rule, bounds = ranges.QParamsRule(*fields), ranges.BOUNDS[activation]
     rows = ranges.by_channel(x, axis)
     low, high, _ = ranges.measure(rows, 0)
     found, low, high = low <= high, low.clamp(*bounds), high.clamp(*bounds)
@@ -48,9 +48,9 @@ def _search(
     sample = rows[:, :: rows.size(1) // _SAMPLE | 1].float().nan_to_num(0, 0, 0).clamp(*bounds)
     least = torch.full_like(low, math.inf)
     for fraction in _FRACTIONS:
-        scale, zero_point = ranges.qparams(low * fraction, high * fraction, rule)
-        grid = ranges.as_grid(scale, zero_point, rule.quant_min, rule.quant_max, found)
-        rounded, _ = torch.ops.fxq.fake_quantize(sample, grid, None, 0, "none", False)
+        scale, zero_point = ranges.choose_qparams(low * fraction, high * fraction, rule)
+        qparams = ranges.as_qparams(scale, zero_point, rule.quant_min, rule.quant_max, found)
+        rounded, _ = torch.ops.fxq.fake_quantize(sample, qparams, None, 0, "none", False)
         error = torch.linalg.vector_norm(rounded - sample, dim=1)
         best, least = best.masked_fill(error < least, fraction), error.minimum(least)
     return best

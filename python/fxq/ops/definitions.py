@@ -1,7 +1,7 @@
 """What each int8 op means, in plain PyTorch. `convert_fx(debug=True)` runs these.
 
 Each function takes the arguments of the `torch.ops.fxq` op of its name, and that op must equal it
-bit for bit. A grid is a float32 tensor of `[scale, zero_point, quant_min, quant_max]`. If it is
+bit for bit. Qparams are a float32 tensor of `[scale, zero_point, quant_min, quant_max]`. If it is
 per-channel, each of those has the shape `[channels, 1...]`, and broadcasts against an image.
 Integer sums are taken in float64, where they are exact. The code keeps to what TorchScript accepts.
 """
@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq.ops.int4 import by_output, centred_codes
+from fxq.ops.int4 import by_output, centred_qdata
 from fxq.ops.weights import SMALLEST_SCALE, swap_channels
 
 
-def _centred(x: Tensor, grid: Tensor) -> Tensor:
-    return x.float() - grid[1]
+def _centred(x: Tensor, qparams: Tensor) -> Tensor:
+    return x.float() - qparams[1]
 
 
-def _round_onto(steps: Tensor, grid: Tensor) -> Tensor:
+def _round_onto(steps: Tensor, qparams: Tensor) -> Tensor:
     steps = torch.where(steps.isnan(), 0.0, steps)
-    return (steps.round() + grid[1]).clamp(grid[2], grid[3]).to(torch.uint8)
+    return (steps.round() + qparams[1]).clamp(qparams[2], qparams[3]).to(torch.uint8)
 
 
 def activation_bounds(activation: str) -> tuple[float, float]:
@@ -28,22 +28,22 @@ def activation_bounds(activation: str) -> tuple[float, float]:
     return low, 6.0 if activation == "relu6" else float("inf")
 
 
-def quantize(x: Tensor, grid: Tensor) -> Tensor:
-    return _round_onto(x.float() * grid[0].reciprocal(), grid)
+def quantize(x: Tensor, qparams: Tensor) -> Tensor:
+    return _round_onto(x.float() * qparams[0].reciprocal(), qparams)
 
 
-def dequantize(x: Tensor, grid: Tensor) -> Tensor:
-    return _centred(x, grid) * grid[0]
+def dequantize(x: Tensor, qparams: Tensor) -> Tensor:
+    return _centred(x, qparams) * qparams[0]
 
 
-def activate(x: Tensor, grid: Tensor, activation: str) -> Tensor:
+def activate(x: Tensor, qparams: Tensor, activation: str) -> Tensor:
     low, high = activation_bounds(activation)
     ends = torch.tensor([low, high], dtype=torch.float32)
-    return x.clamp(quantize(ends[0], grid), quantize(ends[1], grid))
+    return x.clamp(quantize(ends[0], qparams), quantize(ends[1], qparams))
 
 
 def is_curve(activation: str) -> bool:
-    """Whether it is no clamp. A conv applies such a one before it rounds to a per-channel grid."""
+    """Whether an activation is no clamp. A conv applies it before per-channel rounding."""
     return activation in ["silu", "hardswish", "gelu"]
 
 
@@ -77,29 +77,29 @@ def normalized(parts: list[Tensor], gain: Tensor, shift: Tensor) -> Tensor:
 
 
 def quantize_normalized(
-    parts: list[Tensor], gain: Tensor, shift: Tensor, grid: Tensor, activation: str
+    parts: list[Tensor], gain: Tensor, shift: Tensor, qparams: Tensor, activation: str
 ) -> Tensor:
-    return activate(quantize(normalized(parts, gain, shift), grid), grid, activation)
+    return activate(quantize(normalized(parts, gain, shift), qparams), qparams, activation)
 
 
 def add(
-    a: Tensor, a_grid: Tensor, b: Tensor, b_grid: Tensor, grid: Tensor, activation: str
+    a: Tensor, a_grid: Tensor, b: Tensor, b_grid: Tensor, qparams: Tensor, activation: str
 ) -> Tensor:
-    steps = _centred(a, a_grid) * (a_grid[0] / grid[0]) + _centred(b, b_grid) * (
-        b_grid[0] / grid[0]
+    steps = _centred(a, a_grid) * (a_grid[0] / qparams[0]) + _centred(b, b_grid) * (
+        b_grid[0] / qparams[0]
     )
-    return activate(_round_onto(steps, grid), grid, activation)
+    return activate(_round_onto(steps, qparams), qparams, activation)
 
 
 def mul(
-    a: Tensor, a_grid: Tensor, b: Tensor, b_grid: Tensor, grid: Tensor, activation: str
+    a: Tensor, a_grid: Tensor, b: Tensor, b_grid: Tensor, qparams: Tensor, activation: str
 ) -> Tensor:
-    steps = (_centred(a, a_grid) * _centred(b, b_grid)) * (a_grid[0] * b_grid[0] / grid[0])
-    return activate(_round_onto(steps, grid), grid, activation)
+    steps = (_centred(a, a_grid) * _centred(b, b_grid)) * (a_grid[0] * b_grid[0] / qparams[0])
+    return activate(_round_onto(steps, qparams), qparams, activation)
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    """Within 1e-6 of torch's, which differs between machines in its last bit."""
+    """A sigmoid within 1e-6 of torch's, whose last bit differs between machines."""
     power = (x * -1.442695).clamp(-100, 100)
     whole = power.round()
     rest, series = (power - whole) * 0.6931472, torch.full_like(x, 1 / 720)
@@ -109,15 +109,15 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def gate(
-    x: Tensor, x_grid: Tensor, values: Tensor, grid: Tensor, function: str, activation: str
+    x: Tensor, x_qparams: Tensor, values: Tensor, qparams: Tensor, function: str, activation: str
 ) -> Tensor:
     gates = torch.where(values.isnan(), 0.0, values.float())
     if function == "sigmoid":
         gates = sigmoid(gates)
     elif function == "hardsigmoid":
         gates = (gates + 3).clamp(0, 6) / torch.tensor(6.0, dtype=torch.float32)
-    multipliers = (gates * (x_grid[0] / grid[0])).clamp(-(2.0**20), 2.0**20)
-    return activate(_round_onto(_centred(x, x_grid) * multipliers, grid), grid, activation)
+    multipliers = (gates * (x_qparams[0] / qparams[0])).clamp(-(2.0**20), 2.0**20)
+    return activate(_round_onto(_centred(x, x_qparams) * multipliers, qparams), qparams, activation)
 
 
 def lookup(x: Tensor, table: Tensor) -> Tensor:
@@ -152,12 +152,12 @@ def _finish(
     bias: Tensor | None,
     residual: Tensor | None,
     residual_grid: Tensor | None,
-    grid: Tensor | None,
+    qparams: Tensor | None,
     activation: str,
 ) -> Tensor:
-    """From exact sums to a layer's output. `scale` is x_scale * w_scale, shaped like `bias`."""
+    """The epilogue, from exact sums to the output. `scale` is x_scale * w_scale, like `bias`."""
     bias = torch.zeros_like(scale) if bias is None else bias.reshape(scale.shape)
-    if grid is None:
+    if qparams is None:
         y = sums.float() * scale + bias
         if residual is not None:
             y = y + (
@@ -168,48 +168,48 @@ def _finish(
     integer_bias = torch.where(bias == 0, 0.0, bias / scale).round()
     total = (sums + integer_bias.double()).float()
     if is_curve(activation):
-        codes = _curve(total * scale, activation) * grid[0].reciprocal() + grid[1]
-        return codes.round().clamp(grid[2], grid[3]).to(torch.uint8)
-    steps = total * (scale / grid[0])
+        qdata = _curve(total * scale, activation) * qparams[0].reciprocal() + qparams[1]
+        return qdata.round().clamp(qparams[2], qparams[3]).to(torch.uint8)
+    steps = total * (scale / qparams[0])
     if residual is not None:
         if residual_grid is None:
-            steps = steps + residual.float() * grid[0].reciprocal()
+            steps = steps + residual.float() * qparams[0].reciprocal()
         else:
-            steps = steps + _centred(residual, residual_grid) * (residual_grid[0] / grid[0])
-    return activate(_round_onto(steps, grid), grid, activation)
+            steps = steps + _centred(residual, residual_grid) * (residual_grid[0] / qparams[0])
+    return activate(_round_onto(steps, qparams), qparams, activation)
 
 
 def linear(
     x: Tensor,
-    x_grid: Tensor,
+    x_qparams: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     residual_grid: Tensor | None,
-    grid: Tensor | None,
+    qparams: Tensor | None,
     activation: str,
     engine: str,
 ) -> Tensor:
-    sums = F.linear(_centred(x, x_grid).double(), weight.double())
-    scale = x_grid[0] * weight_scale
-    return _finish(sums, scale, bias, residual, residual_grid, grid, activation)
+    sums = F.linear(_centred(x, x_qparams).double(), weight.double())
+    scale = x_qparams[0] * weight_scale
+    return _finish(sums, scale, bias, residual, residual_grid, qparams, activation)
 
 
 def _scale_around(low: Tensor, high: Tensor, steps: Tensor, tiny: float = SMALLEST_SCALE) -> Tensor:
     return (high / steps - low / steps).clamp(min=tiny)
 
 
-def fitted_grid(x: Tensor) -> Tensor:
-    """The grid that covers zero and the finite values of `x`."""
+def fitted_qparams(x: Tensor) -> Tensor:
+    """Returns the qparams that cover zero and the finite values of `x`."""
     values = F.pad(x.detach().float().nan_to_num(0.0, 0.0, 0.0).flatten(), (0, 1))
     low, steps = values.min(), torch.tensor(255.0, dtype=torch.float32)
     scale = _scale_around(low, values.max(), steps)
     return torch.stack([scale, (-low / scale).round().minimum(steps), steps * 0, steps])
 
 
-def quantize_rows(x: Tensor, quant_max: int) -> tuple[Tensor, Tensor]:
-    """Each row on a grid of its own: the codes less their zero point, and the scales."""
+def quantize_per_token(x: Tensor, quant_max: int) -> tuple[Tensor, Tensor]:
+    """Quantizes each row on its own. Returns the values less their zero point, and the scales."""
     x, steps = x.float(), torch.tensor([quant_max], dtype=torch.float32)
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     scale = _scale_around(low, high, steps)
@@ -228,7 +228,9 @@ def dynamic_linear(
     quant_max: int,
     smoothing: Tensor | None = None,
 ) -> Tensor:
-    centred, scale = quantize_rows(x if smoothing is None else x.float() * smoothing, quant_max)
+    centred, scale = quantize_per_token(
+        x if smoothing is None else x.float() * smoothing, quant_max
+    )
     y = F.linear(centred.double(), weight.double()).float() * (weight_scale * scale)
     return _with_bias(y, bias, activation)
 
@@ -241,7 +243,7 @@ def _polynomial(x: Tensor, terms: list[float]) -> Tensor:
 
 
 def gelu(x: Tensor) -> Tensor:
-    """Within 1e-6 of the true one, absolute or relative. torch's differs between machines."""
+    """A GELU within 1e-6 of the true one, absolute or relative. torch's differs by machine."""
     near = x.clamp(-5.5, 5.5)
     square = near * near
     terms = [1.11910765e-10, -2.2320839e-8, 3.3265633e-6, 1.7665046e-4, 4.546372e-3, 3.6492057e-2]
@@ -251,7 +253,7 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def silu(x: Tensor) -> Tensor:
-    """Within 0.0015 of the true one, and within 0.15% of `x`."""
+    """A SiLU within 0.0015 of the true one, and within 0.15% of `x`."""
     power = _polynomial(x.abs(), [0.009943237, 0.12242493, 1.0])
     for _ in range(3):
         power = power * power
@@ -270,8 +272,8 @@ def _with_bias(y: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     return gelu(y) if activation == "gelu" else y.clamp(low, high)
 
 
-def _wide_rows(x: Tensor, limit: int = 32767) -> tuple[Tensor, Tensor]:
-    """Each row in 16 bits, symmetric: the codes as float64, and the scales."""
+def _int16_per_token(x: Tensor, limit: int = 32767) -> tuple[Tensor, Tensor]:
+    """Quantizes each row to symmetric int16. Returns the values as float64, and the scales."""
     x, steps = x.float(), torch.tensor([limit], dtype=torch.float32)
     scale = _scale_around(torch.zeros_like(steps), x.abs().amax(-1, keepdim=True), steps)
     scale = torch.where(x.isfinite().all(-1, keepdim=True), scale, float("nan"))
@@ -281,8 +283,8 @@ def _wide_rows(x: Tensor, limit: int = 32767) -> tuple[Tensor, Tensor]:
 def weight_only_8(
     x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
-    codes, scale = _wide_rows(x)
-    y = F.linear(codes, weight.double()).float() * weight_scale
+    qdata, scale = _int16_per_token(x)
+    y = F.linear(qdata, weight.double()).float() * weight_scale
     return _with_bias(y * scale, bias, activation)
 
 
@@ -296,23 +298,23 @@ def weight_only_4(
     bias: Tensor | None,
     activation: str,
 ) -> Tensor:
-    codes, scale = _wide_rows(x)
-    centred = centred_codes(by_output(weight, shape[0]), by_output(weight_zero_point, shape[0]))
+    qdata, scale = _int16_per_token(x)
+    centred = centred_qdata(by_output(weight, shape[0]), by_output(weight_zero_point, shape[0]))
     scales = by_output(weight_scale, shape[0]).float()
     y = torch.zeros(list(x.shape[:-1]) + shape[:1], dtype=torch.float32)
-    for group, part in enumerate(codes.split(group_size, -1)):
+    for group, part in enumerate(qdata.split(group_size, -1)):
         sums = F.linear(part, centred[:, group, : part.size(-1)].double())
         y = y + sums.float() * scales[:, group]
     return _with_bias(y * scale, bias, activation)
 
 
 def embedding(ids: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
-    """It only moves bytes and scales them, so this is also how it runs."""
+    """Looks up and dequantizes rows. It only moves bytes, so there is no native op."""
     return F.embedding(ids, weight) * F.embedding(ids, weight_scale.unsqueeze(1))
 
 
 def pad_order(padding: list[int]) -> list[int]:
-    """From before and after each axis in turn to `F.pad`'s order, which is last axis first."""
+    """Reorders padding from before and after each axis to `F.pad`'s, with the last axis first."""
     count = len(padding)
     return [padding[count - 2 - i // 2 * 2 + i % 2] for i in range(count)]
 
@@ -339,21 +341,21 @@ def convolved(
     return sums if batched else sums[0]
 
 
-def input_scales(x_grid: Tensor, outputs: int) -> Tensor:
+def input_scales(x_qparams: Tensor, outputs: int) -> Tensor:
     """The scale of what each output reads. Only a depthwise conv has more than one."""
-    scales = x_grid[0].reshape(-1)
+    scales = x_qparams[0].reshape(-1)
     return scales.repeat_interleave(outputs // len(scales))
 
 
 def conv(
     x: Tensor,
-    x_grid: Tensor,
+    x_qparams: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     residual_grid: Tensor | None,
-    grid: Tensor | None,
+    qparams: Tensor | None,
     activation: str,
     engine: str,
     stride: list[int],
@@ -363,18 +365,18 @@ def conv(
     channels_last: bool,
     transposed: bool = False,
 ) -> Tensor:
-    """With `transposed` this is `conv_transpose`, whose padding is cut from the result."""
-    rank, centred = weight.dim() - 2, _centred(x, x_grid).double()
+    """A conv, or with `transposed` the op `conv_transpose`, whose padding is cut off its result."""
+    rank, centred = weight.dim() - 2, _centred(x, x_qparams).double()
     sums = convolved(centred, weight, stride, padding, dilation, groups, transposed)
-    scale = (input_scales(x_grid, len(weight)) * weight_scale).reshape([-1] + [1] * rank)
-    y = _finish(sums, scale, bias, residual, residual_grid, grid, activation)
+    scale = (input_scales(x_qparams, len(weight)) * weight_scale).reshape([-1] + [1] * rank)
+    y = _finish(sums, scale, bias, residual, residual_grid, qparams, activation)
     if not channels_last:
         return y.contiguous()
     return y.movedim(-rank - 1, -1).contiguous().movedim(-1, -rank - 1)
 
 
 def as_volume(x: Tensor, rank: int) -> Tensor:
-    """Any pooling as three-dimensional pooling of single-channel images."""
+    """Reshapes `x` so that any pooling is three-dimensional pooling of single-channel images."""
     return x.double().reshape([-1, 1] + [1] * (3 - rank) + list(x.shape[-rank:]))
 
 
@@ -394,7 +396,7 @@ def max_pool(
     dilation: list[int],
     ceil_mode: bool,
 ) -> Tensor:
-    """It takes floats too."""
+    """Max pooling, of quantized values or of floats."""
     rank = len(kernel_size)
     window = (in_3d(kernel_size, 1), in_3d(stride, 1), in_3d(padding, 0), in_3d(dilation, 1))
     y = like_input(torch.max_pool3d(as_volume(x, rank), *window, ceil_mode), x, rank)
@@ -403,14 +405,14 @@ def max_pool(
 
 
 def adaptive_max_pool(x: Tensor, output_size: list[int]) -> Tensor:
-    """It takes floats too."""
+    """Adaptive max pooling, of quantized values or of floats."""
     rank = len(output_size)
     y = F.adaptive_max_pool3d(as_volume(x, rank), in_3d(output_size, 1))
     return like_input(y, x, rank).to(x.dtype)
 
 
-def _average(sums: Tensor, divisors: Tensor, x_grid: Tensor, grid: Tensor) -> Tensor:
-    return _round_onto(sums.float() * ((x_grid[0] / grid[0]) / divisors.float()), grid)
+def _average(sums: Tensor, divisors: Tensor, x_qparams: Tensor, qparams: Tensor) -> Tensor:
+    return _round_onto(sums.float() * ((x_qparams[0] / qparams[0]) / divisors.float()), qparams)
 
 
 def _window_sums(x: Tensor, dim: int, starts: Tensor, ends: Tensor) -> Tensor:
@@ -420,8 +422,8 @@ def _window_sums(x: Tensor, dim: int, starts: Tensor, ends: Tensor) -> Tensor:
 
 def avg_pool(
     x: Tensor,
-    x_grid: Tensor,
-    grid: Tensor,
+    x_qparams: Tensor,
+    qparams: Tensor,
     kernel_size: list[int],
     stride: list[int],
     padding: list[int],
@@ -429,7 +431,7 @@ def avg_pool(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
-    sums, divisors = _centred(x, x_grid).double(), torch.tensor(1)
+    sums, divisors = _centred(x, x_qparams).double(), torch.tensor(1)
     for axis in range(len(kernel_size)):
         dim = axis - len(kernel_size)
         size, step, pad = x.size(dim), stride[axis], padding[axis]
@@ -443,15 +445,17 @@ def avg_pool(
         divisors = divisors.unsqueeze(-1) * (ends - starts if count_include_pad else stop - first)
     if divisor_override is not None:
         divisors = torch.tensor(divisor_override)
-    return _average(sums, divisors, x_grid, grid)
+    return _average(sums, divisors, x_qparams, qparams)
 
 
-def adaptive_avg_pool(x: Tensor, x_grid: Tensor, grid: Tensor, output_size: list[int]) -> Tensor:
-    sums, divisors = _centred(x, x_grid).double(), torch.tensor(1)
+def adaptive_avg_pool(
+    x: Tensor, x_qparams: Tensor, qparams: Tensor, output_size: list[int]
+) -> Tensor:
+    sums, divisors = _centred(x, x_qparams).double(), torch.tensor(1)
     for axis, count in enumerate(output_size):
         dim = axis - len(output_size)
         starts = torch.arange(count) * x.size(dim) // count
         ends = (torch.arange(1, count + 1) * x.size(dim) + count - 1) // count
         sums = _window_sums(sums, dim, starts, ends)
         divisors = divisors.unsqueeze(-1) * (ends - starts)
-    return _average(sums, divisors, x_grid, grid)
+    return _average(sums, divisors, x_qparams, qparams)

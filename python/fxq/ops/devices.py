@@ -19,12 +19,12 @@ library = torch.library.Library("fxq", "FRAGMENT")
 
 @functools.cache
 def cuda_kernels(device: torch.device) -> ModuleType:
-    """Triton's, unless this torch came without it, or the GPU is older than it supports."""
+    """Returns Triton's kernels, or the plain ones if it is missing or the GPU is too old."""
     usable = importlib.util.find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 8
     return importlib.import_module("fxq.ops.triton") if usable else neutral
 
 
-def _checked(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:
+def _checked(name: str, kernel: Callable[..., object], *arguments: Any) -> object:
     """The dispatcher sends here any call with a tensor that is not dense, or not on the CPU."""
     schema = schema_of(getattr(torch.ops.fxq, name).default).arguments
     given = zip(schema, arguments, strict=True)
@@ -41,7 +41,7 @@ def _checked(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:
     return kernel(*arguments)
 
 
-def _on_cuda(name: str, x: Tensor, *arguments: Any) -> Any:
+def _on_cuda(name: str, x: Tensor, *arguments: object) -> object:
     kernel = getattr(cuda_kernels(x.device), name, None) or getattr(neutral, name)
     with torch.cuda.device(x.device):  # Triton launches on the current one
         return kernel(x, *arguments)
@@ -55,7 +55,7 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
 
 
 def _fake_quantize(
-    x: Tensor, grid: Any, ratio: Tensor | None, axis: Any, activation: Any, masked: bool
+    x: Tensor, qparams: object, ratio: Tensor | None, axis: object, activation: object, masked: bool
 ) -> tuple[Tensor, Tensor]:
     size = (x.numel() + 7) // 8 if masked and ratio is None else 0
     return torch.empty_like(x), x.new_empty(size, dtype=torch.uint8)
@@ -66,12 +66,15 @@ def _observe_fake_quantize(x: Tensor, min_val: Tensor, *rest: Any) -> tuple[Tens
     return *_fake_quantize(x, None, ratio, None, None, True), _floats(x, min_val.numel(), 4)
 
 
-_SHAPES: dict[str, Callable[..., Any]] = {
+_SHAPES: dict[str, Callable[..., object]] = {
     "fake_quantize": _fake_quantize,
     "observe_fake_quantize": _observe_fake_quantize,
     "masked_gradient": lambda dy, mask, order: empty_in_order(dy, order),
-    "learned_gradient": lambda dy, x, grid, *_: (torch.empty_like(x), _floats(x, grid.size(0))),
-    "weight_grid": lambda w, *_: (_floats(w, w.size(0), 4), _floats(w, w.size(0))),
+    "learned_gradient": lambda dy, x, qparams, *_: (
+        torch.empty_like(x),
+        _floats(x, qparams.size(0)),
+    ),
+    "weight_qparams": lambda w, *_: (_floats(w, w.size(0), 4), _floats(w, w.size(0))),
     "observe_min_max": lambda *_: None,
     "observe_histogram": lambda *_: None,
     "search_range": lambda min_val, *_: _floats(min_val, 2),

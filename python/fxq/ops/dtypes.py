@@ -35,8 +35,8 @@ def scheme_name(qscheme: object) -> str:
     return name_of(qscheme)
 
 
-def code_range(observer: object) -> tuple[torch.dtype, int, int]:
-    """An observer's dtype, and its first and last code. It need not be one of fxq's."""
+def quant_range(observer: object) -> tuple[torch.dtype, int, int]:
+    """An observer's dtype, and its quant_min and quant_max. It need not be one of fxq's."""
     what = f"The dtype of {type(observer).__name__}"
     dtype = plain_dtype(what, getattr(observer, "dtype", torch.uint8), torch.uint8, torch.int8)
     low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)

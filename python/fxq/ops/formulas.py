@@ -19,7 +19,7 @@ _NAMES = {op.name for op in OP_TYPES if op.kind in ELEMENTWISE_KINDS}
 _NAMES |= {"clone", "rsub", "reciprocal", "log_sigmoid_forward"}  # what torch makes of some
 
 
-def _first(result: Any) -> Any:
+def _first(result: object) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
@@ -28,13 +28,15 @@ class _Recorder(DispatchMode):
         super().__init__()
         self.values, self.calls = [x], list[Any]()
 
-    def _described(self, value: Any) -> Any:
+    def _described(self, value: object) -> object:
         if not isinstance(value, Tensor):
             return value
         places = [n for n, known in enumerate(self.values) if known is value]
         return places[-1:] or value.item()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         named = {name: self._described(value) for name, value in (kwargs or {}).items()}
         self.calls.append([func.overloadpacket.__name__, [*map(self._described, args)], named])

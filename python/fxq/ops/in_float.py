@@ -11,11 +11,11 @@ from torch import Tensor
 from fxq.ops.definitions import activation_bounds, as_volume, dequantize, in_3d, like_input
 
 
-def real(x: Tensor, grid: Tensor | None) -> Tensor:
-    """In float32, whether or not `x` has been quantized."""
-    if grid is None or x.is_floating_point():
+def real(x: Tensor, qparams: Tensor | None) -> Tensor:
+    """Returns `x` in float32, whether or not it has been quantized."""
+    if qparams is None or x.is_floating_point():
         return x.float()
-    return dequantize(x, grid)
+    return dequantize(x, qparams)
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
@@ -43,7 +43,7 @@ def finish(
     activation: str,
     rank: int,
 ) -> Tensor:
-    """From the product with a layer's int8 weights to its output, with `rank` spatial axes."""
+    """Does a layer's epilogue in float, on a product with `rank` spatial axes."""
     shape = [-1] + [1] * rank
     y = product * scale.view(shape)
     if bias is not None:

@@ -1,8 +1,8 @@
-"""4-bit weights: rounded in groups of inputs, and packed two to a byte as the kernels read them.
+"""The int4 layout: weights in groups of inputs, packed two to a byte as the kernels read them.
 
 | Tensor | dtype | Shape |
 |---|---|---|
-| codes | uint8 | `[panels, inputs / 8, 16, 4]` |
+| values | uint8 | `[panels, inputs / 8, 16, 4]` |
 | scales | bfloat16 | `[panels, groups, 16]` |
 | zero points | uint8 | `[panels, groups, 16]` |
 
@@ -22,9 +22,9 @@ def by_panel(rows: Tensor) -> Tensor:
     return filled.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
 
 
-def pack(codes: Tensor) -> Tensor:
-    """From `[outputs, groups, group size]`."""
-    pairs = codes.to(torch.uint8).view(len(codes), -1, 2, 2, 2)
+def pack(qdata: Tensor) -> Tensor:
+    """Packs values from 0 to 15, of shape `[outputs, groups, group size]`."""
+    pairs = qdata.to(torch.uint8).view(len(qdata), -1, 2, 2, 2)
     return by_panel((pairs[:, :, :, 0] | pairs[:, :, :, 1] << 4).transpose(2, 3).flatten(2))
 
 
@@ -32,13 +32,13 @@ def by_output(panels: Tensor, outputs: int) -> Tensor:
     return panels.transpose(1, 2).flatten(0, 1)[:outputs]
 
 
-def centred_codes(packed: Tensor, zero_point: Tensor) -> Tensor:
-    """int8 `[rows, groups, group size]`, from rows of codes and zero points."""
+def centred_qdata(packed: Tensor, zero_point: Tensor) -> Tensor:
+    """Unpacks rows to int8 `[rows, groups, group size]`, less their zero points."""
     pairs = packed.unflatten(2, (2, 2)).transpose(2, 3)
-    codes = (
+    qdata = (
         torch.stack([pairs & 15, pairs >> 4], 3).flatten(1).unflatten(1, (zero_point.size(1), -1))
     )
-    return codes.to(torch.int8) - (zero_point & 15).to(torch.int8).unsqueeze(2)
+    return qdata.to(torch.int8) - (zero_point & 15).to(torch.int8).unsqueeze(2)
 
 
 def dequantize_rows(
@@ -46,5 +46,5 @@ def dequantize_rows(
 ) -> Tensor:
     """The float32 weights of these outputs."""
     panel, lane = rows // packed.size(2), rows % packed.size(2)
-    centred = centred_codes(packed[panel, :, lane], zero_point[panel, :, lane])
+    centred = centred_qdata(packed[panel, :, lane], zero_point[panel, :, lane])
     return (centred * scale[panel, :, lane].float().unsqueeze(2)).flatten(1)[:, :inputs]

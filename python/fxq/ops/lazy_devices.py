@@ -5,7 +5,6 @@ torch rewrites those for its own ops, in a layer between autograd and the device
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ from fxq.ops import neutral
 from fxq.ops.devices import library
 
 # That layer rejects a custom op that mutates, so these are taken apart above it.
-_MUTATING: dict[str, Callable[..., Any]] = {
+_MUTATING: dict[str, Callable[..., object]] = {
     "observe_min_max": torch.no_grad()(neutral.observe_min_max),
     "observe_histogram": torch.no_grad()(neutral.observe_histogram),
     "observe_fake_quantize": partial(
@@ -23,7 +22,7 @@ _MUTATING: dict[str, Callable[..., Any]] = {
 }
 
 
-def add_mutating_op(name: str, function: Callable[..., Any]) -> None:
+def add_mutating_op(name: str, function: Callable[..., object]) -> None:
     for key in ("AutogradLazy", "AutogradXLA"):
         library.impl(name, function, key)
 

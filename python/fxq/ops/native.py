@@ -17,7 +17,7 @@ _REBUILD = (
 
 
 def check_torch_version(built_for: str, running: str) -> None:
-    """libtorch has no stable ABI, so the extension only loads beside the minor version it saw."""
+    """Raises unless torch has the minor version of the build, since libtorch has no stable ABI."""
     if built_for.split(".")[:2] != running.split(".")[:2]:
         raise ImportError(f"fxq was built for torch {built_for}, but this is {running}. {_REBUILD}")
 
@@ -31,7 +31,7 @@ def torch_version_at_build() -> str:
 
 check_torch_version(torch_version_at_build(), torch.__version__)
 
-import fxq._C as _C  # noqa: E402
+from fxq import _C  # noqa: E402
 
 LARGE_LAYER = _C.LARGE_LAYER  # from this many weights on, every engine leaves a linear to `native`
 active_instruction_set = _C.instruction_set

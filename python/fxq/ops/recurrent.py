@@ -36,10 +36,10 @@ def recurrent(
     group_size: int,
     engine: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and the last `h` and `c`. Without a `c` it is a GRU.
+    """Runs a layer over time, and returns the output, `h` and `c`. Without a `c` it is a GRU.
 
     `driven` is the input's share of the gates: each step's sequences in turn, with `counts` of them
-    still running. `weights` has the codes, scales, zero points and bias for `h`, and then those of
+    still running. `weights` has the integers, scales, zero points and bias for `h`, then those of
     any projection. A `quant_max` of zero stands for weight-only.
     """
     steps, h = driven.split(counts), h.clone()

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxq._torch import tree_map_only
+from fxq.ops import definitions
 from fxq.ops.devices import library
 
-Sizes = Sequence[Any]  # numbers, or symbols for them
+Sizes = Sequence[int]  # or symbols for them
 
 
 def _image(x: Tensor, sizes: Sizes, rank: int, dtype: torch.dtype, channels_last: bool) -> Tensor:
@@ -19,19 +21,19 @@ def _image(x: Tensor, sizes: Sizes, rank: int, dtype: torch.dtype, channels_last
     return x.new_empty(order, dtype=dtype).movedim(-1, -rank - 1)
 
 
-def _quantized(x: Tensor, grid: Tensor) -> Tensor:
-    if grid.dim() > 1:
-        return _image(x, x.shape, grid.dim() - 2, torch.uint8, channels_last=True)
+def _quantized(x: Tensor, qparams: Tensor) -> Tensor:
+    if qparams.dim() > 1:
+        return _image(x, x.shape, qparams.dim() - 2, torch.uint8, channels_last=True)
     return torch.empty_like(x, dtype=torch.uint8)
 
 
-def _joined(parts: list[Tensor], *_: Any) -> Tensor:
+def _joined(parts: list[Tensor], *_: object) -> Tensor:
     x = torch.cat(parts, 1)
     return _image(x, x.shape, x.dim() - 2, torch.uint8, channels_last=True)
 
 
-def _dtype_for(grid: Tensor | None) -> torch.dtype:
-    return torch.float32 if grid is None else torch.uint8
+def _dtype_for(qparams: Tensor | None) -> torch.dtype:
+    return torch.float32 if qparams is None else torch.uint8
 
 
 def _with_residual(y: Tensor, residual: Tensor | None) -> Tensor:
@@ -40,14 +42,14 @@ def _with_residual(y: Tensor, residual: Tensor | None) -> Tensor:
     return y if sizes == y.shape else y.new_empty(sizes)
 
 
-def _linear(x: Tensor, x_grid: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    _scale, _bias, residual, _residual_grid, grid, *_ = rest
-    y = x.new_empty([*x.shape[:-1], weight.size(0)], dtype=_dtype_for(grid))
+def _linear(x: Tensor, x_qparams: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    _scale, _bias, residual, _residual_qparams, qparams, *_ = rest
+    y = x.new_empty([*x.shape[:-1], weight.size(0)], dtype=_dtype_for(qparams))
     return _with_residual(y, residual)
 
 
-def _binary(a: Tensor, a_grid: Tensor, b: Tensor, *_: Any) -> Tensor:
-    # These may be real tensors, if only a grid is on the meta device, and none has been checked.
+def _binary(a: Tensor, a_grid: Tensor, b: Tensor, *_: object) -> Tensor:
+    # These may be real tensors, if only the qparams are on the meta device. None has been checked.
     return torch.empty_like(a) + torch.empty_like(b)
 
 
@@ -56,15 +58,15 @@ def _rows(x: Tensor, outputs: int) -> Tensor:
 
 
 def _conv(transposed: bool) -> Callable[..., Tensor]:
-    def shape(x: Tensor, x_grid: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        residual, _, grid, _, _, stride, padding, dilation, _, channels_last = rest[2:]
+    def shape(x: Tensor, x_qparams: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        residual, _, qparams, _, _, stride, padding, dilation, _, channels_last = rest[2:]
         rank = weight.dim() - 2
         sizes = [*x.shape[: -rank - 1], weight.size(0)]
         for d, size in enumerate(x.shape[-rank:]):
             slack = padding[2 * d] + padding[2 * d + 1] - (weight.size(2 + d) - 1) * dilation[d] - 1
             step = stride[d]
             sizes.append((size - 1) * step - slack if transposed else (size + slack) // step + 1)
-        return _with_residual(_image(x, sizes, rank, _dtype_for(grid), channels_last), residual)
+        return _with_residual(_image(x, sizes, rank, _dtype_for(qparams), channels_last), residual)
 
     return shape
 
@@ -76,7 +78,7 @@ def _resized(x: Tensor, size: Sizes) -> Tensor:
 def _pooled(
     x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> Tensor:
-    def count(size: Any, d: int) -> Any:
+    def count(size: Any, d: int) -> int:
         last = size + 2 * padding[d] - (kernel[d] - 1) * dilation[d] - 1
         if ceil_mode:  # a window may run over the end, but not start in the padding
             last = torch.sym_min(last + stride[d] - 1, size + padding[d] - 1)
@@ -85,26 +87,26 @@ def _pooled(
     return _resized(x, [count(size, d) for d, size in enumerate(x.shape[-len(kernel) :])])
 
 
-def _avg_pool(x: Tensor, x_grid: Tensor, grid: Tensor, kernel: Sizes, *rest: Any) -> Tensor:
+def _avg_pool(x: Tensor, x_qparams: Tensor, qparams: Tensor, kernel: Sizes, *rest: Any) -> Tensor:
     stride, padding, ceil_mode, *_ = rest
     return _pooled(x, kernel, stride, padding, [1] * len(kernel), ceil_mode)
 
 
-def _recurrent(driven: Tensor, counts: Sizes, h: Tensor, c: Any, *_: Any) -> tuple[Tensor, ...]:
+def _recurrent(
+    driven: Tensor, counts: Sizes, h: Tensor, c: Tensor | None, *_: object
+) -> tuple[Tensor, ...]:
     cell = h if c is None else c
     return h.new_empty(driven.size(0), h.size(1)), h.new_empty(h.shape), h.new_empty(cell.shape)
 
 
-_SHAPES: dict[str, Callable[..., Any]] = {
+_SHAPES: dict[str, Callable[..., object]] = {
     "quantize": _quantized,
     "quantize_normalized": _joined,
-    "dequantize": lambda x, _: torch.empty_like(x, dtype=torch.float32),
     "lookup": lambda x, _: torch.empty_like(x),
-    "fitted_grid": lambda x: x.new_empty(4, dtype=torch.float32),
-    "bounded_grid": lambda x, grid, _: torch.empty_like(grid),
+    "bounded_qparams": lambda x, qparams, _: torch.empty_like(qparams),
     "add": _binary,
     "mul": _binary,
-    "gate": lambda x, x_grid, *_: _quantized(x, x_grid),
+    "gate": lambda x, x_qparams, *_: _quantized(x, x_qparams),
     "linear": _linear,
     "dynamic_linear": lambda x, weight, *_: _rows(x, weight.size(0)),
     "weight_only_8": lambda x, weight, *_: _rows(x, weight.size(0)),
@@ -114,18 +116,24 @@ _SHAPES: dict[str, Callable[..., Any]] = {
     "max_pool": _pooled,
     "avg_pool": _avg_pool,
     "adaptive_max_pool": _resized,
-    "adaptive_avg_pool": lambda x, x_grid, grid, size: _resized(x, size),
+    "adaptive_avg_pool": lambda x, x_qparams, qparams, size: _resized(x, size),
     "upsample_linear": lambda x, size, *_: _resized(x, size),
     "recurrent": _recurrent,
 }
 
 
-def _shape_of(name: str, *args: Any) -> Any:
+def _shape_of(name: str, *args: object) -> object:
     try:
-        return _SHAPES[name](*args)
+        if name in _SHAPES:
+            return _SHAPES[name](*args)
+        # Some arguments may be real tensors that nothing has checked, so their data is not read.
+        return getattr(definitions, name)(*tree_map_only(Tensor, torch.empty_like, args))
     except (AttributeError, ArithmeticError) as error:  # the native op's checks have not run
         raise ValueError(f"fxq::{name}: an argument is missing or out of range.") from error
 
 
-for _name in _SHAPES:
+# An op with no entry of its own has its definition run on fake tensors.
+_DEFINED = (name for name in vars(definitions) if name[0] != "_" and hasattr(torch.ops.fxq, name))
+SHAPED = sorted({*_SHAPES, *_DEFINED})
+for _name in SHAPED:
     torch.library.register_fake(f"fxq::{_name}", partial(_shape_of, _name), lib=library)

@@ -14,8 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._torch import BatchNorm
+
 # A module class, a function, or the name of a tensor method.
-Spelling = type[nn.Module] | Callable[..., Any] | str
+Spelling = type[nn.Module] | Callable[..., object] | str
 
 
 class Kind(enum.Enum):
@@ -40,8 +42,8 @@ class Kind(enum.Enum):
 LAYER_KINDS = (Kind.CONV, Kind.LINEAR)
 WEIGHTED_KINDS = (*LAYER_KINDS, Kind.EMBEDDING)
 ELEMENTWISE_KINDS = (Kind.ADD, Kind.MUL, Kind.ACTIVATION, Kind.POINTWISE)
-# These only select among their input's values, so their output is on their input's grid.
-GRID_KEEPING_KINDS = (
+# These only select among their input's values, so their output keeps their input's qparams.
+QPARAMS_KEEPING_KINDS = (
     Kind.ACTIVATION,
     Kind.MAX_POOL,
     Kind.SHAPE,
@@ -49,12 +51,12 @@ GRID_KEEPING_KINDS = (
     Kind.UPSAMPLE,
     Kind.DROPOUT,
 )
-REQUIRED: Any = object()
+REQUIRED: object = object()
 
 
 @dataclass(frozen=True, eq=False)
 class OpType:
-    """`inputs`, `state` and `options` in turn are the parameters of the functional spellings.
+    """An op. Its functions take `inputs`, `state` and `options`, in that order.
 
     A module spelling has attributes of the same names.
     """
@@ -73,6 +75,12 @@ class OpType:
 def transposed_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The one spelling that `x @ weight` and `addmm(bias, x, weight)` are given."""
     return F.linear(input, weight.t(), bias)
+
+
+def batch_norm_of(x: Tensor, norm: Any) -> Tensor:
+    """Runs only the batch norm of a subclass that does more in its `forward`."""
+    stock = nn.SyncBatchNorm if isinstance(norm, nn.SyncBatchNorm) else BatchNorm
+    return stock.forward(norm, x)
 
 
 def _spelled(module: str, function: str, *more: Spelling) -> tuple[Spelling, ...]:
@@ -120,7 +128,7 @@ def _named(kind: Kind, names: str, **fields: Any) -> Iterator[OpType]:
         yield OpType(name, kind, tuple(dict.fromkeys(spellings)), **fields)
 
 
-def _modules(*stems: str) -> tuple[Spelling, ...]:
+def _classes(*stems: str) -> tuple[Spelling, ...]:
     return tuple(getattr(nn, f"{stem}{n}d") for stem in stems for n in (1, 2, 3))
 
 
@@ -164,7 +172,7 @@ OP_TYPES = (
     OpType(
         "pad",
         Kind.PAD,
-        (F.pad, *_modules("ZeroPad", "ConstantPad")),
+        (F.pad, *_classes("ZeroPad", "ConstantPad")),
         options={"padding": REQUIRED, "mode": "constant", "value": None},
         live=("padding",),
     ),
@@ -175,8 +183,8 @@ OP_TYPES = (
         options={**_RESIZE, "recompute_scale_factor": None, "antialias": False},
         live=("size",),
     ),
-    OpType("dropout", Kind.DROPOUT, (nn.Dropout, *_modules("Dropout"), nn.AlphaDropout)),
-    OpType("edge_pad", Kind.SHAPE, _modules("ReflectionPad", "ReplicationPad", "CircularPad")),
+    OpType("dropout", Kind.DROPOUT, (nn.Dropout, *_classes("Dropout"), nn.AlphaDropout)),
+    OpType("edge_pad", Kind.SHAPE, _classes("ReflectionPad", "ReplicationPad", "CircularPad")),
     OpType("reshape", Kind.SHAPE, (torch.reshape, "reshape", "view", "reshape_as", "view_as")),
     OpType("expand", Kind.SHAPE, ("expand", "expand_as")),
     OpType("getitem", Kind.SHAPE, (operator.getitem,)),

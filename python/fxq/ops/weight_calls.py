@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq._torch import base_of, grouped_mm
+from fxq._torch import Args, Function, base_of, grouped_mm
 from fxq.stored import Stored
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
@@ -43,7 +43,7 @@ def base_id(tensor: Tensor) -> int:
     return id(tensor if (base := base_of(tensor)) is None else base)
 
 
-def is_transposing(function: Any, args: Any) -> bool:
+def is_transposing(function: Function, args: Args) -> bool:
     """Whether this call swaps the last two dimensions of a matrix, or of a stack of them."""
     if function in (torch.transpose, Tensor.transpose) and len(args) == 3:
         rank = args[0].dim()
@@ -52,7 +52,7 @@ def is_transposing(function: Any, args: Any) -> bool:
     return function in _TRANSPOSES and len(args) == 1 and args[0].dim() in ranks
 
 
-def index_into_stack(function: Any, args: Any) -> int | None:
+def index_into_stack(function: Function, args: Args) -> int | None:
     """Which matrix this call takes from a stack of them, if that is what it does."""
     if function is not Tensor.__getitem__ or args[0].dim() != 3:
         return None
@@ -70,14 +70,14 @@ def writes_to_first(function: Any) -> bool:
     return is_in_place or name in _ASSIGNMENTS
 
 
-def looks_inside(function: Any) -> bool:
+def looks_inside(function: object) -> bool:
     """Whether it is worth going through this function's own calls, which use its weights."""
     return function is F.multi_head_attention_forward and hasattr(
         torch.overrides, "redispatch_function"
     )
 
 
-def _read(function: Any, args: Any, kwargs: Any) -> WeightCall | None:
+def _read(function: object, args: Any, kwargs: Any) -> WeightCall | None:
     def named(*names: str) -> tuple[Any, Any, Any, dict[str, Any]]:
         rest = {**dict(zip(names, args, strict=False)), **kwargs}
         return rest.pop("input", None), rest.pop("weight", None), rest.pop("bias", None), rest
@@ -88,8 +88,8 @@ def _read(function: Any, args: Any, kwargs: Any) -> WeightCall | None:
         return WeightCall(Role.LINEAR, function, args[1], args[2], args[0], True)
     if function is grouped_mm and len(args) == 2:
         options = {name: value for name, value in kwargs.items() if value is not None}
-        use = WeightCall(Role.LINEAR, function, args[0], args[1], None, True, options)
-        return use if options.keys() == {"offs"} else None
+        call = WeightCall(Role.LINEAR, function, args[0], args[1], None, True, options)
+        return call if options.keys() == {"offs"} else None
     if function is F.linear:
         x, weight, bias, options = named(*_LAYER)
         return None if options else WeightCall(Role.LINEAR, function, x, weight, bias)
@@ -106,19 +106,19 @@ def _is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
-def weight_call(function: Any, args: Any, kwargs: Any) -> WeightCall | None:
-    """None unless an int8 layer could stand in for this call."""
-    use = _read(function, args, kwargs)
-    if use is None or not (_is_dense(use.input) and _is_dense(use.weight)):
+def weight_call(function: object, args: Args, kwargs: object) -> WeightCall | None:
+    """Reads a call as a layer's, or returns None if no quantized layer could serve it."""
+    call = _read(function, args, kwargs)
+    if call is None or not (_is_dense(call.input) and _is_dense(call.weight)):
         return None
-    x, shape = use.input, use.weight.shape
-    if use.role is Role.TABLE:
-        return use if len(shape) == 2 and use.options.get("max_norm") is None else None
-    if use.role is Role.CONV:
+    x, shape = call.input, call.weight.shape
+    if call.role is Role.TABLE:
+        return call if len(shape) == 2 and call.options.get("max_norm") is None else None
+    if call.role is Role.CONV:
         fits = x.dim() == len(shape)
     elif function is grouped_mm:
         fits = (x.dim(), len(shape)) == (2, 3)
     else:
         fits = x.dim() > 0 and len(shape) == 2
-    has_plain_bias = use.bias is None or (fits and use.bias.shape == (shape[use.inputs_first],))
-    return use if fits and has_plain_bias and x.is_floating_point() else None
+    has_plain_bias = call.bias is None or (fits and call.bias.shape == (shape[call.inputs_first],))
+    return call if fits and has_plain_bias and x.is_floating_point() else None

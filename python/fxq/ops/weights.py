@@ -16,7 +16,7 @@ SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
 def swap_channels(weight: Tensor, groups: int) -> Tensor:
-    """Between a transposed conv's `[in, out / groups, ...]` and `[out, in / groups, ...]`."""
+    """Swaps a transposed conv's `[in, out / groups, ...]` and `[out, in / groups, ...]`."""
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
@@ -26,7 +26,7 @@ def per_output(values: Tensor, weight: Tensor) -> Tensor:
 
 
 def for_outputs(by_group: Tensor, outputs: int, at: slice) -> Tensor:
-    """From a row for each group of a layer, the rows of these outputs, or one that serves all."""
+    """Picks these outputs' rows from a row for each group. A single row serves all."""
     if len(by_group) == 1:
         return by_group
     return by_group[torch.arange(outputs)[at] // (outputs // len(by_group))]
@@ -39,7 +39,7 @@ def per_input(values: Tensor, weight: Tensor, at: slice) -> Tensor:
 
 
 def as_pairs(weight: Tensor) -> Tensor:
-    """[outputs, pairs, 2], with each output's weights in `[spatial..., in_channel]` order."""
+    """Reshapes to `[outputs, pairs, 2]`, with each output in `[spatial..., in_channel]` order."""
     rows = weight.movedim(1, -1).flatten(1)
     return (F.pad(rows, (0, 1)) if rows.size(1) % 2 else rows).unflatten(1, (-1, 2))
 
@@ -89,7 +89,7 @@ def round_weight(
     per_channel: bool = True,
     least: float = SMALLEST_SCALE,
 ) -> tuple[Tensor, Tensor]:
-    """int8 weights within `-limit..limit`, and `scale`, raised only if sums could overflow."""
+    """Rounds to int8 within `-limit..limit`. It raises `scale` only if sums could overflow."""
     pairs = as_pairs(weight.float())
     scale = _least_scale_for_sums(pairs, scale.float().expand(len(weight)).clamp(min=least))
     if not per_channel:
@@ -98,14 +98,14 @@ def round_weight(
     if pair_limit:
         rounded = _limit_pairs(rounded)
     # Not contiguous(), which leaves a 1x1 kernel with strides that convs take for channels-last.
-    codes = from_pairs(rounded.to(torch.int8), weight).clone(memory_format=torch.contiguous_format)
-    return codes, scale.contiguous()
+    qdata = from_pairs(rounded.to(torch.int8), weight).clone(memory_format=torch.contiguous_format)
+    return qdata, scale.contiguous()
 
 
 def quantize_weight(
     weight: Tensor, scale: Tensor, limit: int, pair_limit: bool, per_channel: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """As `round_weight`, but it first raises `scale` until the pair limit changes no weight."""
+    """Does `round_weight`, after it raises `scale` until the pair limit changes no weight."""
     weight = weight.float()
     if pair_limit:
         scale = scale.float().maximum(least_scale_for_pairs(as_pairs(weight)))

@@ -1,1 +1,1 @@
-"""The steps from a captured graph to an int8 one: match, fold, plan, observe, lower."""
+"""From captured graphs to int8 ones. `pipeline.py` lists the passes in order."""

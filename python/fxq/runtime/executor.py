@@ -1,8 +1,7 @@
-"""Runs each stretch of int8 modules in a graph from one call, with no Python between its ops.
+"""The executor: runs each stretch of int8 modules in one call, with no Python between its ops.
 
-The graph and its modules stay what the model is. A shortcut is made from them when they are called,
-is dropped when they or the graph's premises change, and is passed over whenever something may be
-watching.
+The graph and its modules stay what the model is. An executor is made from them on their first call,
+is dropped when they or their guards change, and is passed over while something may be watching.
 """
 
 import itertools
@@ -18,15 +17,16 @@ from fxq._torch import (
     GLOBAL_HOOKS,
     HOOKS,
     MEMBERS,
+    Function,
     buffers_of,
     children_of,
     forward_from_source,
     is_watched,
 )
-from fxq.nn.quantized.elementwise import Int8Module
-from fxq.nn.recording import Symbol, UnrecordableError, on_symbols, program_of
+from fxq.nn.quantized.base import Int8Module
 from fxq.ops import native
-from fxq.runtime.guards import Premise
+from fxq.runtime.guards import ModuleGuard
+from fxq.runtime.recording import Symbol, UnrecordableError, on_symbols, program_of
 
 _run = torch.ops.fxq_private.run.default
 
@@ -59,7 +59,7 @@ def _along(root: nn.Module, path: str) -> list[Any]:
     return list(itertools.accumulate(path.split("."), child, initial=root))
 
 
-def _containers(module: nn.Module) -> Iterator[Any]:
+def _containers(module: nn.Module) -> Iterator[object]:
     yield (state := vars(module))
     yield from (state[name] for name in (*MEMBERS, *HOOKS))
     yield from (value for value in state.values() if type(value) is list)
@@ -71,7 +71,7 @@ class _Stretch:
     def __init__(self) -> None:
         self.inputs: dict[fx.Node, Symbol] = {}
         self.made: dict[fx.Node, Any] = {}
-        self.callees: dict[fx.Node, Callable[..., Any]] = {}
+        self.callees: dict[fx.Node, Function] = {}
 
     def add(self, node: fx.Node, module: nn.Module | None) -> bool:
         new = {
@@ -96,8 +96,8 @@ class _Stretch:
     def results(self) -> list[fx.Node]:
         return [node for node in self.made if any(user not in self.made for user in node.users)]
 
-    def function(self) -> Callable[..., Any] | None:
-        """From the values of its inputs to those of its results."""
+    def function(self) -> Function | None:
+        """Makes a function from the values of its inputs to those of its results."""
         results, inputs, callees = self.results(), list(self.inputs), self.callees
         has_int8 = any(map(_is_int8, callees.values()))
         if not has_int8 or not all(isinstance(self.made[node], Symbol) for node in results):
@@ -107,14 +107,14 @@ class _Stretch:
             list(self.inputs.values()), made, [self.made[n] for n in results]
         )
 
-        def node_by_node(given: tuple[Any, ...]) -> list[Any]:
+        def node_by_node(given: tuple[Any, ...]) -> list[object]:
             values = dict(zip(inputs, given, strict=True))
             for node, callee in callees.items():
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = callee(*args, **kwargs)
             return [values[node] for node in results]
 
-        def int8_modules(*given: Any) -> Any:
+        def int8_modules(*given: object) -> object:
             for x in given:
                 if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
                     return node_by_node(given)
@@ -135,7 +135,7 @@ def _stretches(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Iterator[_
             stretch = _Stretch()
 
 
-def _forward_of(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Callable[..., Any] | None:
+def _forward_of(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Function | None:
     functions = {s: f for s in _stretches(graph, modules) if (f := s.function()) is not None}
     if not functions:
         return None
@@ -157,10 +157,12 @@ class Executor:
 
     def __init__(self) -> None:
         # The forward, the containers that it rests on and their snapshot. Threads swap all at once.
-        self._state: tuple[Any, list[Any], list[Any]] | None = None
+        self._state: tuple[Any, list[Any], list[object]] | None = None
         self._calls = self._due = 0
 
-    def forward_of(self, root: fx.GraphModule, guards: list[Premise]) -> Callable[..., Any] | None:
+    def forward_of(
+        self, root: fx.GraphModule, guards: list[ModuleGuard]
+    ) -> Callable[..., object] | None:
         """What can stand for a call of `root` just now, if anything."""
         if is_watched() or torch.is_autocast_enabled("cpu"):
             return None
@@ -175,8 +177,8 @@ class Executor:
         return state[0]
 
     def _made_for(
-        self, root: fx.GraphModule, guards: list[Premise]
-    ) -> tuple[Any, list[Any], list[Any]]:
+        self, root: fx.GraphModule, guards: list[ModuleGuard]
+    ) -> tuple[Any, list[object], list[object]]:
         paths = {n: _along(root, str(n.target)) for n in root.graph.find_nodes(op="call_module")}
         paths = {
             n: path
@@ -188,10 +190,10 @@ class Executor:
         skipped = [root, *(path[-1] for path in paths.values())]
         found = [*GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
         found += (children_of(parent) for path in paths.values() for parent in path[:-1])
-        found += (item for premise in guards for item in premise.containers())
+        found += (item for guard in guards for item in guard.containers())
         containers = list({id(container): container for container in found}.values())
         snapshot = native.snapshot(containers)
-        if any(GLOBAL_HOOKS) or not _is_as_made(root) or any(guard.breach() for guard in guards):
+        if any(GLOBAL_HOOKS) or not _is_as_made(root) or any(guard.failure() for guard in guards):
             return None, containers, snapshot
         modules = {node: path[-1] for node, path in paths.items() if _can_be_skipped(path[-1])}
         return _forward_of(root.graph, modules), containers, snapshot

@@ -76,7 +76,7 @@ class Namespace(_Traced):
         attach_state(self).scope = scope
         self.training = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         scope = state_of(self).scope
         where = repr(scope.module_path) if scope else "This module"
         raise InputError(f"{where} is part of its model's graph, and has no forward. {_TO_KEEP_IT}")
@@ -97,22 +97,22 @@ class GraphModule(fx.GraphModule, _Traced):
             return self.forward.__code__ if name == "__code__" else inspect.signature(self.forward)
         return super().__getattr__(name)
 
-    def breach(self) -> str | None:
+    def failure(self) -> str | None:
         """What has changed in the user's modules since the trace, if anything."""
-        for premise in self._fxq_state.guards:
-            if change := premise.breach():
-                path = join(scope_of(self).module_path, premise.path)
+        for guard in self._fxq_state.guards:
+            if change := guard.failure():
+                path = join(scope_of(self).module_path, guard.path)
                 return f"{repr(path) if path else 'The model'} {change}"
         return None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         state, is_eager = self._fxq_state, not torch.compiler.is_compiling()
         if is_eager and state.executor and (fast := state.executor.forward_of(self, state.guards)):
             return fast(self, *args, **kwargs)
-        if state.guards and (breach := _breach_of(self)):
+        if state.guards and (failure := _failure_of(self)):
             host = state.guards[0].module
             warn(
-                f"{breach}, so the graph around it is passed over for Python, which is slower and "
+                f"{failure}, so the graph around it is passed over for Python, which is slower and "
                 "may compute in float. Make that change before quantizing."
             )
             return type(host).forward(host, *args, **kwargs)
@@ -169,13 +169,13 @@ class GraphModule(fx.GraphModule, _Traced):
         setattr(self, name, nn.Buffer(value) if name in buffers_of(source) else value)
 
     def _qparams(self, side: str, index: int) -> tuple[float, int]:
-        grid = buffers_of(self).get(f"{side}_grid_{index}")
-        if grid is None:
+        qparams = buffers_of(self).get(f"{side}_grid_{index}")
+        if qparams is None:
             raise ConfigError(
                 f"This module's {side} {index} is not int8. Mark it with "
                 f"PrepareCustomConfig.set_{side}_quantized_indexes, and convert the model."
             )
-        return float(grid[0]), int(grid[1])
+        return float(qparams[0]), int(qparams[1])
 
     def input_qparams(self, index: int = 0) -> tuple[float, int]:
         """The scale and zero point of an input that is marked as int8."""
@@ -238,7 +238,7 @@ class GraphModule(fx.GraphModule, _Traced):
             self._pop(str(node.target))
         self.graph.erase_node(node)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         state = {name: value for name, value in vars(self).items() if name not in GENERATED}
         return GraphModule, (scope_of(self),), (state, to_records(self.graph))
 
@@ -247,26 +247,26 @@ class GraphModule(fx.GraphModule, _Traced):
         super().__setstate__(attributes)
         self.graph = from_records(records)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphModule":
+    def __deepcopy__(self, memo: dict[int, object]) -> "GraphModule":
         result = memo[id(self)] = GraphModule(scope_of(self))
         result.__setstate__(copy.deepcopy(self.__reduce__()[2], memo))
         return result
 
 
-def _breach_of(graph: GraphModule) -> str | None:
-    return graph.breach()
+def _failure_of(graph: GraphModule) -> str | None:
+    return graph.failure()
 
 
-assume_constant(_breach_of)
+assume_constant(_failure_of)
 
 
 def _with_literal_reversals(lines: list[str]) -> list[str]:
-    """TorchScript gives the wrong items for `parts[slice(None, None, -1)]`, which fx writes."""
+    """Rewrites fx's `parts[slice(None, None, -1)]`, for which TorchScript gives wrong items."""
     return [_REVERSAL.sub(r"[\1:\2:\3]", line) for line in lines]
 
 
 def _prune(owner: nn.Module, prefix: str, needed: set[str], whole: set[str]) -> None:
-    """`needed` has the paths in `whole`, and all that lead to them."""
+    """Drops the members that are not `needed`: the paths in `whole`, and all that lead to them."""
     for members in (children_of(owner), parameters_of(owner), buffers_of(owner)):
         for name, member in list(members.items()):
             path = join(prefix, name)
@@ -286,7 +286,7 @@ def _may_be_emptied(member: object) -> TypeGuard[nn.Module]:
 
 
 def _with_only(module: nn.Module, is_needed: Callable[..., bool]) -> nn.Module:
-    """Of a layer that is no longer called, the tensors and children that are still used."""
+    """Keeps, of a layer that is no longer called, the tensors and children that are still used."""
     parameters = dict(module.named_parameters(recurse=False))
     if all(map(is_needed, parameters)) and not children_of(module):
         return module
@@ -307,7 +307,7 @@ def _has_room(module: nn.Module) -> bool:
 
 
 def private_home(module: nn.Module) -> str:
-    """Python may count or loop over a module's children, so ours go to one that has none."""
+    """Finds a childless module to add ours to, since Python may loop over another's children."""
     return join(next((path for path, m in module.named_modules() if _has_room(m)), ""), PRIVATE)
 
 
@@ -334,7 +334,7 @@ def used_paths(graph: fx.Graph) -> list[str]:
     return [str(node.target) for node in graph.nodes if node.op in ("call_module", "get_attr")]
 
 
-def state_used_by(graph: fx.Graph, module: nn.Module) -> dict[str, Any]:
+def state_used_by(graph: fx.Graph, module: nn.Module) -> dict[str, object]:
     names = [*MEMBERS, *used_paths(graph)]
     return {name: vars(module)[name] for name in names if name in vars(module)}
 
@@ -353,10 +353,10 @@ def graphs_in(model: nn.Module) -> Iterator[tuple[str, GraphModule]]:
 
 
 def check_unchanged(model: nn.Module, verb: str) -> None:
-    """For what takes a model's graphs at their word."""
+    """Raises if a guard fails, for callers that would ignore the user's modules."""
     for _, graph in graphs_in(model):
-        if breach := graph.breach():
-            raise ConfigError(f"{breach} since it was quantized, so the model cannot be {verb}.")
+        if failure := graph.failure():
+            raise ConfigError(f"{failure} since it was quantized, so the model cannot be {verb}.")
 
 
 def recompiled(model: nn.Module) -> nn.Module:
@@ -364,6 +364,6 @@ def recompiled(model: nn.Module) -> nn.Module:
     for _, graph in graphs_in(model):
         graph.recompile()
         called = {node.target for node in graph.graph.find_nodes(op="call_module")}
-        for premise in state_of(graph).guards:
-            premise.settle(premise.path in called)
+        for guard in state_of(graph).guards:
+            guard.settle(guard.path in called)
     return model

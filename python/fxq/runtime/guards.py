@@ -1,4 +1,4 @@
-"""What a graph takes for granted about the user's modules that it runs in place of.
+"""Guards that detect a change to a traced module, such as a new hook or weight.
 
 Python code can change those modules later: set an attribute, add a hook, or replace a child or a
 weight. The graph would not notice, so it checks first.
@@ -10,8 +10,16 @@ from typing import Any
 
 from torch import nn
 
-from fxq._torch import HOOKS, MEMBERS, BatchNorm, children_of, hooks_of, parameters_of, pre_hooks_of
-from fxq.nn.quantized.tensor_subclass import StandIn
+from fxq._torch import (
+    HOOKS,
+    MEMBERS,
+    BatchNorm,
+    children_of,
+    hooks_of,
+    parameters_of,
+    pre_hooks_of,
+)
+from fxq.nn.quantized.tensor_subclass import WeightSubclass
 from fxq.stored import Stored
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -23,7 +31,7 @@ def is_plain(value: object) -> bool:
     return type(value) in _PLAIN or (type(value) is tuple and all(map(is_plain, value)))
 
 
-def settings_of(module: nn.Module) -> dict[str, Any]:
+def settings_of(module: nn.Module) -> dict[str, object]:
     """The plain attributes that a forward may read."""
     # Graphs that train a norm read its momentum as they run.
     live = ("momentum",) if isinstance(module, BatchNorm) else ()
@@ -46,51 +54,51 @@ def _items(module: nn.Module) -> list[str] | None:
     return [name for name in children_of(module) if name != "_fxq"] if is_container else None
 
 
-def _is_the_users(hook: Any) -> bool:
+def _is_the_users(hook: object) -> bool:
     return not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("fxq.")
 
 
 @dataclass
-class Premise(Stored):
-    """About one module."""
+class ModuleGuard(Stored):
+    """Guards one of the user's modules."""
 
     path: str  # from the module that has the graph
     module: nn.Module
     is_bypassed: bool  # Python would call it, and the graph does not
     is_live: bool = False  # the graph calls it as it is
-    children: dict[str, nn.Module] = field(default_factory=dict)  # those that have premises
+    children: dict[str, nn.Module] = field(default_factory=dict)  # those that have guards
 
     def __post_init__(self) -> None:
         self.items, self.defaults = _items(self.module), _defaults(self.module)
         self.settings = settings_of(self.module)
-        self.tensors: dict[str, Any] = {}
+        self.tensors: dict[str, object] = {}
 
     def settle(self, is_live: bool) -> None:
-        """After a pass, which may have replaced its call or its weights."""
+        """Takes in what a pass has done, which may have replaced its call or its weights."""
         if self.is_live:
             self.settings = settings_of(self.module)
         self.is_live = is_live
         absent = {name: None for name, value in parameters_of(self.module).items() if value is None}
-        stand_ins = {k: v for k, v in vars(self.module).items() if isinstance(v, StandIn)}
-        self.tensors |= absent | stand_ins
+        subclasses = {k: v for k, v in vars(self.module).items() if isinstance(v, WeightSubclass)}
+        self.tensors |= absent | subclasses
 
-    def _has_its_settings(self, state: dict[str, Any]) -> bool:
+    def _has_its_settings(self, state: dict[str, object]) -> bool:
         try:
             return state.items() >= self.settings.items() and self.defaults.isdisjoint(state)
         except (RuntimeError, ValueError):  # one has become an array
             return False
 
-    def _changed_setting(self, state: dict[str, Any]) -> str:
+    def _changed_setting(self, state: dict[str, object]) -> str:
         now = {name: value for name, value in state.items() if is_plain(value)}
         changed = (k for k, value in self.settings.items() if now.get(k, now) != value)
         return next(changed, None) or min(self.defaults.intersection(state), default="")
 
-    def containers(self) -> list[dict[Any, Any]]:
-        """While these hold the same objects, `breach` gives the same answer."""
+    def containers(self) -> list[dict[Any, object]]:
+        """The dicts to watch. While they hold the same objects, `failure` stays the same."""
         state = vars(self.module)
         return [] if self.is_live else [state, *(state[name] for name in (*MEMBERS, *HOOKS))]
 
-    def breach(self) -> str | None:
+    def failure(self) -> str | None:
         """What has changed."""
         module, state = self.module, vars(self.module)
         if self.is_live:
@@ -118,12 +126,12 @@ def _on_the_way(host: nn.Module, wanted: Collection[nn.Module]) -> Iterator[str]
             yield from (".".join(parts[:depth]) for depth in range(len(parts) + 1))
 
 
-def premises_of(host: nn.Module, inlined: Collection[nn.Module]) -> list[Premise]:
-    """For a graph that has taken over `host`'s forward, and its calls of `inlined`."""
-    found: dict[str, Premise] = {}
+def guards_of(host: nn.Module, inlined: Collection[nn.Module]) -> list[ModuleGuard]:
+    """Makes the guards of a graph that replaces `host`'s forward and its calls of `inlined`."""
+    found: dict[str, ModuleGuard] = {}
     for path in dict.fromkeys(["", *_on_the_way(host, inlined)]):
         module = host.get_submodule(path)
-        found[path] = Premise(path, module, module in inlined)
+        found[path] = ModuleGuard(path, module, module in inlined)
         if path:
             parent, _, name = path.rpartition(".")
             found[parent].children[name] = module

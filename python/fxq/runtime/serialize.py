@@ -14,14 +14,14 @@ from fxq._torch import Operator
 from fxq.stored import Stored
 
 
-@dataclass(frozen=True)
+@dataclass  # not hashable, so that a file cannot make one a key, where it would stay unresolved
 class NodeName(Stored):
     name: str
 
 
 @dataclass(frozen=True)
 class FunctionName(Stored):
-    """For functions that pickle cannot find by itself, such as `F.max_pool2d` and torch ops."""
+    """A function by its name, since pickle cannot find `F.max_pool2d` or a torch op by itself."""
 
     module: str
     path: str
@@ -47,7 +47,7 @@ class NodeRecord(Stored):
         }
 
 
-def _by_name(target: Any) -> Any:
+def _by_name(target: object) -> object:
     if isinstance(target, Operator):
         return FunctionName("torch", f"ops.{target}")
     name = FunctionName(getattr(target, "__module__", None) or "", getattr(target, "__name__", ""))

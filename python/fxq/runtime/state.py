@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -10,11 +9,9 @@ from fxq._torch import uncompiled
 from fxq.ir.metadata import Scope
 from fxq.ir.plan import ModelPlan, Plan
 from fxq.paths import PRIVATE
-from fxq.runtime.guards import Premise
+from fxq.runtime.executor import Executor
+from fxq.runtime.guards import ModuleGuard
 from fxq.stored import Stored
-
-if TYPE_CHECKING:
-    from fxq.runtime.executor import Executor
 
 ATTRIBUTE = "_fxq_state"
 # A user's class is unpickled with no call to fxq, so an older release's attributes are found late.
@@ -34,8 +31,8 @@ class State(Stored):
     is_installed: bool = False  # as the `forward` of a user's module
     home: str = PRIVATE  # the path under which it adds modules
     preserved: list[str] = field(default_factory=list)
-    guards: list[Premise] = field(default_factory=list)  # if installed; the first is its host's
-    executor: "Executor | None" = None
+    guards: list[ModuleGuard] = field(default_factory=list)  # if installed; the first is its host's
+    executor: Executor | None = None
 
     quant_type: str = ""  # on an observed custom module
     saw_data: bool = False  # on a user's own observer
@@ -46,7 +43,7 @@ class State(Stored):
 
 
 def state_of(module: nn.Module) -> State:
-    """For reading. A module that has none gets a blank one, which it does not keep."""
+    """Returns a module's state to read. One that has none gets a blank one, for the moment."""
     if ATTRIBUTE not in vars(module):
         for upgrade in upgrades:
             upgrade(module)
@@ -54,7 +51,7 @@ def state_of(module: nn.Module) -> State:
 
 
 def attach_state(module: nn.Module) -> State:
-    """For writing."""
+    """Returns a module's state to write, which it adds if need be."""
     return vars(module).setdefault(ATTRIBUTE, state_of(module))
 
 
@@ -65,7 +62,7 @@ def plan_of(graph: nn.Module) -> Plan:
 
 
 def find_model_plan(model: object) -> ModelPlan | None:
-    """None unless it is prepared or converted. A wrapper may pass on its model's attributes."""
+    """Returns the plan of a prepared or converted model, or of a wrapper that passes it on."""
     if isinstance(model, nn.Module):
         state_of(uncompiled(model))
     return getattr(model, ATTRIBUTE, State()).model_plan

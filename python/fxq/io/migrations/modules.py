@@ -9,7 +9,7 @@ from fxq.io.migrations.state_dicts import upgrade_buffers
 
 _ENTRY = {"subject": "An input", "falls_back": True}
 # By class name, with the values that keep an old module as it was.
-ADDED_OPTIONS: dict[str, dict[str, Any]] = {
+ADDED_OPTIONS: dict[str, dict[str, object]] = {
     "Quantize": _ENTRY,
     "NormQuantize": _ENTRY,
     "Int8Conv": {"falls_back": True},
@@ -41,10 +41,10 @@ def default_format(layer: nn.Module) -> str:
 
 
 def upgrade_graph(graph: fx.Graph) -> fx.Graph:
-    """A FittedQuantize gave its layers a grid beside the codes, as their `x_grid`."""
+    """Removes the `x_grid` argument, by which a FittedQuantize passed qparams to its layers."""
     layers = [node for node in graph.find_nodes(op="call_module") if "x_grid" in node.kwargs]
-    grids: Any = (node.kwargs["x_grid"] for node in layers)
-    for pair in {grid.args[0] for grid in grids}:
+    all_qparams: Any = (node.kwargs["x_grid"] for node in layers)
+    for pair in {qparams.args[0] for qparams in all_qparams}:
         for item in list(pair.users):
             item.replace_all_uses_with(pair)
             graph.erase_node(item)

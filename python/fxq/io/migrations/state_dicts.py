@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fxq._torch import add_load_pre_hook, buffers_of
 from fxq.nn.quantized.bounds import bounds_for
-from fxq.nn.quantized.elementwise import EntryPoint
+from fxq.nn.quantized.edges import EntryPoint
 from fxq.ops.weights import quantize_weight
 from fxq.runtime.graph_module import graphs_in
 
@@ -32,7 +32,7 @@ def _writers(model: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
 
 
 def _widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Inputs of depthwise convs had one range for all channels."""
+    """Widens the per-tensor ranges and qparams that inputs of depthwise convs had."""
     own = model.state_dict(prefix=prefix)
     for key in [key for key in state if key.endswith("_observer.factors") and key not in own]:
         at, factors = key.removesuffix("factors"), state[key].flatten()
@@ -43,16 +43,16 @@ def _widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str) -> 
             del state[key]
 
     def is_narrow(key: str) -> bool:
-        saved, is_grid = state.get(key), key.endswith("_grid")
+        saved, is_qparams = state.get(key), key.endswith("_grid")
         if not isinstance(saved, Tensor) or saved.shape == own[key].shape:
             return False
-        return saved.shape == (4,) if is_grid else "_observer." in key and saved.numel() == 1
+        return saved.shape == (4,) if is_qparams else "_observer." in key and saved.numel() == 1
 
     if not (narrow := list(filter(is_narrow, own))):
         return
     paths = {module: path for path, module in model.named_modules(prefix=prefix[:-1])}
     for writer, readers in _writers(model):
-        # A table may have stood between them, so the readers know the grid and the writer does not.
+        # A table may have stood between them, so the readers know the qparams, and not the writer.
         names = ("input_grid" if "input_grid" in buffers_of(r) else "output_grid" for r in readers)
         keys = [f"{paths[reader]}.{name}" for reader, name in zip(readers, names, strict=True)]
         if source := next((key for key in keys if key in narrow), None):
@@ -69,7 +69,7 @@ def _widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str) -> 
 
 
 def _round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Layers that the example did not call stayed in float."""
+    """Quantizes the float weights of layers that the example did not call."""
     for path, layer in model.named_modules(prefix=prefix[:-1]):
         source = prefix + vars(layer).get("source", "")
         is_plain = "weight_int8" in buffers_of(layer) and f"{path}.weight_int8" not in state
@@ -83,7 +83,7 @@ def _round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str) ->
             state[f"{path}.weight_int8"], state[f"{path}.weight_scale"] = rounded
 
 
-def upgrade_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def upgrade_state_dict(model: nn.Module, state: dict[str, object], prefix: str, *_: object) -> None:
     _widen_to_channels(model, state, prefix)
     _round_idle_weights(model, state, prefix)
 

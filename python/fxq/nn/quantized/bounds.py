@@ -11,16 +11,18 @@ from fxq.errors import InputError, warn
 from fxq.ops import definitions
 from fxq.ops.devices import library
 
-_FAINT = 1 / 32  # of a grid's range, which leaves a value's peak 8 levels of 255
+_FAINT = 1 / 32  # of the calibrated range, which leaves a value's peak 8 levels of 255
 
 
-def bounds_for(low: float, high: float, grid: Tensor | None = None, faintest: float = 0) -> Tensor:
-    """From the extremes of calibration, and the least peak that one of its items had.
+def bounds_for(
+    low: float, high: float, qparams: Tensor | None = None, faintest: float = 0
+) -> Tensor:
+    """Makes the bounds from calibration's extremes, and the least peak that an item had.
 
-    Values fail too if they are much fainter than that, and the grid would erase them.
+    Values fail too if they are much fainter than that, and rounding would erase them.
     """
-    if grid is not None and high > low:
-        ends = (grid[2:] - grid[1]) * grid[0]
+    if qparams is not None and high > low:
+        ends = (qparams[2:] - qparams[1]) * qparams[0]
         low, high = min(low, float(ends[0].min())), max(high, float(ends[1].max()))
         faintest = min(faintest / 4, float((ends[1] - ends[0]).min()) * _FAINT)
     else:
@@ -55,29 +57,29 @@ def fall_back(subject: str, may: bool) -> None:
     return refuse(subject)
 
 
-def checked_grid(
-    x: Tensor, grid: Tensor, bounds: Tensor | None, subject: str, debug: bool
+def qparams_if_in_range(
+    x: Tensor, qparams: Tensor, bounds: Tensor | None, subject: str, debug: bool
 ) -> Tensor | None:
-    """`grid`, or None if `x` is far out. What uses the result cannot be run without the check."""
+    """Returns `qparams`, or None if `x` is far out. A compiler so keeps the check."""
     if bounds is None:
-        return grid
+        return qparams
     if not torch.jit.is_scripting():
         if is_compiling():
-            return torch.ops.fxq.expect_bounds(x, grid, bounds, subject)
+            return torch.ops.fxq.expect_bounds(x, qparams, bounds, subject)
         if not debug:
-            return _native_grid(x, grid, bounds)
-    return None if definitions.is_far_out(x, bounds) else grid
+            return _native_check(x, qparams, bounds)
+    return None if definitions.is_far_out(x, bounds) else qparams
 
 
-def _native_grid(x: Tensor, grid: Tensor, bounds: Tensor) -> Tensor | None:
+def _native_check(x: Tensor, qparams: Tensor, bounds: Tensor) -> Tensor | None:
     try:
-        return torch.ops.fxq.bounded_grid(x, grid, bounds)
+        return torch.ops.fxq.bounded_qparams(x, qparams, bounds)
     except IndexError:
         return None
 
 
-def _expect_bounds(x: Tensor, grid: Tensor, bounds: Tensor, subject: str) -> Tensor | None:
-    if (result := _native_grid(x, grid, bounds)) is None:
+def _expect_bounds(x: Tensor, qparams: Tensor, bounds: Tensor, subject: str) -> Tensor | None:
+    if (result := _native_check(x, qparams, bounds)) is None:
         refuse(subject)
     return result
 
@@ -86,5 +88,5 @@ library.define("expect_bounds(Tensor x, Tensor grid, Tensor bounds, str subject)
 library.impl("expect_bounds", _expect_bounds, "CPU")
 library.impl("expect_bounds", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake(
-    "fxq::expect_bounds", lambda x, grid, *_: torch.empty_like(grid), lib=library
+    "fxq::expect_bounds", lambda x, qparams, *_: torch.empty_like(qparams), lib=library
 )

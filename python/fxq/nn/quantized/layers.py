@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.errors import InputError
-from fxq.nn.quantized.bounds import checked_grid, fall_back
-from fxq.nn.quantized.elementwise import FloatFormat, is_autocasting, warn_of_lost_gradient
-from fxq.nn.quantized.weighted import QuantizedWeight, WeightHolder
+from fxq.nn.quantized.base import FloatFormat, is_autocasting, warn_of_lost_gradient
+from fxq.nn.quantized.bounds import fall_back, qparams_if_in_range
+from fxq.nn.quantized.weighted import QuantizedWeight, WeightedLayer
+from fxq.nn.saved import HAS_WEIGHT, saved
 from fxq.ops import definitions, in_float
+from fxq.ops.geometry import for_each_axis, zero_padding
 from fxq.ops.native import forget_packed
 from fxq.ops.weight_calls import Role, WeightCall
 from fxq.ops.weights import least_scale_for_bias, quantize_weight, swap_channels
@@ -20,7 +22,7 @@ from fxq.ops.weights import least_scale_for_bias, quantize_weight, swap_channels
 
 @dataclass(frozen=True)
 class LayerState:
-    """The buffers of a layer. A grid is absent where the layer reads or writes float."""
+    """The buffers of a layer. Qparams are absent where it reads or writes float."""
 
     weights: QuantizedWeight
     input_grid: Tensor | None = None
@@ -41,15 +43,16 @@ class ConvGeometry:
     output_padding: list[int] | None = None  # set for a transposed conv
 
 
-class Int8Layer(WeightHolder):
+class Int8Layer(WeightedLayer):
     """A subclass defines `run`, which takes the weights so that they need not be its own."""
 
-    _FOLLOW_THE_STATE = (*WeightHolder._FOLLOW_THE_STATE, "residual_bounds")
+    _FOLLOW_THE_STATE = (*WeightedLayer._FOLLOW_THE_STATE, "residual_bounds")
 
     def __init__(
         self, state: LayerState, activation: str, result: FloatFormat, engine: str, debug: bool
     ) -> None:
-        grids, weights = {k: v for k, v in vars(state).items() if k != "weights"}, state.weights
+        all_qparams = {k: v for k, v in vars(state).items() if k != "weights"}
+        weights = state.weights
         super().__init__(
             weights.dtype,
             result if state.output_grid is None else FloatFormat(result.dtype),
@@ -59,34 +62,31 @@ class Int8Layer(WeightHolder):
             bias=weights.bias,
             smoothing=weights.smoothing,
             output_gain=weights.gain,
-            **grids,
+            **all_qparams,
         )
         self.activation, self.engine = activation, engine
-        self.falls_back = True  # as in `Guard`
+        self.falls_back = True  # as in `RangeCheck`
 
     def forward(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        output_padding: list[int] | None = None,
+        self, x: Tensor, residual: Tensor | None = None, output_padding: list[int] | None = None
     ) -> Tensor:
         weights = (self.weight_int8, self.weight_scale, self.bias)
         return self.run(x, *weights, residual, output_padding)
 
-    def grid_for(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
-        """The grid of `x`, or None if this call has to compute in float."""
+    def qparams_for(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
+        """Returns the qparams of `x`, or None if this call has to compute in float."""
         if x.is_floating_point():
             return None
         if residual is None:
             return self.input_grid
         if self.residual_grid is not None:
             return None if residual.is_floating_point() else self.input_grid
-        grid = checked_grid(
+        qparams = qparams_if_in_range(
             residual, self.input_grid, self.residual_bounds, "A residual", self.debug
         )
-        if grid is None:
+        if qparams is None:
             fall_back("A residual", self.falls_back)
-        return grid
+        return qparams
 
     def in_float(
         self,
@@ -114,15 +114,14 @@ class Int8Layer(WeightHolder):
             forget_packed(self.weight_int8)
 
     def extra_repr(self) -> str:
-        shape, output = (
-            tuple(self.weight_int8.shape),
-            "float" if self.output_grid is None else "uint8",
-        )
+        shape = tuple(self.weight_int8.shape)
+        output = "float" if self.output_grid is None else "uint8"
         return f"weight={shape}, activation={self.activation}, output={output}"
 
 
+@saved(f"{HAS_WEIGHT} activation in_features out_features is_dynamic row_quant_max falls_back")
 class Int8Linear(Int8Layer):
-    """Without an input grid it is dynamic: it takes float, and gives each row a grid of its own."""
+    """A static linear layer, or without input qparams a dynamic one, which quantizes per token."""
 
     is_dynamic: Final[bool]
 
@@ -143,13 +142,13 @@ class Int8Linear(Int8Layer):
     ) -> Tensor:
         if self.is_dynamic:
             warn_of_lost_gradient(x)
-            y = self._by_row(x, weight, scale, bias, self.activation)
+            y = self._per_token(x, weight, scale, bias, self.activation)
         else:
-            grid = self.grid_for(x, residual)
-            if grid is None:
+            qparams = self.qparams_for(x, residual)
+            if qparams is None:
                 product = F.linear(in_float.real(x, self.input_grid), weight.float())
                 return self.in_float(product, scale, bias, residual, 0)
-            operands = (x, grid, weight, scale, bias)
+            operands = (x, qparams, weight, scale, bias)
             output = (residual, self.residual_grid, self.output_grid, self.activation, self.engine)
             if self.debug:
                 y = definitions.linear(*operands, *output)
@@ -157,7 +156,7 @@ class Int8Linear(Int8Layer):
                 y = torch.ops.fxq.linear(*operands, *output)
         return self.written(y, residual)
 
-    def _by_row(
+    def _per_token(
         self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str
     ) -> Tensor:
         arguments = (x, weight, scale, bias, activation, self.engine, self.row_quant_max)
@@ -165,43 +164,21 @@ class Int8Linear(Int8Layer):
             return definitions.dynamic_linear(*arguments, self.smoothing)
         return torch.ops.fxq.dynamic_linear(*arguments, self.smoothing)
 
-    def product(self, use: WeightCall, bias: Tensor | None) -> Tensor | None:
-        if use.role is not Role.LINEAR:
+    def product(self, call: WeightCall, bias: Tensor | None) -> Tensor | None:
+        if call.role is not Role.LINEAR:
             return None
-        return self._by_row(use.input, self.weight_int8, self.float_scale(), bias, "none")
-
-
-def output_padding_for(
-    given: list[int], output_size: list[int], stride: list[int], reach: list[int]
-) -> list[int]:
-    """What makes a transposed conv's output this size. `reach` is its size for one input pixel."""
-    rank = len(stride)
-    wanted, given = output_size[-rank:], given[-rank:]
-    extra = [wanted[d] - (given[d] - 1) * stride[d] - reach[d] for d in range(rank)]
-    for d, amount in enumerate(extra):
-        if not 0 <= amount < stride[d]:
-            raise InputError(f"A transposed conv cannot make {wanted} from {given}.")
-    return extra
+        return self._per_token(call.input, self.weight_int8, self.float_scale(), bias, "none")
 
 
 def _less_output_padding(padding: list[int], output_padding: list[int]) -> list[int]:
     return [amount - i % 2 * output_padding[i // 2] for i, amount in enumerate(padding)]
 
 
-def for_each_axis(value: Any, rank: int) -> list[int]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    return [int(v) for v in values] * (rank // len(values))
-
-
-def zero_padding(padding: Any, kernel_size: list[int], dilation: list[int]) -> list[int]:
-    """Before and after each axis in turn, from the argument of a float conv."""
-    if padding == "same":
-        totals = [(size - 1) * step for size, step in zip(kernel_size, dilation, strict=True)]
-        return [side for total in totals for side in (total // 2, total - total // 2)]
-    amounts = for_each_axis(0 if padding == "valid" else padding, len(kernel_size))
-    return [amount for amount in amounts for _ in range(2)]
-
-
+@saved(
+    f"{HAS_WEIGHT} activation in_channels out_channels kernel_size stride dilation "
+    "padding_mode pads_first edge_padding zero_padding output_padding channels_last "
+    "falls_back"
+)
 class Int8Conv(Int8Layer):
     pads_first: Final[bool]
 
@@ -233,15 +210,13 @@ class Int8Conv(Int8Layer):
         if self.transposed:
             extra = self.output_padding if output_padding is None else output_padding
             padding = _less_output_padding(padding, extra)
-        grid, window = (
-            self.grid_for(x, residual),
-            (self.stride, padding, self.dilation, self.groups),
-        )
-        if grid is None:
+        qparams = self.qparams_for(x, residual)
+        window = (self.stride, padding, self.dilation, self.groups)
+        if qparams is None:
             image = in_float.real(x, self.input_grid)
             product = definitions.convolved(image, weight, *window, self.transposed).contiguous()
             return self.in_float(product, scale, bias, residual, len(self.stride))
-        operands = (x, grid, weight, scale, bias)
+        operands = (x, qparams, weight, scale, bias)
         output = (residual, self.residual_grid, self.output_grid, self.activation, self.engine)
         geometry = (self.stride, padding, self.dilation, self.groups, self.channels_last)
         if self.debug:
@@ -252,28 +227,29 @@ class Int8Conv(Int8Layer):
             y = torch.ops.fxq.conv(*operands, *output, *geometry)
         return self.written(y, residual)
 
-    def product(self, use: WeightCall, bias: Tensor | None) -> Tensor | None:
-        """No observer has seen this call, so each item gets a grid of its own."""
+    def product(self, call: WeightCall, bias: Tensor | None) -> Tensor | None:
+        """Convolves with qparams for each item, since no observer has seen this call."""
         has_uneven_channels = self.input_grid is not None and self.input_grid.dim() > 1
-        if use.role is not Role.CONV or self.transposed or has_uneven_channels:
+        if call.role is not Role.CONV or self.transposed or has_uneven_channels:
             return None
-        x, rank = use.input, len(self.kernel_size)
+        x, rank = call.input, len(self.kernel_size)
         ops: Any = definitions if self.debug else torch.ops.fxq
         x = self.smoothed(x.movedim(1, -1)).movedim(-1, 1)
-        stride, dilation = (for_each_axis(use.options[k], rank) for k in ("stride", "dilation"))
-        padding = zero_padding(use.options["padding"], self.kernel_size, dilation)
+        stride, dilation = (for_each_axis(call.options[k], rank) for k in ("stride", "dilation"))
+        padding = zero_padding(call.options["padding"], self.kernel_size, dilation)
         layer = (self.weight_int8, self.float_scale(), bias, None, None, None, "none", self.engine)
-        geometry = (stride, padding, dilation, use.options["groups"])
+        geometry = (stride, padding, dilation, call.options["groups"])
         channels_last = not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
 
         def of(item: Tensor) -> Tensor:
-            grid = ops.fitted_grid(item)
-            y = ops.conv(ops.quantize(item, grid), grid, *layer, *geometry, channels_last)
+            qparams = ops.fitted_qparams(item)
+            y = ops.conv(ops.quantize(item, qparams), qparams, *layer, *geometry, channels_last)
             return y.add_((item * 0).sum())  # NaN if the item is not finite
 
         return torch.cat([of(item) for item in x.split(1)])
 
 
+@saved("transposed rounds_bias pads_same limit pair_limit per_channel")
 class LiveWeights(nn.Module):
     """A layer whose weight changes from call to call, and so is quantized and packed on each."""
 
@@ -308,5 +284,5 @@ class LiveWeights(nn.Module):
             bias = bias.detach().float().expand(len(weight)).contiguous()
             if self.rounds_bias:
                 scale = scale.maximum(least_scale_for_bias(bias, self.layer.input_grid[0]))
-        codes, scale = quantize_weight(weight, scale, self.limit, self.pair_limit, self.per_channel)
-        return self.layer.run(x, codes, scale, bias, residual, output_padding)
+        qdata, scale = quantize_weight(weight, scale, self.limit, self.pair_limit, self.per_channel)
+        return self.layer.run(x, qdata, scale, bias, residual, output_padding)

@@ -9,18 +9,21 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fxq._torch import forget_rnn_weights, rnn_weight_names
 from fxq.errors import InputError
+from fxq.nn.quantized.weighted import WeightedLayer
+from fxq.nn.saved import saved
 from fxq.ops.recurrent import recurrent
 
 _STORED = re.compile(r"(weight|bias)_(ih|hh|hr)_l(\d+)(_reverse)?")
 
 
+@saved("is_lstm reverse quant_max group_size")
 class Direction(nn.Module):
     """One layer, in one direction. Its children have the names of torch's weights."""
 
     debug: Final[bool]
     is_lstm: Final[bool]
 
-    def __init__(self, is_lstm: bool, reverse: bool, layers: dict[str, Any]) -> None:
+    def __init__(self, is_lstm: bool, reverse: bool, layers: dict[str, WeightedLayer]) -> None:
         super().__init__()
         self.is_lstm, self.reverse = is_lstm, reverse
         self.ih, self.hh, self.hr = layers["ih"], layers["hh"], layers.get("hr")
@@ -31,7 +34,7 @@ class Direction(nn.Module):
     def forward(
         self, rows: Tensor, counts: list[int], h: Tensor, c: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`rows` has each step's sequences in turn, and `counts` how many are still running."""
+        """Runs over time. `rows` has each step's sequences, and `counts` how many those are."""
         weights = self.hh.operands()
         if self.hr is not None:
             weights = weights + self.hr.operands()
@@ -55,7 +58,7 @@ class _Int8Recurrent(nn.Module):
     __setstate__ = nn.Module.__setstate__
 
     def flatten_parameters(self) -> None:
-        """There is nothing to do, but models call it."""
+        """Does nothing, but models call it."""
 
     def __getattr__(self, name: str) -> Any:
         match = _STORED.fullmatch(name)
@@ -130,6 +133,11 @@ INT8_CLASSES: dict[type, type] = {nn.LSTM: Int8LSTM, nn.GRU: Int8GRU}
 
 
 def become_int8(module: Any) -> None:
-    """Its `directions` have yet to be set."""
+    """Changes a float layer's class in place. Its `directions` have yet to be set."""
     module.__class__ = INT8_CLASSES[type(module)]
     forget_rnn_weights(module)
+
+
+def matrices_of(rnn: nn.Module) -> list[str]:
+    """The names of its weights in the order in which they run, even those that are tied."""
+    return [name for name in rnn_weight_names(rnn) if name.startswith("weight")]

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq.nn.quantized.elementwise import Int8Module
+from fxq.nn.quantized.base import Int8Module
+from fxq.nn.saved import saved
 from fxq.ops import definitions, in_float
 
 
+@saved("kernel_size stride padding ceil_mode dilation")
 class Int8MaxPool(Int8Module):
     def __init__(self, window: dict[str, Any], debug: bool) -> None:
         super().__init__(debug)
@@ -24,6 +26,7 @@ class Int8MaxPool(Int8Module):
         return torch.ops.fxq.max_pool(x, *window)
 
 
+@saved("kernel_size stride padding ceil_mode count_include_pad divisor_override")
 class Int8AvgPool(Int8Module):
     def __init__(self, source: Tensor, output: Tensor, window: dict[str, Any], debug: bool) -> None:
         super().__init__(debug, input_grid=source, output_grid=output)
@@ -48,6 +51,7 @@ def resolved(x: Tensor, output_size: list[int]) -> list[int]:
     return [x.size(axis - rank) if size < 0 else size for axis, size in enumerate(output_size)]
 
 
+@saved("output_size")
 class Int8AdaptiveMaxPool(Int8Module):
     def __init__(self, output_size: list[int], debug: bool) -> None:
         super().__init__(debug)
@@ -59,6 +63,7 @@ class Int8AdaptiveMaxPool(Int8Module):
         return torch.ops.fxq.adaptive_max_pool(x, resolved(x, self.output_size))
 
 
+@saved("output_size")
 class Int8AdaptiveAvgPool(Int8Module):
     def __init__(self, source: Tensor, output: Tensor, output_size: list[int], debug: bool) -> None:
         super().__init__(debug, input_grid=source, output_grid=output)
@@ -73,6 +78,7 @@ class Int8AdaptiveAvgPool(Int8Module):
         return torch.ops.fxq.adaptive_avg_pool(*arguments)
 
 
+@saved("dims keepdim")
 class Int8Mean(Int8Module):
     def __init__(
         self, source: Tensor, output: Tensor, dims: list[int], keepdim: bool, debug: bool
@@ -83,7 +89,7 @@ class Int8Mean(Int8Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return x.mean(self.dims, self.keepdim)
-        # Such a grid tells the rank, so that this usual case can be recorded.
+        # Such qparams tell the rank, so that this usual case can be recorded.
         if self.input_grid.dim() == 4 and self.keepdim and not self.debug:
             return torch.ops.fxq.adaptive_avg_pool(x, self.input_grid, self.output_grid, [1, 1])
         dims = sorted([dim % x.dim() for dim in self.dims])
@@ -102,8 +108,9 @@ class Int8Mean(Int8Module):
         return torch.ops.fxq.adaptive_avg_pool(*arguments).reshape(shape)
 
 
+@saved("factors steps_by_factor align_corners")
 class Int8Upsample(Int8Module):
-    """Linear interpolation. Nearest-neighbour needs no module, since it only copies codes."""
+    """Linear interpolation. Nearest-neighbour needs no module, since it only copies values."""
 
     def __init__(self, options: dict[str, Any], rank: int, debug: bool) -> None:
         super().__init__(debug)

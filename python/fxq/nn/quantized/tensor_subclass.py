@@ -1,13 +1,22 @@
-"""Keeps `.weight` and `.bias` readable after the float parameters have gone."""
+"""Tensor subclasses that keep `.weight` and `.bias` readable once the floats are freed."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxq._torch import children_of, schema_of, tree_map_only, without_subclasses, wrapper_subclass
+from fxq._torch import (
+    Args,
+    Function,
+    Kwargs,
+    children_of,
+    schema_of,
+    tree_map_only,
+    without_subclasses,
+    wrapper_subclass,
+)
 from fxq.errors import InputError
-from fxq.nn.quantized.elementwise import under_autocast
+from fxq.nn.quantized.base import under_autocast
 from fxq.ops.weight_calls import (
     Role,
     WeightCall,
@@ -34,28 +43,30 @@ def _refuse_writing() -> None:
 
 
 class _ReadOnlyView(Tensor):
-    """Values that were computed for one reader, so that a write to them would be lost."""
+    """A view of dequantized values, which raises on a write that would be lost."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Function, types: Any, args: Args = (), kwargs: Any = None
+    ) -> object:
         if not all(issubclass(cls, kind) for kind in types):
-            return NotImplemented  # a stand-in is among the arguments, and has more to say
+            return NotImplemented  # a `WeightSubclass` among the arguments has more to say
         with without_subclasses():
             return _reading(func, args, kwargs or {})
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self.clone().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
 
 
-def _reading(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _reading(func: Function, args: Args, kwargs: Kwargs) -> object:
     first = args[0] if args else kwargs.get("tensor")  # as `nn.init` passes it
-    is_ours = isinstance(first, StandIn | _ReadOnlyView)
-    if (is_ours and writes_to_first(func)) or isinstance(kwargs.get("out"), StandIn):
+    is_ours = isinstance(first, WeightSubclass | _ReadOnlyView)
+    if (is_ours and writes_to_first(func)) or isinstance(kwargs.get("out"), WeightSubclass):
         _refuse_writing()
-    if isinstance(first, StandIn) and func in (
+    if isinstance(first, WeightSubclass) and func in (
         Tensor.tolist,
         Tensor.numpy,
         Tensor.__repr__,
@@ -68,7 +79,7 @@ def _reading(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-class StandIn(Tensor):
+class WeightSubclass(Tensor):
     """A read-only tensor that has a shape and a dtype, and is computed whenever an op uses it.
 
     Code such as `x.to(self.fc.weight.dtype)` therefore costs nothing.
@@ -77,31 +88,35 @@ class StandIn(Tensor):
     layer: Any
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Function, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         # Having this method also turns off torch's fused fast paths, which would bypass the layer.
         kwargs = kwargs or {}
         if looks_inside(func):
             return torch.overrides.redispatch_function(func, types, args, kwargs)
         with without_subclasses():
-            use, first = weight_call(func, args, kwargs), args[0] if args else None
+            call, first = weight_call(func, args, kwargs), args[0] if args else None
             result = None
-            if use and isinstance(use.weight, DequantizedWeight):
-                result = use.weight._serve(use)
+            if call and isinstance(call.weight, DequantizedWeight):
+                result = call.weight._serve(call)
             elif isinstance(first, DequantizedWeight):
                 result = first._view(func, args)
             return _reading(func, args, kwargs) if result is None else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if schema_of(func).is_mutable and isinstance(args[0], StandIn):
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if schema_of(func).is_mutable and isinstance(args[0], WeightSubclass):
             _refuse_writing()
-        args, kwargs = tree_map_only(StandIn, lambda t: t.dequantize(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(WeightSubclass, lambda t: t.dequantize(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     __deepcopy__ = None  # type: ignore[assignment]  # so that deepcopy uses __reduce_ex__
 
 
-class StoredBias(StandIn):
+class StoredBias(WeightSubclass):
     @staticmethod
     def __new__(cls, layer: Any) -> Any:
         bias = wrapper_subclass(cls, layer.bias.shape, dtype=layer.weight_dtype)
@@ -112,11 +127,11 @@ class StoredBias(StandIn):
         bias, gain = self.layer.bias, self.layer.output_gain
         return (bias if gain is None else bias / gain).to(self.dtype, copy=True)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return StoredBias, (self.layer,)
 
 
-class DequantizedWeight(StandIn):
+class DequantizedWeight(WeightSubclass):
     """A call that uses it as a weight, such as `F.linear`, goes to the layer's kernels.
 
     With `unfolds`, the layer's `fold_gain`, which is what batch norm multiplied each channel by, is
@@ -144,14 +159,14 @@ class DequantizedWeight(StandIn):
         weight = self.layer.dequantized(gain).to(self.dtype)
         return weight.mT if self.is_flipped else weight
 
-    def _serve(self, use: WeightCall) -> Tensor | None:
-        tensors = (t for t in (use.input, use.bias) if t is not None)
+    def _serve(self, call: WeightCall) -> Tensor | None:
+        tensors = (t for t in (call.input, call.bias) if t is not None)
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        is_upright = use.inputs_first == (self.is_flipped != self.layer.transposed)
-        if trains or self.unfolds or not is_upright or isinstance(use.input, StandIn):
+        is_upright = call.inputs_first == (self.is_flipped != self.layer.transposed)
+        if trains or self.unfolds or not is_upright or isinstance(call.input, WeightSubclass):
             return None
-        result = self.layer.serve(use)
-        dtype = self.dtype if use.role is Role.TABLE else under_autocast(use.input.dtype)
+        result = self.layer.serve(call)
+        dtype = self.dtype if call.role is Role.TABLE else under_autocast(call.input.dtype)
         return None if result is None else result.to(dtype)
 
     def _view(self, func: Any, args: Any) -> Tensor | None:
@@ -162,5 +177,5 @@ class DequantizedWeight(StandIn):
             return None
         return DequantizedWeight(self.layer.layers[index], False, self.is_flipped)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return DequantizedWeight, (self.layer, self.unfolds, self.is_flipped)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from fxq.formats.base import FORMATS
-from fxq.nn.quantized.elementwise import FloatFormat, warn_of_lost_gradient
-from fxq.nn.quantized.weighted import QuantizedWeight, WeightHolder
+from fxq.nn.quantized.base import FloatFormat, warn_of_lost_gradient
+from fxq.nn.quantized.weighted import QuantizedWeight, WeightedLayer
+from fxq.nn.saved import HAS_WEIGHT, saved
 from fxq.ops.weight_calls import Role, WeightCall
 
 
-class WeightOnly(WeightHolder):
+class WeightOnly(WeightedLayer):
     is_packed: Final[bool]
 
     def __init__(self, rounded: QuantizedWeight, result: FloatFormat, debug: bool) -> None:
@@ -29,14 +30,21 @@ class WeightOnly(WeightHolder):
         self.set_format(format.name)
 
     def set_format(self, name: str) -> None:
-        """TorchScript can call a function that is an attribute, but no method of a format."""
+        """Binds the format's kernels as attributes, which is how TorchScript can call them."""
         self.format, self.linear, self.lookup = name, FORMATS[name].linear, FORMATS[name].lookup
 
-    def codes(self) -> Tensor:
+    def __getstate__(self) -> dict[str, object]:
+        return {k: v for k, v in super().__getstate__().items() if k not in ("linear", "lookup")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self.set_format(self.format)
+
+    def qdata(self) -> Tensor:
         return self.weight_int4 if self.is_packed else self.weight_int8
 
     def operands(self) -> list[Tensor | None]:
-        state = (self.codes(), self.weight_scale, self.weight_zero_point, self.bias)
+        state = (self.qdata(), self.weight_scale, self.weight_zero_point, self.bias)
         tensors: list[Tensor | None] = [state[0], state[1], state[2], state[3]]
         return tensors
 
@@ -48,7 +56,7 @@ class WeightOnly(WeightHolder):
         return self.as_stored_in_float(weight if gain is None else weight / gain.unsqueeze(1))
 
     def rows(self, ids: Tensor) -> Tensor:
-        state = (self.codes(), self.weight_scale, self.weight_zero_point)
+        state = (self.qdata(), self.weight_scale, self.weight_zero_point)
         return self.smoothed(self.lookup(*state, self.shape, ids))
 
     def multiply(self, x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -58,13 +66,14 @@ class WeightOnly(WeightHolder):
             self.smoothed(x), weights, self.shape, self.group_size, activation, self.debug
         )
 
-    def product(self, use: WeightCall, bias: Tensor | None) -> Tensor | None:
-        return self.multiply(use.input, bias, "none") if use.role is Role.LINEAR else None
+    def product(self, call: WeightCall, bias: Tensor | None) -> Tensor | None:
+        return self.multiply(call.input, bias, "none") if call.role is Role.LINEAR else None
 
     def extra_repr(self) -> str:
         return f"weight={tuple(self.shape)}, format={self.format}, group_size={self.group_size}"
 
 
+@saved(f"{HAS_WEIGHT} activation in_features out_features is_packed shape group_size")
 class WeightOnlyLinear(WeightOnly):
     def __init__(
         self,
@@ -83,6 +92,7 @@ class WeightOnlyLinear(WeightOnly):
         return self.as_float_was(self.multiply(x, self.bias, self.activation), True)
 
 
+@saved(f"{HAS_WEIGHT} is_packed shape group_size num_embeddings embedding_dim padding_idx")
 class WeightOnlyEmbedding(WeightOnly):
     def __init__(self, rounded: QuantizedWeight, padding_idx: int | None, debug: bool) -> None:
         super().__init__(rounded, FloatFormat(rounded.dtype), debug)

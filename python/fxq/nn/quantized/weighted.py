@@ -1,16 +1,16 @@
-"""What all the modules that hold a rounded weight share."""
+"""The base of every module that holds a quantized weight."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final, Self
+from typing import Final, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq._torch import buffers_of
+from fxq._torch import StateDict, buffers_of
 from fxq.formats.base import FORMATS, Packed, WeightFormat
-from fxq.nn.quantized.elementwise import FloatFormat, FloatWriter
+from fxq.nn.quantized.base import FloatFormat, FloatWriter
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight
 from fxq.ops import definitions
 from fxq.ops.weight_calls import Role, WeightCall
@@ -30,10 +30,10 @@ class QuantizedWeight:
     gain: Tensor | None = None  # what each output channel has been multiplied by
 
 
-class WeightHolder(FloatWriter):
-    """Its `weight_int8` has the outputs first, however float stored it.
+class WeightedLayer(FloatWriter):
+    """Holds a quantized weight, with the outputs first however float stored it.
 
-    Its codes stand for the float weight with each input divided by its `smoothing`, and each output
+    It stands for the float weight with each input divided by its `smoothing`, and each output
     multiplied by its `output_gain`.
     """
 
@@ -55,13 +55,13 @@ class WeightHolder(FloatWriter):
 
     @property
     def weight(self) -> Tensor:
-        """The float weight that the codes stand for, with any batch norm folded in."""
+        """The dequantized weight, with any batch norm folded in."""
         return DequantizedWeight(self)
 
     def as_stored_in_float(self, weight: Tensor) -> Tensor:
         return swap_channels(weight, self.groups) if self.transposed else weight
 
-    def codes(self) -> Tensor:
+    def qdata(self) -> Tensor:
         return self.weight_int8
 
     def operands(self) -> list[Tensor | None]:
@@ -70,17 +70,17 @@ class WeightHolder(FloatWriter):
         return tensors
 
     def unpacked(self) -> tuple[Tensor, Tensor]:
-        """As `WeightFormat.unpack` gives it."""
-        packed = Packed(self.codes(), self.weight_scale, buffers_of(self).get("weight_zero_point"))
+        """Returns the weight's integers and scales, as `WeightFormat.unpack` gives them."""
+        packed = Packed(self.qdata(), self.weight_scale, buffers_of(self).get("weight_zero_point"))
         return FORMATS[self.format].unpack(packed, self.stored_shape()[-self.transposed])
 
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(self.as_stored_in_float(self.weight_int8.to("meta")).shape)
 
     def dequantized(self, gain: Tensor | None = None) -> Tensor:
-        """In float32, as float stored it, with each output divided by its `gain`."""
-        codes, scale = self.weight_int8, self.float_scale()
-        weight = codes * per_output(scale if gain is None else scale / gain, codes)
+        """Returns the float32 weight as float stored it, each output divided by its `gain`."""
+        qdata, scale = self.weight_int8, self.float_scale()
+        weight = qdata * per_output(scale if gain is None else scale / gain, qdata)
         if self.smoothing is not None:
             weight *= per_input(self.smoothing, weight, slice(None))
         return self.as_stored_in_float(weight)
@@ -91,40 +91,40 @@ class WeightHolder(FloatWriter):
         return self.weight_scale if gain is None else self.weight_scale / gain
 
     def smoothed(self, x: Tensor) -> Tensor:
-        """Along its last dimension."""
+        """Multiplies the last dimension of `x` by the smoothing."""
         return x if self.smoothing is None else x * self.smoothing
 
     def rows(self, ids: Tensor) -> Tensor:
         """The float32 weights of these outputs. No others are read."""
         return self.smoothed(definitions.embedding(ids, self.weight_int8, self.weight_scale))
 
-    def product(self, use: WeightCall, bias: Tensor | None) -> Tensor | None:
+    def product(self, call: WeightCall, bias: Tensor | None) -> Tensor | None:
         """The float32 result of a linear or conv call, if this layer has a kernel for it."""
         raise NotImplementedError
 
-    def serve(self, use: WeightCall) -> Tensor | None:
+    def serve(self, call: WeightCall) -> Tensor | None:
         """The result of a call that Python code makes with this weight."""
-        if use.role is not Role.TABLE:
-            return self.product(use, None if use.bias is None else use.bias.float().contiguous())
-        if use.function is F.embedding:
-            return self.rows(use.input)
-        ids, positions = use.input.unique(return_inverse=True)
-        options, rows = dict(use.options), self.rows(ids).to(self.weight_dtype)
+        if call.role is not Role.TABLE:
+            return self.product(call, None if call.bias is None else call.bias.float().contiguous())
+        if call.function is F.embedding:
+            return self.rows(call.input)
+        ids, positions = call.input.unique(return_inverse=True)
+        options, rows = dict(call.options), self.rows(ids).to(self.weight_dtype)
         if (padding := options.get("padding_idx")) is not None:
             found = (ids == padding % self.stored_shape()[0]).nonzero()
             options["padding_idx"] = int(found) if len(found) else None
-        return use.function(positions.to(use.input.dtype), rows, **options)
+        return call.function(positions.to(call.input.dtype), rows, **options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
         self.like_float.data = self.like_float.to(self.weight_dtype)
         return super()._apply(fn, recurse)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}like_float"]
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: StateDict, prefix: str, *args: object) -> None:
         super()._load_from_state_dict(
             {**state, f"{prefix}like_float": self.like_float}, prefix, *args
         )

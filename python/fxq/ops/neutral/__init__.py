@@ -14,7 +14,7 @@ from fxq.ops.neutral.rounding import (
     masked_gradient,
     observe_fake_quantize,
 )
-from fxq.ops.neutral.weights import weight_grid
+from fxq.ops.neutral.weights import weight_qparams
 
 __all__ = [
     "fake_quantize",
@@ -24,5 +24,5 @@ __all__ = [
     "observe_histogram",
     "observe_min_max",
     "search_range",
-    "weight_grid",
+    "weight_qparams",
 ]

@@ -12,7 +12,7 @@ _CHUNK = 1 << 22  # indexes and weights take four times the room of the data
 
 
 class Bins(NamedTuple):
-    """x falls in bin `trunc(x * inverse_width) - first`."""
+    """A histogram's bins: x falls in number `trunc(x * inverse_width) - first`."""
 
     inverse_width: Tensor
     first: Tensor

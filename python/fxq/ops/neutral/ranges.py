@@ -1,4 +1,4 @@
-"""The range of a min-max observer: how a batch moves it, and the grid that covers it."""
+"""The range of a min-max observer: how a batch moves it, and the qparams that cover it."""
 
 import math
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     skipped: Tensor
 
 
-class GridRule(NamedTuple):
+class QParamsRule(NamedTuple):
     quant_min: int
     quant_max: int
     symmetric: bool
@@ -97,8 +97,8 @@ def observe_min_max(
         take_in(measure(x, axis), (min_val, max_val, seen, skipped), averaging, enabled)
 
 
-def qparams(
-    low: Tensor, high: Tensor, rule: GridRule, ratio: Tensor | None = None
+def choose_qparams(
+    low: Tensor, high: Tensor, rule: QParamsRule, ratio: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Scales and zero points that cover these ranges and zero. `ratio` multiplies the scales."""
     first, last, symmetric, least = rule
@@ -107,7 +107,7 @@ def qparams(
         scale = divide(torch.maximum(-low, high), max(1, last - middle))
     else:
         scale = divide(high * 0.5 - low * 0.5, (last - first) / 2)  # halves cannot overflow
-    # Empty and all-zero data say nothing, and any grid holds them equally well.
+    # Empty and all-zero data say nothing, and any qparams hold them equally well.
     scale = torch.where(scale > 0, scale.clamp(least, LARGEST), 1.0)
     if symmetric:
         zero_point = torch.full_like(scale, middle)
@@ -116,7 +116,7 @@ def qparams(
     return (scale if ratio is None else (scale * ratio).clamp(least, LARGEST)), zero_point
 
 
-def as_grid(scale: Tensor, zero_point: Tensor, first: int, last: int, used: Tensor) -> Tensor:
-    """`[scale, zero_point, quant_min, quant_max]` for each channel. A scale of 0 rounds nothing."""
+def as_qparams(scale: Tensor, zero_point: Tensor, first: int, last: int, used: Tensor) -> Tensor:
+    """Stacks `[scale, zero_point, quant_min, quant_max]` by channel. Scale 0 rounds nothing."""
     limits = (torch.full_like(scale, end) for end in (first, last))
     return torch.stack([scale.where(used, 0.0), zero_point, *limits], 1)

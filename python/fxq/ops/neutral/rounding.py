@@ -1,4 +1,4 @@
-"""Rounding that stays in float, and its gradients.
+"""Fake quantization, and its straight-through and LSQ gradients.
 
 A mask has one bit for each element of the result, in memory order, with the first in the lowest
 bit. It is set where the gradient passes.
@@ -18,13 +18,13 @@ from fxq.ops.neutral import ranges
 class _Rounded(NamedTuple):
     y: Tensor
     active: Tensor  # x after the activation
-    inside: Tensor  # the grid does not clip it
+    inside: Tensor  # it is not clipped
     passes: Tensor
 
 
-def _rounded(x: Tensor, grid: Tensor, axis: int | None, activation: str) -> _Rounded:
+def _rounded(x: Tensor, qparams: Tensor, axis: int | None, activation: str) -> _Rounded:
     shape = [-1 if axis is not None and d == axis % x.dim() else 1 for d in range(x.dim())]
-    scale, zero_point, first, last = (grid[:, i].reshape(shape) for i in range(4))
+    scale, zero_point, first, last = (qparams[:, i].reshape(shape) for i in range(4))
     x, (low, high) = x.float(), ranges.BOUNDS[activation]
     active = x if activation == "none" else x.clamp(low, high)
     steps = (active * scale.reciprocal()).round()
@@ -51,14 +51,19 @@ def _bit_values(like: Tensor) -> Tensor:
 
 
 def fake_quantize(
-    x: Tensor, grid: Tensor, ratio: Tensor | None, axis: int | None, activation: str, masked: bool
+    x: Tensor,
+    qparams: Tensor,
+    ratio: Tensor | None,
+    axis: int | None,
+    activation: str,
+    masked: bool,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result and its mask, which is empty if the backward needs none.
 
     `ratio` is a factor that the scales already have in them, and is there to get its gradient. With
     neither that nor `masked`, the whole gradient passes.
     """
-    rounded = _rounded(x, grid, axis, activation)
+    rounded = _rounded(x, qparams, axis, activation)
     y = torch.empty_like(x).copy_(rounded.y)
     if not masked or ratio is not None:
         return y, x.new_empty(0, dtype=torch.uint8)
@@ -85,20 +90,22 @@ def observe_fake_quantize(
     activation: str,
     round_with: Callable[..., tuple[Tensor, Tensor]] = fake_quantize,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Moves the range, and rounds to its grid. Returns the result, the mask and that grid."""
+    """Moves the range, and fake-quantizes. Returns the result, the mask and the qparams."""
     if observing is not None and x.numel() and not is_in_backward():
         state = (min_val, max_val, seen, skipped)
         ranges.take_in(ranges.measure(x.detach(), axis), state, averaging, observing, activation)
     low, high = ranges.current_range(min_val, max_val, seen)
-    rule = ranges.GridRule(quant_min, quant_max, symmetric, least_scale)
+    rule = ranges.QParamsRule(quant_min, quant_max, symmetric, least_scale)
     used = (low <= high) & (rounding != 0)
-    scale, zero_point = ranges.qparams(low, high, rule, None if ratio is None else ratio.detach())
-    grid = ranges.as_grid(scale, zero_point, quant_min, quant_max, used)
-    return *round_with(x, grid, ratio, axis, activation, True), grid
+    scale, zero_point = ranges.choose_qparams(
+        low, high, rule, None if ratio is None else ratio.detach()
+    )
+    qparams = ranges.as_qparams(scale, zero_point, quant_min, quant_max, used)
+    return *round_with(x, qparams, ratio, axis, activation, True), qparams
 
 
 def masked_gradient(dy: Tensor, mask: Tensor, order: Sequence[int]) -> Tensor:
-    """`order` has the dimensions of the forward's result, the outermost in memory first."""
+    """The straight-through gradient. `order` has the result's dimensions, outermost first."""
     bits = ((mask[:, None] & _bit_values(mask)) != 0).reshape(-1)[: dy.numel()]
     back = [order.index(d) for d in range(dy.dim())]
     passes = bits.reshape([dy.size(d) for d in order]).permute(back)
@@ -106,10 +113,10 @@ def masked_gradient(dy: Tensor, mask: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def learned_gradient(
-    dy: Tensor, x: Tensor, grid: Tensor, axis: int | None, activation: str
+    dy: Tensor, x: Tensor, qparams: Tensor, axis: int | None, activation: str
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `x`, and of the logarithm of each scale, as in LSQ (Esser et al. 2020)."""
-    rounded = _rounded(x, grid, axis, activation)
+    rounded = _rounded(x, qparams, axis, activation)
     slope = rounded.y - rounded.active.where(rounded.inside, 0)
-    sums = ranges.by_channel(dy.float() * slope, axis).sum(1).where(grid[:, 0] != 0, 0)
+    sums = ranges.by_channel(dy.float() * slope, axis).sum(1).where(qparams[:, 0] != 0, 0)
     return torch.empty_like(x).copy_(dy.where(rounded.passes, 0)), sums

@@ -1,9 +1,9 @@
-"""The grids on which training rounds a weight."""
+"""The qparams with which training rounds a weight."""
 
 import torch
 from torch import Tensor
 
-from fxq.ops.neutral.ranges import LARGEST, as_grid, divide
+from fxq.ops.neutral.ranges import LARGEST, as_qparams, divide
 from fxq.ops.weights import PAIR_MEAN_LIMIT, SMALLEST_SCALE, as_pairs
 
 
@@ -11,7 +11,7 @@ def _peak(rows: Tensor) -> Tensor:
     return rows.abs().nan_to_num(0, 0, 0).amax(1)
 
 
-def weight_grid(
+def weight_qparams(
     weight: Tensor,
     gain: Tensor | None,
     scale: Tensor | None,
@@ -22,9 +22,9 @@ def weight_grid(
     per_channel: bool,
     least_scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """A grid for each row of the weight, and its scale once the row is multiplied by `gain`.
+    """Returns the qparams of each row, and its scale once the row is multiplied by `gain`.
 
-    Rounding a row that a norm's gain is folded into gives the same codes as rounding the row itself
+    Rounding a row that a norm's gain is folded into gives the same integers as rounding the row
     on a scale that is divided by the gain. Doing the latter never divides by a gain of zero.
     A row's own `scale` covers its largest weight unless it is given, and `ratio` multiplies it.
     """
@@ -42,4 +42,6 @@ def weight_grid(
     needed = own * size
     folded = (needed if per_channel else needed.amax().expand_as(needed)).clamp(min=least_scale)
     step = torch.where((folded > needed) & (size > 0), (folded / size).clamp(max=LARGEST), own)
-    return as_grid(step, torch.zeros_like(step), -limit, limit, rounding != 0), folded.contiguous()
+    return as_qparams(
+        step, torch.zeros_like(step), -limit, limit, rounding != 0
+    ), folded.contiguous()

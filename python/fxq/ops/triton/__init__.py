@@ -7,7 +7,7 @@ from fxq.ops.triton.launch import (
     observe_fake_quantize,
     observe_histogram,
     observe_min_max,
-    weight_grid,
+    weight_qparams,
 )
 
 __all__ = [
@@ -17,5 +17,5 @@ __all__ = [
     "observe_fake_quantize",
     "observe_histogram",
     "observe_min_max",
-    "weight_grid",
+    "weight_qparams",
 ]

@@ -21,13 +21,21 @@ def _is_finite(x):
 
 @triton.jit
 def _clamp(x, low, high):
-    """NaN stays NaN."""
+    """Clamps, and lets NaN through."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
 @triton.jit
 def _whole(x):
     return (x + NO_FRACTION) - NO_FRACTION
+
+
+@triton.jit
+def _as_float(x):
+    if x.dtype == tl.bfloat16:  # by hand, because Triton's interpreter flushes denormals
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:  # noqa: RET505  (Triton compiles what follows a return)
+        return x.to(tl.float32)
 
 
 @triton.jit
@@ -62,7 +70,7 @@ def measure(x, parts, size, run, PER_CHANNEL: tl.constexpr, BLOCK: tl.constexpr)
     while start < size:
         index = start + tl.arange(0, BLOCK)
         at = _place(index, channel, tl.num_programs(0), run, PER_CHANNEL)
-        value = tl.load(x + at, index < size, 0).to(tl.float32)
+        value = _as_float(tl.load(x + at, index < size, 0))
         usable = _is_finite(value) & (index < size)
         low = tl.minimum(low, tl.where(usable, value, INFINITY))
         high = tl.maximum(high, tl.where(usable, value, -INFINITY))
@@ -86,7 +94,9 @@ def _current_range(min_val, max_val, seen):
 
 
 @triton.jit
-def _write_grid(grid, low, high, rounding, ratio, first, last, least, SYMMETRIC: tl.constexpr):
+def _write_qparams(
+    qparams, low, high, rounding, ratio, first, last, least, SYMMETRIC: tl.constexpr
+):
     used = (low <= high) & (tl.load(rounding) != 0)
     low, high = tl.minimum(low, 0.0), tl.maximum(high, 0.0)
     zero_point = tl.floor((first + last + 1) * 0.5)
@@ -99,10 +109,10 @@ def _write_grid(grid, low, high, rounding, ratio, first, last, least, SYMMETRIC:
         zero_point = _clamp(_whole(first - tl.div_rn(low, scale)), first, last)
     if ratio is not None:
         scale = _clamp(scale * tl.load(ratio + tl.program_id(0)), least, LARGEST)
-    tl.store(grid, tl.where(used, scale, 0.0))
-    tl.store(grid + 1, zero_point)
-    tl.store(grid + 2, first)
-    tl.store(grid + 3, last)
+    tl.store(qparams, tl.where(used, scale, 0.0))
+    tl.store(qparams + 1, zero_point)
+    tl.store(qparams + 2, first)
+    tl.store(qparams + 3, last)
 
 
 @triton.jit
@@ -117,7 +127,7 @@ def update(
     rate,
     floor,
     ceiling,
-    grid,
+    qparams,
     rounding,
     ratio,
     first,
@@ -126,7 +136,7 @@ def update(
     SYMMETRIC: tl.constexpr,
     MOST_PARTS: tl.constexpr,
 ):
-    """Program c takes channel c's `parts` into its range, and then writes its `grid`."""
+    """Program c takes channel c's `parts` into its range, and then writes its `qparams`."""
     channel = tl.program_id(0)
     min_val, max_val = min_val + channel, max_val + channel
     if seen is not None:
@@ -141,10 +151,8 @@ def update(
         found_high = tl.max(tl.load(own + 1, present, -INFINITY))
         tl.atomic_add(skipped, tl.sum(tl.load(own + 2, present, 0.0).to(tl.int64)))
         counts = found_low <= found_high
-        found_low, found_high = (
-            _clamp(found_low, floor, ceiling),
-            _clamp(found_high, floor, ceiling),
-        )
+        found_low = _clamp(found_low, floor, ceiling)
+        found_high = _clamp(found_high, floor, ceiling)
         new_low, new_high = tl.minimum(low, found_low), tl.maximum(high, found_high)
         if rate is not None:
             new_low = tl.where(low <= high, low + (rate * found_low - rate * low), new_low)
@@ -156,15 +164,17 @@ def update(
         if seen is not None:
             tl.store(seen, 1.0, counts)
         low, high = tl.where(counts, new_low, low), tl.where(counts, new_high, high)
-    if grid is not None:
-        _write_grid(grid + 4 * channel, low, high, rounding, ratio, first, last, least, SYMMETRIC)
+    if qparams is not None:
+        _write_qparams(
+            qparams + 4 * channel, low, high, rounding, ratio, first, last, least, SYMMETRIC
+        )
 
 
 @triton.jit
 def count_values(x, size, inverse_width, first, copies, copy_count, bins, BLOCK: tl.constexpr):
-    """Programs share several copies of the counts, so that fewer wait on one address."""
+    """Fills a histogram. Programs share several copies of it, so fewer wait on one address."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    value = tl.load(x + index, index < size, INFINITY).to(tl.float32)
+    value = _as_float(tl.load(x + index, index < size, INFINITY))
     usable = _is_finite(value)
     number = (tl.where(usable, value, 0.0) * tl.load(inverse_width)).to(tl.int32)
     zero = copies + tl.program_id(0) % copy_count * bins - tl.load(first).to(tl.int32)
@@ -177,12 +187,12 @@ def count_values(x, size, inverse_width, first, copies, copy_count, bins, BLOCK:
 
 
 @triton.jit
-def _rounded(x, grid, floor, ceiling):
+def _rounded(x, qparams, floor, ceiling):
     """Returns the result, its slope in the logarithm of the scale, and where gradients pass."""
-    scale, zero_point = tl.load(grid), tl.load(grid + 1)
+    scale, zero_point = tl.load(qparams), tl.load(qparams + 1)
     active = _clamp(x, floor, ceiling)
     steps = _whole(active * tl.div_rn(tl.zeros_like(scale) + 1.0, scale))
-    kept = _clamp(steps, tl.load(grid + 2) - zero_point, tl.load(grid + 3) - zero_point)
+    kept = _clamp(steps, tl.load(qparams + 2) - zero_point, tl.load(qparams + 3) - zero_point)
     y, inside = kept * scale, kept == steps
     rounds = tl.broadcast_to(scale, x.shape) != 0
     slope = tl.where(rounds, y - tl.where(inside, active, 0.0), 0.0)
@@ -195,7 +205,7 @@ def fake_quantize(
     x,
     y,
     mask,
-    grid,
+    qparams,
     size,
     channels,
     run,
@@ -208,9 +218,9 @@ def fake_quantize(
     bit = tl.arange(0, 8)[None, :]
     index = byte[:, None] * 8 + bit
     if PER_CHANNEL:
-        grid += index // run % channels * 4
-    value = tl.load(x + index, index < size, 0).to(tl.float32)
-    result, _, passes = _rounded(value, grid, floor, ceiling)
+        qparams += index // run % channels * 4
+    value = _as_float(tl.load(x + index, index < size, 0))
+    result, _, passes = _rounded(value, qparams, floor, ceiling)
     _store(y + index, result, index < size)
     if mask is not None:
         bits = tl.sum((passes & (index < size)).to(tl.int32) << bit, 1)
@@ -223,13 +233,23 @@ def masked_gradient(dy, mask, dx, size, BLOCK: tl.constexpr):
     bit = tl.arange(0, 8)[None, :]
     index = byte[:, None] * 8 + bit
     passes = ((tl.load(mask + byte, byte * 8 < size, 0).to(tl.int32)[:, None] >> bit) & 1) != 0
-    gradient = tl.load(dy + index, index < size, 0).to(tl.float32)
+    gradient = _as_float(tl.load(dy + index, index < size, 0))
     _store(dx + index, tl.where(passes, gradient, 0.0), index < size)
 
 
 @triton.jit
 def learned_gradient(
-    dy, x, dx, grid, sums, size, run, floor, ceiling, PER_CHANNEL: tl.constexpr, BLOCK: tl.constexpr
+    dy,
+    x,
+    dx,
+    qparams,
+    sums,
+    size,
+    run,
+    floor,
+    ceiling,
+    PER_CHANNEL: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """Program (c, p) does its share of channel c. Sums of their own keep the result repeatable."""
     channel, part, part_count = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -238,9 +258,9 @@ def learned_gradient(
     while start < size:
         index = start + tl.arange(0, BLOCK)
         at = _place(index, channel, tl.num_programs(0), run, PER_CHANNEL)
-        gradient = tl.load(dy + at, index < size, 0).to(tl.float32)
-        value = tl.load(x + at, index < size, 0).to(tl.float32)
-        _, slope, passes = _rounded(value, grid + 4 * channel, floor, ceiling)
+        gradient = _as_float(tl.load(dy + at, index < size, 0))
+        value = _as_float(tl.load(x + at, index < size, 0))
+        _, slope, passes = _rounded(value, qparams + 4 * channel, floor, ceiling)
         _store(dx + at, tl.where(passes, gradient, 0.0), index < size)
         total += gradient * slope
         start += part_count * BLOCK
@@ -252,9 +272,9 @@ def learned_gradient(
 
 @triton.jit
 def _weight_at(row, position, size, inputs):
-    """`position` is in [tap, input] order, and the row is stored as [input, tap]."""
+    """Loads a weight by its place in [tap, input] order, from a row stored as [input, tap]."""
     at = position % inputs * (size // inputs) + position // inputs
-    return tl.load(row + at, position < size, INFINITY).to(tl.float32)
+    return _as_float(tl.load(row + at, position < size, INFINITY))
 
 
 @triton.jit
@@ -263,7 +283,7 @@ def _finite_size(x):
 
 
 @triton.jit
-def weight_grid(
+def weight_qparams(
     weight,
     gain,
     scale,
@@ -271,7 +291,7 @@ def weight_grid(
     ratio_stride,
     rounding,
     shared,
-    grid,
+    qparams,
     folded,
     size,
     inputs,
@@ -310,7 +330,7 @@ def weight_grid(
     raised = (chosen > own * factor) & (factor > 0)
     step = tl.where(raised, tl.minimum(tl.div_rn(chosen, factor), LARGEST), own)
     tl.store(folded + channel, chosen)
-    tl.store(grid + 4 * channel, tl.where(tl.load(rounding) != 0, step, 0.0))
-    tl.store(grid + 4 * channel + 1, 0.0)
-    tl.store(grid + 4 * channel + 2, -limit)
-    tl.store(grid + 4 * channel + 3, limit)
+    tl.store(qparams + 4 * channel, tl.where(tl.load(rounding) != 0, step, 0.0))
+    tl.store(qparams + 4 * channel + 1, 0.0)
+    tl.store(qparams + 4 * channel + 2, -limit)
+    tl.store(qparams + 4 * channel + 3, limit)

@@ -19,7 +19,7 @@ _MOST_PARTS = 1024  # of a reduction: enough programs to fill a GPU, and one blo
 _HISTOGRAM_COPIES = 32
 
 
-def _launch(kernel: Any, programs: tuple[int, ...], *arguments: Any, **named: Any) -> None:
+def _launch(kernel: Any, programs: tuple[int, ...], *arguments: object, **named: object) -> None:
     # A fused multiply-add rounds once where the definitions round twice.
     if all(programs):
         kernel[programs](*arguments, **named, enable_fp_fusion=False)
@@ -34,7 +34,7 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def _in_order_of(dx: Tensor, dy: Tensor) -> Tensor:
-    """`dy` if it has the order of `dx`. Otherwise a copy in `dx`, to be worked on there."""
+    """Returns `dy` if it has the memory order of `dx`, and otherwise a copy of it in `dx`."""
     return dy if dy.stride() == dx.stride() else dx.copy_(dy)
 
 
@@ -50,10 +50,10 @@ class _Channels:
             return cls(1, x.numel(), 1)
         return cls(x.size(axis), x.numel() // max(1, x.size(axis)), x.stride(axis))
 
-    def check(self, grid: Tensor) -> None:
-        """A grid may come from the user's own observer, and a kernel would read past its end."""
-        if grid.numel() != 4 * self.count:
-            raise ValueError(f"fxq: {self.count} channels cannot have {len(grid)} scales.")
+    def check(self, qparams: Tensor) -> None:
+        """Checks the size of qparams, which may come from the user's own observer."""
+        if qparams.numel() != 4 * self.count:
+            raise ValueError(f"fxq: {self.count} channels cannot have {len(qparams)} scales.")
 
     @property
     def programs(self) -> tuple[int, int]:
@@ -61,7 +61,7 @@ class _Channels:
 
 
 def _measured(x: Tensor, axis: int | None) -> Tensor:
-    """[channel, part, (low, high, skipped)]"""
+    """Returns partial ranges, as `[channel, part, (low, high, skipped)]`."""
     channels = _Channels.of(x, axis)
     parts = x.new_empty((*channels.programs, 3), dtype=torch.float32)
     layout = (channels.size, channels.run, channels.count > 1)
@@ -75,11 +75,11 @@ def _update(
     observing: Tensor | None,
     averaging: float | None,
     activation: str = "none",
-    grid: tuple[Any, ...] = (None,) * 7,
+    qparams: tuple[object, ...] = (None,) * 7,
 ) -> None:
     found = (None, None) if parts is None else (parts, parts.size(1))
     rule = (observing, averaging, *BOUNDS[activation])
-    _launch(kernels.update, (state[0].numel(),), *found, *state, *rule, *grid, _MOST_PARTS)
+    _launch(kernels.update, (state[0].numel(),), *found, *state, *rule, *qparams, _MOST_PARTS)
 
 
 def observe_min_max(
@@ -115,13 +115,18 @@ def observe_histogram(
 
 
 def fake_quantize(
-    x: Tensor, grid: Tensor, ratio: Tensor | None, axis: int | None, activation: str, masked: bool
+    x: Tensor,
+    qparams: Tensor,
+    ratio: Tensor | None,
+    axis: int | None,
+    activation: str,
+    masked: bool,
 ) -> tuple[Tensor, Tensor]:
     x, masked = _dense(x), masked and ratio is None
     y, channels = torch.empty_like(x), _Channels.of(x, axis)
-    channels.check(grid)
+    channels.check(qparams)
     mask = x.new_empty(-(-x.numel() // 8) if masked else 0, dtype=torch.uint8)
-    tensors = (x, y, mask if masked else None, grid)
+    tensors = (x, y, mask if masked else None, qparams)
     layout = (x.numel(), channels.count, channels.run)
     options = (*BOUNDS[activation], channels.count > 1, _BLOCK)
     _launch(kernels.fake_quantize, (_blocks(x.numel()),), *tensors, *layout, *options)
@@ -145,12 +150,12 @@ def observe_fake_quantize(
     least_scale: float,
     activation: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, grid = _dense(x), min_val.new_empty((min_val.numel(), 4))
+    x, qparams = _dense(x), min_val.new_empty((min_val.numel(), 4))
     observes = observing is not None and x.numel() and not is_in_backward()
     parts = _measured(x, axis) if observes else None
-    rule = (grid, rounding, ratio, float(quant_min), float(quant_max), least_scale, symmetric)
+    rule = (qparams, rounding, ratio, float(quant_min), float(quant_max), least_scale, symmetric)
     _update(parts, (min_val, max_val, seen, skipped), observing, averaging, activation, rule)
-    return *fake_quantize(x, grid, ratio, axis, activation, True), grid
+    return *fake_quantize(x, qparams, ratio, axis, activation, True), qparams
 
 
 def masked_gradient(dy: Tensor, mask: Tensor, order: Sequence[int]) -> Tensor:
@@ -161,18 +166,18 @@ def masked_gradient(dy: Tensor, mask: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def learned_gradient(
-    dy: Tensor, x: Tensor, grid: Tensor, axis: int | None, activation: str
+    dy: Tensor, x: Tensor, qparams: Tensor, axis: int | None, activation: str
 ) -> tuple[Tensor, Tensor]:
     x = _dense(x)
     dx, channels = torch.empty_like(x), _Channels.of(x, axis)
-    sums = grid.new_empty(channels.programs)
-    tensors = (_in_order_of(dx, dy), x, dx, grid, sums)
+    sums = qparams.new_empty(channels.programs)
+    tensors = (_in_order_of(dx, dy), x, dx, qparams, sums)
     options = (channels.size, channels.run, *BOUNDS[activation], channels.count > 1, _BLOCK)
     _launch(kernels.learned_gradient, channels.programs, *tensors, *options)
     return dx, sums.sum(1)
 
 
-def weight_grid(
+def weight_qparams(
     weight: Tensor,
     gain: Tensor | None,
     scale: Tensor | None,
@@ -186,11 +191,11 @@ def weight_grid(
     rows, size = len(weight), weight.numel() // len(weight)
     in_pair_order = weight.movedim(1, -1).is_contiguous()
     weight, inputs = (weight, size) if in_pair_order else (weight.contiguous(), weight.size(1))
-    grid, folded = rounding.new_empty((rows, 4)), rounding.new_empty(rows)
+    qparams, folded = rounding.new_empty((rows, 4)), rounding.new_empty(rows)
     given = (weight, gain, scale, ratio, int(per_channel), rounding)
     limits = (float(limit), PAIR_MEAN_LIMIT if pair_limit else None, least_scale)
-    rest = (grid, folded, size, inputs, *limits, _BLOCK // 4)
-    _launch(kernels.weight_grid, (rows,), *given, None, *rest)
+    rest = (qparams, folded, size, inputs, *limits, _BLOCK // 4)
+    _launch(kernels.weight_qparams, (rows,), *given, None, *rest)
     if not per_channel:
-        _launch(kernels.weight_grid, (rows,), *given, folded.amax(), *rest)
-    return grid, folded
+        _launch(kernels.weight_qparams, (rows,), *given, folded.amax(), *rest)
+    return qparams, folded

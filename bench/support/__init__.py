@@ -1,0 +1,1 @@
+"""Models, data, peers and timing, which the benchmarks share."""

@@ -1,0 +1,111 @@
+"""Other runtimes as peers, each with its own quantizer."""
+
+import io
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+from onnxruntime import quantization
+from torch import Tensor, nn
+
+Runner = Callable[..., Tensor]
+
+onnxruntime.disable_telemetry_events()
+os.environ |= {"CI": "true", "NNCF_CI": "1"}  # which OpenVINO and NNCF take for no telemetry
+
+
+def onnx_session(path: Path, optimized: Path | None = None) -> Runner:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.optimized_model_filepath = str(optimized or "")
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [port.name for port in session.get_inputs()]
+
+    def run(*inputs: Tensor, **named: Tensor) -> Tensor:
+        feed = {name: x.numpy() for name, x in zip(names, (*inputs, *named.values()), strict=True)}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
+def _export(model: nn.Module, example: Tensor | dict[str, Tensor], path: Path) -> Path:
+    options: dict[str, Any] = {"external_data": False, "verbose": False}
+    if isinstance(example, dict):
+        shapes: Any = {name: {1: "answer" if "decoder" in name else "length"} for name in example}
+        torch.onnx.export(model, (), path, kwargs=example, dynamic_shapes=shapes, **options)
+    else:
+        shapes = ({0: "batch"},)
+        torch.onnx.export(
+            model, (example,), path, input_names=["x"], dynamic_shapes=shapes, **options
+        )
+    return path
+
+
+class _Batches:
+    def __init__(self, batches: list[Tensor]) -> None:
+        self._feeds = ({"x": batch.numpy()} for batch in batches)
+
+    def get_next(self) -> Any:
+        return next(self._feeds, None)
+
+
+def ort_quantize(model: nn.Module, batches: list[Tensor], path: Path) -> None:
+    """Per channel, with the 7-bit weights that it needs to be right on CPUs without VNNI."""
+    source = _export(model, batches[0], path.with_suffix(".float.onnx"))
+    options = {"per_channel": True, "reduce_range": True}
+    quantization.quantize_static(
+        source, path, _Batches(batches), activation_type=quantization.QuantType.QUInt8, **options
+    )
+
+
+def ort_static(model: nn.Module, batches: list[Tensor]) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        ort_quantize(model, batches, path := Path(folder, "model.onnx"))
+        return onnx_session(path)
+
+
+def ort_dynamic(model: nn.Module, example: Tensor | dict[str, Tensor]) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        source = onnx.load(_export(model, example, Path(folder, "float.onnx")))
+        del source.graph.value_info[:]  # its quantizer trips over the exporter's shapes
+        path = Path(folder, "model.onnx")
+        kinds = ["MatMul", "Gemm", "Gather"]  # it has no kernel for the conv that it would write
+        quantization.quantize_dynamic(source, path, kinds, per_channel=True, reduce_range=True)
+        return onnx_session(path)
+
+
+def nncf_static(model: nn.Module, batches: list[Any]) -> Runner:
+    """Run by OpenVINO, with float32 for whatever is not int8."""
+    import nncf
+    import openvino
+
+    with tempfile.TemporaryDirectory() as folder:
+        source = openvino.Core().read_model(_export(model, batches[0], Path(folder, "float.onnx")))
+    if isinstance(batches[0], dict):
+        data = nncf.Dataset([{name: x.numpy() for name, x in batch.items()} for batch in batches])
+    else:
+        data = nncf.Dataset([item.numpy() for batch in batches for item in batch.split(1)])
+    kind = nncf.ModelType.TRANSFORMER if hasattr(model, "config") else None
+    options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    nncf.disable_logging()
+    with redirect_stdout(io.StringIO()):  # its progress bars would land in the table
+        quantized = nncf.quantize(source, data, model_type=kind)
+
+    if isinstance(batches[0], dict):
+        run = openvino.compile_model(quantized, "CPU", options)
+        return lambda **named: torch.from_numpy(run({k: x.numpy() for k, x in named.items()})[0])
+
+    @cache
+    def compiled_for(shape: torch.Size) -> Any:
+        """It is fastest when it knows the shape."""
+        quantized.reshape(list(shape))
+        return openvino.compile_model(quantized, "CPU", options)
+
+    return lambda x: torch.from_numpy(compiled_for(x.shape)(x.numpy())[0])

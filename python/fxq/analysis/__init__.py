@@ -1,0 +1,1 @@
+"""What a quantized model does: its summary, its error by layer, and autotune."""

@@ -1,0 +1,123 @@
+"""The verbs that save, load and export a converted model."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxq._torch import uncompiled
+from fxq.analysis.summary import Summary, summary, summary_of
+from fxq.api.common import ordinary_tensors
+from fxq.api.convert import chosen_engine, convert_fx, finished
+from fxq.capture.copying import check_model
+from fxq.errors import ConfigError, FileError, FxqError, FxqWarning, check_type
+from fxq.export import onnx as onnx_export
+from fxq.io import container, reading, writing
+from fxq.io.values import Malformed
+from fxq.ir.plan import ModelPlan
+from fxq.runtime.deferred import check_built
+from fxq.runtime.graph_module import check_unchanged
+from fxq.runtime.state import find_model_plan
+from fxq.tracking.calls import example_call
+
+Path = str | os.PathLike[str]
+
+
+def _check_path(path: object) -> None:
+    check_type("path", path, (str, os.PathLike), "a file name")
+
+
+def _plan_of(verb: str, model: nn.Module) -> tuple[nn.Module, ModelPlan]:
+    check_built(model)
+    model = uncompiled(model)
+    whole = find_model_plan(model)
+    if whole is None or whole.engine == "reference":
+        given = "a reference model" if whole else f"a {type(model).__name__}"
+        raise ConfigError(f"{verb} takes the result of quantize or convert_fx, not {given}.")
+    return model, whole
+
+
+@ordinary_tensors()
+def save(model: nn.Module, path: Path) -> None:
+    """Writes a converted model as one safetensors file. If that fails, an old file is kept."""
+    model, whole = _plan_of("save", model)
+    _check_path(path)
+    if not whole.is_converted:
+        raise ConfigError("save takes a converted model. Keep a prepared one as its state_dict.")
+    check_unchanged(model, "saved")
+    table = summary(model)
+    described = writing.describe_summary(table._layers, table._notes, table.output_error)
+    container.write(path, *writing.describe_model(model, described))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """The checksum has held by now, so a description that fails was not written by `save`."""
+    try:
+        yield
+    except (FxqError, FxqWarning, MemoryError):
+        raise
+    except Exception as error:
+        problem = str(error) if isinstance(error, Malformed) else f"{type(error).__name__}: {error}"
+        raise FileError(
+            f"{os.fspath(path)!r} has a malformed description: {problem:.200}"
+        ) from error
+
+
+@ordinary_tensors()
+def load(
+    path: Path,
+    float_model: nn.Module,
+    *,
+    engine: str | None = None,
+    debug: bool = False,
+    trusted: Iterable[Any] = (),
+) -> nn.Module:
+    """Returns the model that was saved, with the code of `float_model` and none of its weights.
+
+    `float_model` is the same architecture, with any weights or on the meta device. `engine` and
+    `debug` are those of `convert_fx`. `trusted` adds to the functions that the file may call.
+    """
+    _check_path(path)
+    check_model(float_model)
+    check_type("trusted", trusted, Iterable, "a list of functions and classes")
+    chosen = chosen_engine(engine)
+    text, tensors = container.read(path)
+    with _reading(path), torch.device("cpu"):
+        model = reading.build_model(json.loads(text), tensors, float_model, chosen, debug, trusted)
+        return finished(model)
+
+
+def summary_in(path: Path) -> Summary:
+    text, _ = container.read(path, with_tensors=False)
+    with _reading(path):
+        return summary_of(reading.read_summary(json.loads(text)), [])
+
+
+@ordinary_tensors()
+def export_onnx(
+    model: nn.Module,
+    example_inputs: tuple[object, ...] | None,
+    path: Path,
+    *,
+    example_kwargs: Mapping[str, object] | None = None,
+    dynamic_shapes: Any = None,
+    input_names: list[str] | None = None,
+    output_names: list[str] | None = None,
+) -> None:
+    """Writes a static model as ONNX with QuantizeLinear, DequantizeLinear and int8 weights.
+
+    A calibrated or trained model is converted first. Dimension 0 of the inputs is dynamic, unless
+    `dynamic_shapes` says otherwise. That and the names are those of `torch.onnx.export`.
+    """
+    model, whole = _plan_of("export_onnx", model)
+    _check_path(path)
+    example = example_call(example_inputs, example_kwargs)
+    model = model if whole.is_converted else convert_fx(model)
+    check_unchanged(model, "exported")
+    names = {"input_names": input_names, "output_names": output_names}
+    onnx_export.export(model, example, path, dynamic_shapes, names)

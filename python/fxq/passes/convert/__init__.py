@@ -1,0 +1,1 @@
+"""Applies a plan and its calibration: rounds weights, and lowers to int8 or to QDQ."""

@@ -1,0 +1,1 @@
+"""Tools for reading and rewriting a graph, which several passes share."""

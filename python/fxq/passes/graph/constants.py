@@ -1,0 +1,62 @@
+"""Runs parts of a graph at convert time: activation tables, and weights that are computed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxq._torch import is_erased
+from fxq.ir.metadata import Effect, meta_of
+from fxq.runtime.graph_module import GraphModule
+
+
+def evaluate(gm: GraphModule, nodes: list[fx.Node], known: dict[fx.Node, object]) -> Any:
+    """The value of the last of `nodes`, which read only each other and `known`."""
+    interpreter = fx.Interpreter(gm, garbage_collect_values=False)
+    interpreter.env = dict(known)
+    for node in nodes:
+        interpreter.env[node] = interpreter.run_node(node)
+    return interpreter.env[nodes[-1]]
+
+
+def _ancestry(value: fx.Node) -> list[fx.Node] | None:
+    """All that `value` is computed from, in order, if that is only the model's own tensors."""
+    found, pending = set(), [value]
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            changes = (meta_of(user).effect is not Effect.PURE for user in (node, *node.users))
+            if node.op == "placeholder" or any(changes):
+                return None
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
+
+
+def constant_value(gm: GraphModule, value: fx.Node) -> Tensor | None:
+    """What `value` is on every call, or None if it may differ."""
+    nodes = _ancestry(value)
+    if nodes is None:
+        return None
+    with torch.random.fork_rng([]):
+        before = torch.get_rng_state()
+        result = evaluate(gm, nodes, {})
+        return result.detach() if torch.equal(torch.get_rng_state(), before) else None
+
+
+def drop_unread(gm: GraphModule, values: list[fx.Node]) -> None:
+    """Removes what only served to compute these values, now that nothing reads them."""
+    for value in values:
+        for node in reversed((not is_erased(value) and _ancestry(value)) or []):
+            if not node.users:
+                gm.remove_call(node)
+
+
+def settle_devices(gm: GraphModule) -> None:
+    """A converted model is on the CPU, and need not keep a float weight in order to ask where."""
+    for node in gm.graph.find_nodes(op="call_function", target=getattr):
+        if node.args[1] == "device" and node.all_input_nodes[0].op == "get_attr":
+            for user in list(node.users):
+                replace = lambda value, at=node: torch.device("cpu") if value is at else value  # noqa: E731
+                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), replace)
+            gm.graph.erase_node(node)

@@ -1,0 +1,1 @@
+"""Applies a plan for calibration or training: folds norms, and inserts observers."""

@@ -1,0 +1,1 @@
+"""Post-training quantization: calibration, choosing modes, and the accuracy techniques."""

@@ -1,0 +1,1 @@
+"""The accuracy techniques, and the driver that gathers statistics for them."""

@@ -1,0 +1,109 @@
+"""GPTQ: quantizes a weight column by column, and corrects the remaining columns by the Hessian.
+
+It is from Frantar et al. (2023). With the inputs' Hessian factored as `R D R'`, for a unit
+upper triangular `R`, the best value for weight `i` is `w[i] + sum(R[j, i] * error[j] for j < i)`.
+"""
+
+import sys
+
+import torch
+from torch import Tensor
+
+from fxq.formats.tuning import in_chunks
+from fxq.ptq.techniques.layers import Layer
+from fxq.ptq.techniques.range_search import fix_qparams, input_scaling
+from fxq.ptq.techniques.statistics import Statistics, blocks_for, in_blocks, with_silence_filled
+
+# Errors move only within a block of this many inputs. Time and memory grow with it.
+WIDTH, LOW_BIT_WIDTH = 576, 4096
+_CHUNK, _PANEL = 1 << 21, 32
+# An embedding reads the same integers, and feels the error of every input alike.
+_TIED_DAMPING = 2.0
+
+
+def _feedback(hessian: Tensor, floor: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The order of one block's inputs, largest first, and `R'` for that order."""
+    squares = hessian.diagonal(dim1=1, dim2=2)
+    # A small sample shows correlations that are not there.
+    squares.mul_(1.01 + 0.1 * hessian.size(1) / rows).add_(floor)
+    sizes, rising = squares.sqrt().sort(dim=1, stable=True)
+    hessian = hessian.gather(1, rising.unsqueeze(2).expand_as(hessian))
+    hessian = hessian.gather(2, rising.unsqueeze(1).expand_as(hessian))
+    # As correlations, with that damping, they are well enough conditioned for float32.
+    hessian, failed = torch.linalg.cholesky_ex(
+        hessian.div_(sizes.unsqueeze(1)).div_(sizes.unsqueeze(2))
+    )
+    hessian.mul_(sizes.unsqueeze(2))
+    hessian.div_(hessian.diagonal(dim1=1, dim2=2).unsqueeze(1).clone())
+    hessian[failed != 0] = 0  # which leaves plain rounding
+    return rising.flip(1), hessian.flip(1, 2).mT
+
+
+def _factored(layer: Layer, statistics: Statistics, most: int) -> tuple[Tensor, Tensor]:
+    scaling = in_blocks(input_scaling(layer).unsqueeze(1), most, fill=1)
+    hessian = statistics.take_hessian()
+    squares = hessian.diagonal(dim1=1, dim2=2)
+    squares.copy_(with_silence_filled(squares))
+    # An input that was quiet in the sample must not become a place to dump errors.
+    typical = squares.median(1, keepdim=True).values.maximum(squares.mean(1, keepdim=True) * 1e-3)
+    share = 0.02 + 16 / statistics.distinct + _TIED_DAMPING * layer.is_tied
+    floor = typical * share * scaling[:, 0].square()
+    hessian.mul_(scaling).mul_(scaling.mT)
+    order = torch.empty(floor.shape, dtype=torch.int64)
+    together = max(1, _CHUNK // hessian[0].numel())
+    for start in range(0, len(hessian), together):
+        at = slice(start, start + together)
+        order[at], hessian[at] = _feedback(
+            hessian[at], floor[at].clamp(min=1e-30), statistics.distinct
+        )
+    return order, hessian
+
+
+def _round_in_turn(
+    weight: Tensor, step: Tensor, low: Tensor, high: Tensor, feedback: Tensor
+) -> Tensor:
+    """GPTQ's inner loop, on `[blocks, inputs, outputs]`. It returns steps from zero."""
+    errors, qdata = torch.empty_like(weight), weight.clone()
+    for start in range(0, weight.size(1), _PANEL):
+        at = slice(start, start + _PANEL)
+        targets = qdata[:, at].baddbmm(feedback[:, at, :start], errors[:, :start])
+        parts = (t[:, at].unbind(1) for t in (qdata, errors, weight, step, low, high))
+        pushes = feedback[:, at, at, None].unbind(2)
+        for target, push, *part in zip(targets.unbind(1), pushes, *parts, strict=True):
+            code, error, value, size, least, most = part
+            torch.div(target, size, out=code).round_().clamp_(least, most)
+            torch.addcmul(value, code, size, value=-1, out=error)
+            targets.addcmul_(push, error.unsqueeze(1))
+    return qdata
+
+
+def _reordered(blocks: Tensor, order: Tensor) -> Tensor:
+    """Permutes each block's rows, several times faster than indexing would."""
+    rows = order + order.size(1) * torch.arange(len(order)).unsqueeze(1)
+    return blocks.contiguous().flatten(0, 1).index_select(0, rows.flatten()).view(blocks.shape)
+
+
+def compensate(layer: Layer, statistics: Statistics) -> None:
+    most, tuning, weight = statistics.needs.hessian_width, layer.tuning, layer.weight.cpu()
+    if statistics.distinct < blocks_for(layer.inputs, most)[1] / 2:
+        return
+    order, feedback = _factored(layer, statistics, most)
+    format, qparams = layer.format, tuning.qparams or fix_qparams(layer)
+
+    def in_order(values: Tensor, fill: float) -> Tensor:
+        blocks = in_blocks(values.flatten(1).unflatten(0, (layer.groups, -1)), most, fill).mT
+        return _reordered(blocks, order)
+
+    def round_rows(at: slice) -> list[Tensor]:
+        rows = tuning.smoothed(weight, at)
+        parts = (rows, *format.bounds(rows, qparams.of_outputs(at)))
+        values, step, low, high = map(in_order, parts, (0, 1, 0, 0))
+        is_pruned = values == 0
+        low, high = low.masked_fill_(is_pruned, 0), high.masked_fill_(is_pruned, 0)
+        ordered = _round_in_turn(values, step, low, high, feedback)
+        by_group = _reordered(ordered, order.argsort(1)).view(layer.groups, -1, ordered.size(2))
+        qdata = by_group[:, : layer.inputs].mT.reshape(rows.shape)
+        return [format.pack(qdata, qparams.of_outputs(at))]
+
+    size = _CHUNK if layer.groups == 1 else sys.maxsize
+    (tuning.qdata,) = in_chunks(weight, round_rows, format.panel, size)

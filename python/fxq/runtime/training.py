@@ -1,0 +1,123 @@
+"""Switches for quantization-aware training, each for use as `prepared.apply(switch)`."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from fxq._torch import (
+    BatchNorm,
+    buffers_of,
+    hooks_of,
+    load_hooks_of,
+    pre_hooks_of,
+)
+from fxq.observers.switches import Observing, Rounding, switch
+from fxq.runtime.state import attach_state, state_of
+
+FROZEN = "stats_frozen"  # a norm's buffer, by which a state_dict records `freeze_bn_stats`
+
+
+def _call(module: nn.Module, method: str, enabled: bool) -> None:
+    if hasattr(module, method):
+        getattr(module, method)(enabled)
+
+
+def enable_observer(module: nn.Module) -> None:
+    _call(module, "enable_observer", True)
+
+
+def disable_observer(module: nn.Module) -> None:
+    """Holds activation ranges where they are."""
+    _call(module, "enable_observer", False)
+
+
+def enable_fake_quant(module: nn.Module) -> None:
+    _call(module, "enable_fake_quant", True)
+
+
+def disable_fake_quant(module: nn.Module) -> None:
+    """Stops the rounding of activations and weights. Ranges are still observed."""
+    _call(module, "enable_fake_quant", False)
+
+
+def _is_frozen(norm: nn.Module) -> bool:
+    return state_of(norm).thawed_mode is not None
+
+
+def _record_freezing(module: nn.Module) -> None:
+    if FROZEN in buffers_of(module):
+        module.get_buffer(FROZEN).fill_(_is_frozen(module))
+
+
+def _remember_mode(norm: nn.Module, mode: bool = True) -> nn.Module:
+    attach_state(norm).thawed_mode = mode
+    return norm
+
+
+def freeze_bn_stats(module: nn.Module) -> None:
+    """Makes batch norms use their running statistics and keep them, even after `train()`."""
+    if isinstance(module, BatchNorm) and not _is_frozen(module):
+        _remember_mode(module, module.training)
+        vars(module).update(training=False, train=partial(_remember_mode, module))
+    _record_freezing(module)
+
+
+def update_bn_stats(module: nn.Module) -> None:
+    """Undoes `freeze_bn_stats`."""
+    if (mode := state_of(module).thawed_mode) is not None:
+        del vars(module)["train"]
+        module.training, state_of(module).thawed_mode = mode, None
+    _record_freezing(module)
+
+
+def _freeze_as_loaded(norm: nn.Module, _: object) -> None:
+    if not norm.get_buffer(FROZEN).is_meta:
+        (freeze_bn_stats if norm.get_buffer(FROZEN) > 0.5 else update_bn_stats)(norm)
+
+
+def add_norm_switches(model: nn.Module) -> None:
+    for norm in model.modules():
+        if isinstance(norm, BatchNorm) and norm.running_mean is not None:
+            norm.register_buffer(FROZEN, switch(_is_frozen(norm)).to(norm.running_mean.device))
+            norm.register_load_state_dict_post_hook(_freeze_as_loaded)
+
+
+def remove_training_aids(model: nn.Module, *hooks: object) -> None:
+    """Undoes `add_norm_switches`, and takes these functions out of every module's hooks."""
+    ours = (_freeze_as_loaded, *hooks)
+    for module in model.modules():
+        update_bn_stats(module)
+        if isinstance(module, BatchNorm):
+            buffers_of(module).pop(FROZEN, None)
+        tables: Any = (load_hooks_of(module), hooks_of(module), pre_hooks_of(module))
+        for table in tables:
+            for key in [key for key, hook in table.items() if getattr(hook, "func", hook) in ours]:
+                del table[key]
+
+
+@contextlib.contextmanager
+def calibrating(model: nn.Module) -> Iterator[None]:
+    """Makes a model that is prepared for training run as float does in eval mode, and observe."""
+    modes = {module: module.training for module in model.modules()}
+    rounding = {m: m.fake_quant_enabled.clone() for m in modes if isinstance(m, Rounding)}
+    observing = [m for m in modes if isinstance(m, Observing)]
+    if not rounding and not observing:
+        modes = {}
+    try:
+        for module in modes:
+            module.training = False
+        for module in rounding:
+            module.disable_fake_quant()
+        for module in observing:
+            module.calibrating = True
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        for module, state in rounding.items():
+            module.fake_quant_enabled.copy_(state)
+        for module in observing:
+            module.calibrating = False
