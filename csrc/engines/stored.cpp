@@ -80,9 +80,9 @@ void weight_only_4(const kernels::WideProduct& p, const kernels::Int4Weights& w)
   const int64_t groups = p.depth / w.group_size;
   for_each_block(p.rows, p.columns, p.depth, [&](Block b) {
     kernels::active().weight_only_4(
-        block_of(p, b),
-        {w.qdata + b.column * p.depth / 2, w.scales + b.column * groups,
-         w.zero_points + b.column * groups, w.group_size, w.group_sums + b.row * groups});
+        block_of(p, b), {w.qdata + b.column * p.depth / 2, w.scales + b.column * groups,
+                         w.zero_points ? w.zero_points + b.column * groups : nullptr, w.group_size,
+                         w.group_sums + b.row * groups});
   });
 }
 

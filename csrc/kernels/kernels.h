@@ -129,7 +129,7 @@ inline constexpr int kLargestGroup = 4096;  // whose sum of products still fits 
 struct Int4Weights {
   const uint8_t* qdata;        // [panel][depth / kNibblesPerWord][kPanelColumns] words
   const uint16_t* scales;      // [panel][group][kPanelColumns], bfloat16
-  const uint8_t* zero_points;  // likewise; the upper four bits are ignored
+  const uint8_t* zero_points;  // likewise, less the upper four bits; null if all are 8
   int64_t group_size;          // a multiple of kNibblesPerWord that divides the depth
   const int32_t* group_sums;   // of the activations: [row][group]
 };

@@ -13,7 +13,7 @@ Tensor weight_only_8(const Tensor& x, const Tensor& weight, const Tensor& weight
                      const OptionalTensor& bias, std::string_view activation);
 
 Tensor weight_only_4(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
-                     const Tensor& weight_zero_point, at::IntArrayRef shape, int64_t group_size,
-                     const OptionalTensor& bias, std::string_view activation);
+                     const OptionalTensor& weight_zero_point, at::IntArrayRef shape,
+                     int64_t group_size, const OptionalTensor& bias, std::string_view activation);
 
 }  // namespace fxq::ops

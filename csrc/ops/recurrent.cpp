@@ -37,8 +37,8 @@ class Product {
     if (how_.quant_max) {
       y = dynamic_linear(x, weight_, scale_, bias_, "none", how_.engine, how_.quant_max,
                          std::nullopt);
-    } else if (zero_point_) {
-      y = weight_only_4(x, weight_, scale_, *zero_point_, {outputs_, x.size(1)}, how_.group_size,
+    } else if (how_.group_size) {
+      y = weight_only_4(x, weight_, scale_, zero_point_, {outputs_, x.size(1)}, how_.group_size,
                         bias_, "none");
     } else {
       y = weight_only_8(x, weight_, scale_, bias_, "none");

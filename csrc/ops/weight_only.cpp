@@ -96,8 +96,8 @@ Tensor weight_only_8(const Tensor& x, const Tensor& weight, const Tensor& weight
 }
 
 Tensor weight_only_4(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
-                     const Tensor& weight_zero_point, at::IntArrayRef shape, int64_t group_size,
-                     const OptionalTensor& bias, std::string_view activation) {
+                     const OptionalTensor& weight_zero_point, at::IntArrayRef shape,
+                     int64_t group_size, const OptionalTensor& bias, std::string_view activation) {
   constexpr Check check("weight_only_4");
   check.sizes("shape", shape, 2, 1);
   check.that(
@@ -107,11 +107,12 @@ Tensor weight_only_4(const Tensor& x, const Tensor& weight, const Tensor& weight
   const int64_t groups = round_up(outputs, kPanelColumns) * divide_up(inputs, group_size);
   check.array("weight", weight, at::kByte, groups * group_size / 2);
   check.array("weight_scale", weight_scale, at::kBFloat16, groups);
-  check.array("weight_zero_point", weight_zero_point, at::kByte, groups);
+  if (weight_zero_point) check.array("weight_zero_point", *weight_zero_point, at::kByte, groups);
   WideRows rows(check, x, inputs, group_size);
   const kernels::Int4Weights weights{
       weight.const_data_ptr<uint8_t>(), static_cast<const uint16_t*>(weight_scale.const_data_ptr()),
-      weight_zero_point.const_data_ptr<uint8_t>(), group_size, rows.group_sums()};
+      weight_zero_point ? weight_zero_point->const_data_ptr<uint8_t>() : nullptr, group_size,
+      rows.group_sums()};
   return rows.times(
       outputs, check.optional_floats("bias", bias, outputs), check.activation(activation),
       [&](const kernels::WideProduct& product) { engines::weight_only_4(product, weights); });
@@ -122,7 +123,7 @@ TORCH_LIBRARY_FRAGMENT(fxq, library) {
       "weight_only_8(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, str activation) "
       "-> Tensor");
   library.def(
-      "weight_only_4(Tensor x, Tensor weight, Tensor weight_scale, Tensor weight_zero_point, "
+      "weight_only_4(Tensor x, Tensor weight, Tensor weight_scale, Tensor? weight_zero_point, "
       "int[] shape, int group_size, Tensor? bias, str activation) -> Tensor");
 }
 

@@ -28,7 +28,7 @@ def test_a_sample_opens_and_gives_its_outputs(path):
     loaded = fxq.load(path.with_name(f"{name}.safetensors"), CASES[name].build())
     got, want = tree_leaves(loaded(known["input"]))[0], known["output"]
     # The float ops of these models may round differently on another CPU, and so move a code.
-    has_float_ops = name in ("partly_float", "dynamic", "8_bits", "4_bits", "partly_traced")
+    has_float_ops = name in ("partly_float", "dynamic", "partly_traced") or "_bits" in name
     tolerance = 0.005 * float(want.abs().max()) if has_float_ops else 0
     torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
 

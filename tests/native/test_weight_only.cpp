@@ -74,9 +74,9 @@ void test_4_bits(Suite& suite, int64_t rows, int64_t groups, int64_t size, int64
       return uint16_t(std::bit_cast<uint32_t>(random.multiplier(0.1f)) >> 16);
     };
     const auto code = [&] { return extreme ? uint8_t{255} : uint8_t(random.bits()); };
-    const Int4Weights w{trial.input(generate(count * size / 2, code)),
-                        trial.input(generate(count, scale)), trial.input(random.bytes(count)), size,
-                        trial.input(sums)};
+    const Int4Weights w{
+        trial.input(generate(count * size / 2, code)), trial.input(generate(count, scale)),
+        columns % 2 ? trial.input(random.bytes(count)) : nullptr, size, trial.input(sums)};
     trial.call(trial.table.weight_only_4, p, w);
     expect_results(trial, p, [&](int64_t row, int64_t c) {
       float total = 0;
@@ -84,7 +84,8 @@ void test_4_bits(Suite& suite, int64_t rows, int64_t groups, int64_t size, int64
         const int64_t at = (c / kPanelColumns * groups + group) * kPanelColumns + c % kPanelColumns;
         int64_t sum = 0;
         for (int64_t k = group * size; k < (group + 1) * size; ++k) {
-          sum += p.x[row * depth + k] * (code_at(w, depth, c, k) - w.zero_points[at] % 16);
+          sum += p.x[row * depth + k] *
+                 (code_at(w, depth, c, k) - (w.zero_points ? w.zero_points[at] % 16 : 8));
         }
         total += float(sum) * std::bit_cast<float>(uint32_t{w.scales[at]} << 16);
       }

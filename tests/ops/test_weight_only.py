@@ -49,6 +49,8 @@ def test_4_bits_equal_their_definition(instruction_set, x, outputs, size, activa
     state = quantize_groups(torch.randn(shape), size)
     arguments = (x, *state, shape, size, torch.randn(outputs), activation)
     assert_same(ops.weight_only_4(*arguments), definitions.weight_only_4(*arguments))
+    symmetric = (*arguments[:3], None, *arguments[4:])
+    assert_same(ops.weight_only_4(*symmetric), definitions.weight_only_4(*symmetric))
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3, 8, 70])

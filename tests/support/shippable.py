@@ -134,6 +134,10 @@ def _trained(model, x):
     return fxq.prepare_qat_fx(model, fxq.get_default_qat_qconfig_mapping(), (x,))
 
 
+def _symmetric(model, x):
+    return fxq.prepare_fx(model, {"": fxq.get_weight_only_qconfig(4, symmetric=True)}, (x,))
+
+
 def _partly_float(model, x):
     return fxq.prepare_fx(model, fxq.get_default_qconfig_mapping().set_module_name("0", None), (x,))
 
@@ -156,4 +160,5 @@ CASES = {
     ),
     "8_bits": Case(Speller, tokens, {"mode": "weight_only"}),
     "4_bits": Case(Speller, tokens, {"mode": "weight_only", "weight_bits": 4}),
+    "4_bits_symmetric": Case(Speller, tokens, prepare=_symmetric),
 }

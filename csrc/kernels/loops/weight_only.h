@@ -56,7 +56,8 @@ void int4_tile(const WideProduct& p, const Int4Weights w, int64_t row, int64_t p
     for (int v = 0; v < kVectors; ++v) {
       const int64_t at = (panel * groups + group) * kPanelColumns + v * kLanes;
       const F32 scale = load_floats(reinterpret_cast<const BFloat16*>(w.scales) + at);
-      const I32 zero_point = load_bytes(w.zero_points + at) & 15;
+      const I32 zero_point =
+          w.zero_points ? load_bytes(w.zero_points + at) & 15 : splat(int32_t{8});
       FXQ_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const I32 offset = zero_point * w.group_sums[(row + r) * groups + group];

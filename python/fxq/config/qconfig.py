@@ -58,14 +58,18 @@ def get_default_qat_qconfig(backend: str = "native", version: int = 1) -> QConfi
     return _default_qat_qconfig
 
 
-def get_weight_only_qconfig(weight_bits: int = 8, group_size: int = 32) -> QConfig:
+def get_weight_only_qconfig(
+    weight_bits: int = 8, group_size: int = 32, *, symmetric: bool = False
+) -> QConfig:
     """A qconfig for linear layers and embeddings. Activations keep 16 bits, uncalibrated.
 
     8-bit weights have a scale for each output, and 4-bit ones for each `group_size` inputs of it.
+    Those have a zero point too, unless they are `symmetric`, as 8-bit weights always are.
     """
     if weight_bits not in (4, 8):
         raise ConfigError(f"weight_bits must be 8 or 4, not {weight_bits!r}.")
     groups = GroupRange.with_args(group_size=group_size)
+    groups = groups.with_args(format="int4_symmetric") if symmetric else groups
     groups()  # checks the size
     return QConfig(WideRange.with_args(), _WEIGHT if weight_bits == 8 else groups)
 

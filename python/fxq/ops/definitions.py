@@ -292,12 +292,14 @@ def weight_only_4(
     x: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
-    weight_zero_point: Tensor,
+    weight_zero_point: Tensor | None,
     shape: list[int],
     group_size: int,
     bias: Tensor | None,
     activation: str,
 ) -> Tensor:
+    if weight_zero_point is None:
+        weight_zero_point = torch.full_like(weight_scale, 8, dtype=torch.uint8)
     qdata, scale = _int16_per_token(x)
     centred = centred_qdata(by_output(weight, shape[0]), by_output(weight_zero_point, shape[0]))
     scales = by_output(weight_scale, shape[0]).float()

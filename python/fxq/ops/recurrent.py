@@ -20,7 +20,6 @@ def _product(
         return definitions.dynamic_linear(x, weight, scale, bias, "none", "", quant_max)
     if group_size == 0:
         return definitions.weight_only_8(x, weight, scale, bias, "none")
-    assert zero_point is not None
     shape = [outputs, x.size(1)]
     return definitions.weight_only_4(x, weight, scale, zero_point, shape, group_size, bias, "none")
 
