@@ -42,7 +42,7 @@ def test_a_float_output_dtype_ends_the_region():
 
 
 @pytest.mark.parametrize("observation", [OWN, SHARED])
-def test_the_observation_type_decides_whether_a_pool_shares_its_grid(observation):
+def test_the_observation_type_decides_whether_a_pool_shares_its_qparams(observation):
     config = backend(nn.Conv2d)
     config["configs"] += backend(nn.AvgPool2d, observation=observation)["configs"]
     pool = checked(chain(conv(), nn.AvgPool2d(2), conv()), backend_config=config).get_submodule("1")

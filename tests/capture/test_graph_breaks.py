@@ -153,7 +153,7 @@ def awkward(step):
 
 
 @pytest.mark.parametrize("step", REFUSED, ids=lambda step: step.__name__)
-def test_only_the_innermost_module_is_refused(step):
+def test_only_the_innermost_module_breaks_the_graph(step):
     inner = awkward(step)
     quantized = checked(chain(chain(conv(), nn.ReLU(), inner), conv()))
     assert isinstance(quantized, fx.GraphModule)
@@ -166,7 +166,7 @@ def test_only_the_innermost_module_is_refused(step):
 
 
 @pytest.mark.parametrize("step", REFUSED, ids=lambda step: step.__name__)
-def test_a_refused_root_keeps_its_class(step):
+def test_an_untraced_root_keeps_its_class(step):
     model = awkward(step)
     quantized = checked(model)
     assert type(quantized) is type(model) and fxq.summary(quantized).int8_mac_fraction == 1
@@ -220,7 +220,7 @@ def test_a_list_that_an_untraced_child_fills():
     checked(module(forward, child=module(fill, fc=linear())), VECTOR)
 
 
-def test_an_in_place_op_before_a_refusal_runs_once():
+def test_an_in_place_op_before_a_graph_break_runs_once():
     def inner(self, x):
         x.mul_(2)
         return x + 1 if x.sum() != 0 else x
@@ -288,7 +288,7 @@ def test_only_modules_of_required_tensors_get_graphs():
     assert {name.rpartition(".")[0] for name in scopes} == {"optional.fc", "plain"}
 
 
-def test_a_module_whose_calls_differ_is_refused():
+def test_a_module_whose_calls_differ_breaks_the_graph():
     child = module(lambda self, x: self.fc(x) * x.dim(), fc=linear())
     model = module(
         lambda self, x: self.child(x) + self.child(x[None])[0] if x.any() else x, child=child

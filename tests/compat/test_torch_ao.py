@@ -41,7 +41,7 @@ def varied():
 def test_default_mappings_and_reduce_range(engine, quant_max):
     quantized = checked(varied(), mapping=ao.get_default_qconfig_mapping(engine), floor=18)
     assert quantized[0].output_grid[3] == quant_max and called(quantized).count("Quantize") == 2
-    assert quantized[6].input_grid.tolist() == [1 / 256, 0, 0, 255]  # sigmoid's fixed grid
+    assert quantized[6].input_grid.tolist() == [1 / 256, 0, 0, 255]  # sigmoid's fixed qparams
     assert fxq.get_default_qconfig(engine) is fxq.default_qconfig
 
 

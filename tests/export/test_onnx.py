@@ -108,7 +108,7 @@ def test_a_weight_that_python_code_uses(tmp_path):
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU6, nn.SiLU, nn.Hardswish, nn.Identity])
-def test_grids_for_each_channel(activation, tmp_path):
+def test_per_channel_qparams(activation, tmp_path):
     model, x = uneven_block(activation), batch(size=32)
     quantized = fxq.quantize(model, [x], "static")
     fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")

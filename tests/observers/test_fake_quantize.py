@@ -173,7 +173,7 @@ def test_a_gradient_can_be_differentiated(cls):
 
 @fewer
 @given(seeds(), st.lists(st.integers(1, 7), min_size=2, max_size=4), st.data())
-def test_weight_grids(device, seed, shape, data):
+def test_weight_qparams(device, seed, shape, data):
     dtype, limit = data.draw(st.sampled_from(FLOAT_TYPES)), data.draw(st.sampled_from([1, 7, 127]))
     pair_limit, per_channel, has_gain, learns = (data.draw(st.booleans()) for _ in range(4))
     weight = restride(data.draw, (torch.randn(shape) + data.draw(st.integers(-2, 2))).to(dtype))

@@ -151,7 +151,7 @@ def test_any_magnitude_gives_a_usable_scale(factory, size, constant):
 
 @pytest.mark.parametrize("factory", ALL)
 @pytest.mark.parametrize("x", [torch.empty(0), torch.zeros(2, 3), torch.full((2, 3), math.nan)])
-def test_data_that_says_nothing_gives_the_unit_grid(factory, x):
+def test_data_that_says_nothing_gives_the_unit_scale(factory, x):
     scale, zero_point = fed(factory, x).calculate_qparams()
     assert (scale == 1).all() and (zero_point == 0).all()
 

@@ -1,4 +1,4 @@
-"""The kernels with a grid for each channel, and the check of bounds, against their definitions."""
+"""The kernels with qparams for each channel, and the check of bounds, against their definitions."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import fxq
 from fxq.ops import definitions
-from helpers import SIZES, all_qparams, assert_same, float_tensors, qdata, qparams, seeds
+from helpers import SIZES, any_qparams, assert_same, float_tensors, qdata, qparams, seeds
 
 ops = torch.ops.fxq
 CHANNELS = st.sampled_from(SIZES)
@@ -61,7 +61,7 @@ def test_a_curve_is_within_a_fraction_of_a_level_of_torchs(name):
 @given(
     seeds(),
     CHANNELS,
-    all_qparams(),
+    any_qparams(),
     st.sampled_from(["none", "sigmoid", "hardsigmoid"]),
     st.booleans(),
 )
@@ -79,7 +79,7 @@ def test_gate(instruction_set, _, channels, to, function, clamps):
     assert (got.int() - want).abs().max() <= 1
 
 
-@given(seeds(), CHANNELS, all_qparams())
+@given(seeds(), CHANNELS, any_qparams())
 def test_average(instruction_set, _, channels, to):
     arguments = (qdata(2, channels, 5, 4), for_each(channels), to, [1, 1])
     assert_same(ops.adaptive_avg_pool(*arguments), definitions.adaptive_avg_pool(*arguments))

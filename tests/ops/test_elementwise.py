@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fxq.ops import definitions
-from helpers import SIZES, all_qparams, assert_same, float_tensors, qdata, qparams, restride, seeds
+from helpers import SIZES, any_qparams, assert_same, float_tensors, qdata, qparams, restride, seeds
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 ops = torch.ops.fxq
@@ -29,7 +29,7 @@ def test_quantize_rounds_half_to_even_and_clamps():
         ]
 
 
-@given(float_tensors(), all_qparams(1e-8, 1e3))
+@given(float_tensors(), any_qparams(1e-8, 1e3))
 def test_quantize(x, onto):
     assert_same(ops.quantize(x, onto), definitions.quantize(x, onto))
 
@@ -41,7 +41,7 @@ def test_quantize_reads_every_16_bit_float(dtype, scale):
     assert_same(ops.quantize(x, qparams(scale, 128)), definitions.quantize(x, qparams(scale, 128)))
 
 
-@given(st.data(), seeds(), st.lists(st.sampled_from(SIZES), max_size=3), all_qparams(1e-30, 1e30))
+@given(st.data(), seeds(), st.lists(st.sampled_from(SIZES), max_size=3), any_qparams(1e-30, 1e30))
 def test_dequantize(data, seed, shape, source):
     x = restride(data.draw, qdata(*shape))
     assert_same(ops.dequantize(x, source), (x.float() - source[1]) * source[0])
@@ -51,9 +51,9 @@ def test_dequantize(data, seed, shape, source):
 @given(
     st.data(),
     seeds(),
-    all_qparams(),
-    all_qparams(),
-    all_qparams(),
+    any_qparams(),
+    any_qparams(),
+    any_qparams(),
     st.sampled_from(["none", "relu", "relu6"]),
 )
 def test_add_and_mul_with_broadcasting(name, data, seed, a_grid, b_grid, onto, activation):
@@ -97,7 +97,7 @@ def test_large_and_empty_tensors_and_memory_order():
 
 @pytest.mark.usefixtures("instruction_set")
 @given(
-    st.data(), float_tensors(min_dims=2), all_qparams(), st.sampled_from(["none", "relu", "relu6"])
+    st.data(), float_tensors(min_dims=2), any_qparams(), st.sampled_from(["none", "relu", "relu6"])
 )
 def test_quantize_normalized(data, x, onto, activation):
     parts = x.tensor_split(data.draw(st.integers(1, 4)), 1)

@@ -11,7 +11,7 @@ import fxq
 from fxq import _C
 from fxq.ops import definitions
 from fxq.ops.weights import quantize_weight, swap_channels
-from helpers import SIZES, all_qparams, assert_same, float_tensors, qdata, qparams, restride, seeds
+from helpers import SIZES, any_qparams, assert_same, float_tensors, qdata, qparams, restride, seeds
 
 ops = torch.ops.fxq
 on_every_path = pytest.mark.usefixtures("instruction_set")
@@ -25,8 +25,8 @@ def weights(draw, *shape):
 
 
 def layer_arguments(draw, x, weight, output_shape):
-    """Scales that spread the output over its grid, with any kind of residual and output."""
-    x_qparams, onto = draw(all_qparams()), draw(all_qparams())
+    """Scales that spread the output over its range, with any kind of residual and output."""
+    x_qparams, onto = draw(any_qparams()), draw(any_qparams())
     spread = 100 * 60 * math.sqrt(weight[0].numel()) * x_qparams[0]
     weight_scale = (torch.rand(len(weight)) + 0.5) * 60 * onto[0] / spread
     bias = torch.randn(len(weight)) * 20 * onto[0] if draw(st.booleans()) else None

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fxq.nn.quantized.resampling import Int8Upsample
 from fxq.ops import definitions
-from helpers import SIZES, all_qparams, assert_same, qdata, qparams, restride, seeds
+from helpers import SIZES, any_qparams, assert_same, qdata, qparams, restride, seeds
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 ops = torch.ops.fxq
@@ -47,7 +47,7 @@ def test_max_pool(data, image, ceil_mode):
     assert_same(definitions.max_pool(x, *arguments), want)
 
 
-@given(st.data(), images(), all_qparams(), all_qparams(), st.booleans(), st.booleans())
+@given(st.data(), images(), any_qparams(), any_qparams(), st.booleans(), st.booleans())
 def test_avg_pool(data, image, source, onto, ceil_mode, count_padding):
     x, rank = image
     divisor = data.draw(st.sampled_from([None, None, 5])) if rank > 1 else None
@@ -60,7 +60,7 @@ def test_avg_pool(data, image, source, onto, ceil_mode, count_padding):
     )
 
 
-@given(st.data(), images(), all_qparams(), all_qparams())
+@given(st.data(), images(), any_qparams(), any_qparams())
 def test_adaptive_pools(data, image, source, onto):
     x, rank = image
     size = [data.draw(st.sampled_from([1, 1, 2, 3, 11])) for _ in range(rank)]

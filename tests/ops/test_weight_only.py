@@ -120,5 +120,5 @@ def test_a_large_layer_equals_its_definition(instruction_set, limit, rows):
 
 
 @given(float_tensors())
-def test_fitted_grid_equals_its_definition(x):
+def test_fitted_qparams_equals_its_definition(x):
     assert_same(ops.fitted_qparams(x), definitions.fitted_qparams(x))

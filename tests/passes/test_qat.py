@@ -198,7 +198,7 @@ def weights_seen_by(prepared, x):
 
 
 @pytest.mark.parametrize("kind", QCONFIGS)
-def test_convert_uses_the_scales_and_codes_of_training(kind):
+def test_convert_uses_the_scales_and_integers_of_training(kind):
     prepared, x = train(prepared_net(kind), range(5)).eval(), batch(size=64)
     quantized = fxq.convert_fx(prepared)
     simulated, weights = weights_seen_by(prepared, x)

@@ -202,7 +202,7 @@ def by_least_squares(weight, hessian, step):
     return (result / step).round()
 
 
-def test_compensation_is_sequential_least_squares():
+def test_gptq_is_sequential_least_squares():
     x, weight = correlated(300, 45), torch.randn(6, 45)
     damped = (x.T @ x).unsqueeze(0)  # which `_feedback` damps in place
     order, feedback = gptq._feedback(damped, torch.ones(1, 45), 300)
@@ -217,12 +217,12 @@ def test_compensation_is_sequential_least_squares():
 @SPELLINGS
 @pytest.mark.parametrize("mode", ["8 bits", "4 bits"])
 @pytest.mark.parametrize("inputs", [44, 700])
-def test_compensation_cancels_errors_on_correlated_inputs(spell, mode, inputs):
+def test_gptq_cancels_errors_on_correlated_inputs(spell, mode, inputs):
     data, test = correlated(2048, inputs), correlated(64, inputs)
     assert gain("compensate", spell(linear(inputs, 21)), data, test, **MODES[mode]) > 4
 
 
-def test_compensation_waits_for_enough_rows():
+def test_gptq_waits_for_enough_rows():
     model, x = chain(linear(256, 8)), correlated(20, 256)
     assert gain("compensate", model, x, x, **MODES["4 bits"]) == 0
 
@@ -410,7 +410,7 @@ def test_a_state_loads_whatever_the_data_made_of_the_model(mode):
         assert_same(got(source), want(source))
 
 
-def test_codes_for_an_earlier_weight_are_refused_and_zeros_stay():
+def test_integers_for_an_earlier_weight_are_refused_and_zeros_stay():
     model, x = chain(linear(64, 8)), correlated(512, 64)
     model[0].weight[:, ::3] = 0
     prepared = prepared_with(["compensate", "calibrate"], model, x)

@@ -172,7 +172,7 @@ def qdata(*shape):
 
 
 @st.composite
-def all_qparams(draw, least=1e-3, most=1.0):
+def any_qparams(draw, least=1e-3, most=1.0):
     low, high = draw(st.sampled_from([(0, 255), (0, 255), (0, 127), (120, 135)]))
     scale = math.exp(draw(st.floats(math.log(least), math.log(most))))
     return qparams(scale, draw(st.integers(low, high)), low, high)

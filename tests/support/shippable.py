@@ -27,7 +27,7 @@ class Block(nn.Module):
 
 
 class EveryOp(nn.Module):
-    """Each of fxq's modules that moves or combines codes."""
+    """Each of fxq's modules that moves or combines quantized values."""
 
     def __init__(self):
         super().__init__()
