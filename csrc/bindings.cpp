@@ -14,6 +14,7 @@
 #include "kernels/dispatch.h"
 #include "ops/program.h"
 #include "ops/weight_cache.h"
+#include "ops/writes.h"
 #include "snapshot.h"
 
 namespace {
@@ -55,7 +56,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("snapshot", fxq::snapshot, "What these dicts and lists now hold.");
   module.def("matches", fxq::matches, "Whether they still hold the very objects of a snapshot.");
 
-  using fxq::ops::Program, fxq::ops::Step;
+  using fxq::ops::Program, fxq::ops::Step, fxq::ops::TensorWatch;
+  pybind11::class_<TensorWatch>(module, "TensorWatch")
+      .def(pybind11::init<const std::vector<uintptr_t>&>())
+      .def("is_unchanged", &TensorWatch::is_unchanged);
   pybind11::class_<Step>(module, "Step")
       .def(pybind11::init<std::string, std::string, decltype(Step::constants),
                           decltype(Step::tensors), decltype(Step::tensor_lists)>());

@@ -23,7 +23,7 @@ void observe_min_max(const Tensor& x, const Tensor& min, const Tensor& max, cons
   if (!enabled || is_observing(check, *enabled)) ranges.observe(check.activation("none"));
 }
 
-// A view of a histogram's tensors. The caller holds `state_mutex`.
+// A view of a histogram's tensors. The caller holds the lock.
 kernels::Histogram read_histogram(const Check& check, const Tensor& min, const Tensor& max,
                                   const Tensor& counts) {
   check.array("min", min, at::kFloat, 1);
@@ -62,7 +62,7 @@ void observe_histogram(const Tensor& x, const Tensor& min, const Tensor& max, co
   constexpr Check check("observe_histogram");
   const kernels::FloatType type = check.floats("x", x);
   check.array("skipped", skipped, at::kLong, 1);
-  std::unique_lock lock(state_mutex);
+  std::unique_lock lock(mutex_of(Lock::kObservers));
   kernels::Histogram batch = read_histogram(check, min, max, counts);
   lock.unlock();
 
@@ -87,7 +87,7 @@ Tensor search_range(const Tensor& min, const Tensor& max, const Tensor& counts,
              "method must be 'mse', 'percentile' or 'entropy', not '", method, "'");
   check.that(1 <= steps && steps <= kMaxExtent, "steps must be from 1 to 2^30, not ", steps);
   check.that(50 < percentile && percentile <= 100, "percentile must be over 50 and at most 100");
-  const std::lock_guard lock(state_mutex);
+  const std::lock_guard lock(mutex_of(Lock::kObservers));
   const kernels::Histogram histogram = read_histogram(check, min, max, counts);
   const auto [low, high] = method == "mse" ? kernels::search_mse(histogram, steps, symmetric)
                            : method == "entropy"

@@ -3,11 +3,11 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-#include <mutex>
 #include <set>
 #include <unordered_map>
 
 #include "ops/checks.h"
+#include "ops/locks.h"
 
 namespace fxq::ops {
 namespace {
@@ -62,7 +62,6 @@ struct Calls {
 };
 
 struct Registry {
-  std::mutex mutex;
   std::unordered_map<int64_t, std::shared_ptr<const Calls>> programs;
   int64_t next_id = 0;
 };
@@ -74,7 +73,7 @@ Registry& registry() {
 }
 
 std::shared_ptr<const Calls> find(int64_t id) {
-  const std::lock_guard lock(registry().mutex);
+  const std::lock_guard lock(mutex_of(Lock::kPrograms));
   const auto found = registry().programs.find(id);
   check.that(found != registry().programs.end(), "there is no program ", id);
   return found->second;
@@ -104,14 +103,14 @@ Program::Program(size_t given, const std::vector<Step>& steps, std::vector<size_
       if (number >= given && needed.insert(number).second) call->last_reads.push_back(number);
     }
   }
-  const std::lock_guard lock(registry().mutex);
+  const std::lock_guard lock(mutex_of(Lock::kPrograms));
   id_ = registry().next_id++;
   registry().programs[id_] =
       std::make_shared<Calls>(Calls{given, std::move(all), std::move(results)});
 }
 
 Program::~Program() {
-  const std::lock_guard lock(registry().mutex);
+  const std::lock_guard lock(mutex_of(Lock::kPrograms));
   registry().programs.erase(id_);
 }
 

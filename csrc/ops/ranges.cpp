@@ -11,8 +11,6 @@
 
 namespace fxq::ops {
 
-std::mutex state_mutex;
-
 bool is_observing(const Check& check, const Tensor& on) {
   return check.flag("the observer's switch", on) &&
          torch::autograd::get_current_graph_task_id() == -1;
@@ -51,7 +49,7 @@ void Ranges::observe(Activation activation) {
     batch.mins[0] = range.min, batch.maxs[0] = range.max, batch.skipped = range.skipped;
   }
   const float rate = float(averaging_.value_or(0));
-  const std::lock_guard lock(state_mutex);
+  const std::lock_guard lock(mutex_of(Lock::kObservers));
   for (int64_t c = 0; c < channels_; ++c) {
     if (batch.mins[c] > batch.maxs[c]) continue;
     const float low = std::clamp(batch.mins[c], activation.min, activation.max);
@@ -68,7 +66,7 @@ void Ranges::observe(Activation activation) {
 void Ranges::write_qparams(const QParamsRule& rule, const float* ratios, float* all_qparams) const {
   const float first = float(rule.quant_min), last = float(rule.quant_max);
   const float middle = std::floor((first + last + 1) / 2);
-  const std::lock_guard lock(state_mutex);
+  const std::lock_guard lock(mutex_of(Lock::kObservers));
   for (int64_t c = 0; c < channels_; ++c, all_qparams += 4) {
     const kernels::Range range = current(c);
     const float low = std::min(range.min, 0.0f), high = std::max(range.max, 0.0f);

@@ -1,15 +1,10 @@
 // The range of a min-max observer: how a batch moves it, and the qparams that cover it.
 #pragma once
 
-#include <mutex>
-
 #include "ops/checks.h"
+#include "ops/locks.h"
 
 namespace fxq::ops {
-
-// Ops run without the GIL, so two threads can calibrate one model. Reading the data is parallel;
-// only the short update of the state takes this.
-extern std::mutex state_mutex;
 
 // Whether a switch is on, and this is not a checkpoint's second forward. A compiled model can only
 // learn the latter here.

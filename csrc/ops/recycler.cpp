@@ -5,7 +5,8 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <list>
-#include <mutex>
+
+#include "ops/locks.h"
 
 namespace fxq::ops {
 namespace {
@@ -47,7 +48,7 @@ class Recycler final : public c10::Allocator {
  private:
   Blocks take(size_t size) {
     Blocks taken;
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex_of(Lock::kRecycler));
     const auto found = std::ranges::find(spare_, size, &Block::size);
     if (found != spare_.end()) taken.splice(taken.end(), spare_, found), spare_bytes_ -= size;
     return taken;
@@ -57,7 +58,7 @@ class Recycler final : public c10::Allocator {
     const std::unique_ptr<Blocks> lent(static_cast<Blocks*>(context));
     c10::profiledCPUMemoryReporter().Delete(lent->front().data);
     Recycler& self = instance();
-    const std::lock_guard lock(self.mutex_);
+    const std::lock_guard lock(mutex_of(Lock::kRecycler));
     self.spare_bytes_ += lent->front().size;
     self.spare_.splice(self.spare_.begin(), *lent);
     while (self.spare_bytes_ > kCapacity) {
@@ -66,7 +67,6 @@ class Recycler final : public c10::Allocator {
     }
   }
 
-  std::mutex mutex_;
   Blocks spare_;  // the latest first
   size_t spare_bytes_ = 0;
 };

@@ -2,12 +2,13 @@
 
 #include <ATen/ops/arange.h>
 
-#include <mutex>
 #include <unordered_map>
 
 #include "engines/gemm.h"
 #include "engines/stored.h"
 #include "kernels/dispatch.h"
+#include "ops/locks.h"
+#include "ops/writes.h"
 
 namespace fxq::ops {
 namespace {
@@ -25,7 +26,7 @@ struct Key {
 
 struct Entry {
   Key key;
-  int64_t version;
+  uint64_t version;
   std::shared_ptr<const Packed> packed;
 };
 
@@ -37,8 +38,18 @@ struct Slot {
 
 class Cache {
  public:
-  std::shared_ptr<const Packed> find(const c10::Storage& storage, const Key& key, int64_t version) {
-    const std::lock_guard lock(mutex_);
+  // A number that an entry must have been made with. Marking a storage drops its entries.
+  uint64_t version_of(c10::StorageImpl& storage) {
+    {
+      const std::lock_guard lock(mutex_of(Lock::kWeights));
+      if (is_marked(storage)) return 0;
+      if (try_to_mark(storage)) return slots_.erase(&storage), 0;
+    }
+    return checksum(storage);
+  }
+
+  std::shared_ptr<const Packed> find(const c10::Storage& storage, const Key& key, uint64_t version) {
+    const std::lock_guard lock(mutex_of(Lock::kWeights));
     const auto slot = slots_.find(storage.unsafeGetStorageImpl());
     if (slot == slots_.end()) return nullptr;
     for (const Entry& entry : slot->second.entries) {
@@ -48,7 +59,7 @@ class Cache {
   }
 
   void insert(const c10::Storage& storage, Entry entry) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex_of(Lock::kWeights));
     sweep();
     const Slot empty{storage.getWeakStorageImpl(), {}};
     auto& entries = slots_.try_emplace(storage.unsafeGetStorageImpl(), empty).first->second.entries;
@@ -60,18 +71,18 @@ class Cache {
   }
 
   void forget(const c10::StorageImpl* storage) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex_of(Lock::kWeights));
     slots_.erase(storage);
   }
 
   std::vector<Entry> entries_of(const c10::StorageImpl* storage) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex_of(Lock::kWeights));
     const auto slot = slots_.find(storage);
     return slot == slots_.end() ? std::vector<Entry>() : slot->second.entries;
   }
 
   int64_t size() {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex_of(Lock::kWeights));
     sweep();
     return std::ssize(slots_);
   }
@@ -81,7 +92,6 @@ class Cache {
     std::erase_if(slots_, [](const auto& slot) { return slot.second.storage.expired(); });
   }
 
-  std::mutex mutex_;
   std::unordered_map<const c10::StorageImpl*, Slot> slots_;
 };
 
@@ -155,7 +165,7 @@ std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weigh
                 shape.groups,
                 engine->choose(shape, windows),
                 &kernels::active()};
-  const int64_t version = weight.is_inference() ? 0 : weight._version();
+  const uint64_t version = cache().version_of(*weight.storage().unsafeGetStorageImpl());
   if (auto packed = cache().find(weight.storage(), key, version)) return packed;
   // Packing runs outside the lock. Threads that race here each pack, and get equal results.
   auto packed = pack(check, weight, shape, key);

@@ -1,7 +1,7 @@
 // Packed weights, kept outside the model so that a model holds nothing specific to an engine.
 //
-// An entry belongs to a weight's storage, and does not keep it alive. It goes stale when the
-// weight's version counter moves. Inference tensors have none, so loaders call `forget_packed`.
+// An entry belongs to a weight's storage, and does not keep it alive. Any write to the storage
+// drops it.
 #pragma once
 
 #include <memory>

@@ -5,10 +5,19 @@ The names here are the public API, with those of `fxq.testing`. Other submodules
 
 from importlib.metadata import version as _version
 
-from fxq.analysis.inspection import qconfig_map, scope_map
+from fxq.analysis.inspection import layer_map, qconfig_map, scope_map
 from fxq.analysis.summary import summary
 from fxq.api.analysis import autotune, compare
-from fxq.api.calibration import calibrate, compensate, correct_bias, equalize, search_ranges, smooth
+from fxq.api.calibration import (
+    calibrate,
+    compensate,
+    correct_bias,
+    equalize,
+    get_observer_state_dict,
+    load_observer_state_dict,
+    search_ranges,
+    smooth,
+)
 from fxq.api.convert import convert_fx, convert_to_reference_fx
 from fxq.api.files import export_onnx, load, save
 from fxq.api.prepare import fuse_fx, prepare_fx, prepare_qat_fx
@@ -26,7 +35,12 @@ from fxq.config.mapping import (
 from fxq.config.qconfig import (
     QConfig,
     default_dynamic_qconfig,
+    default_fake_quant,
+    default_observer,
+    default_qat_qconfig,
     default_qconfig,
+    default_weight_observer,
+    float_qparams_weight_only_qconfig,
     get_default_qat_qconfig,
     get_default_qconfig,
     get_weight_only_qconfig,
@@ -102,7 +116,11 @@ __all__ = [
     "convert_to_reference_fx",
     "correct_bias",
     "default_dynamic_qconfig",
+    "default_fake_quant",
+    "default_observer",
+    "default_qat_qconfig",
     "default_qconfig",
+    "default_weight_observer",
     "disable_fake_quant",
     "disable_observer",
     "enable_fake_quant",
@@ -110,6 +128,7 @@ __all__ = [
     "engines",
     "equalize",
     "export_onnx",
+    "float_qparams_weight_only_qconfig",
     "freeze_bn_stats",
     "fuse_fx",
     "get_default_qat_qconfig",
@@ -118,8 +137,11 @@ __all__ = [
     "get_default_qconfig_mapping",
     "get_native_backend_config",
     "get_native_backend_config_dict",
+    "get_observer_state_dict",
     "get_weight_only_qconfig",
+    "layer_map",
     "load",
+    "load_observer_state_dict",
     "prepare_fx",
     "prepare_qat_fx",
     "qconfig_map",

@@ -34,6 +34,8 @@ wrapped_functions = _symbolic_trace._wrapped_fns_to_patch  # those marked with `
 next_autograd_number = torch.autograd._get_sequence_nr
 
 CALL = "_call_impl"  # the method of `nn.Module` that every call goes through
+REPLICATE = "_replicate_for_data_parallel"
+CHECKPOINTED = "_checkpoint_wrapped_module"  # the child of `checkpoint_wrapper`'s result
 GRAD_SWITCH = "_set_grad_enabled"
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 HOOK_ATTRIBUTES = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
@@ -51,6 +53,9 @@ buffers_of: Callable[[nn.Module], dict[str, Any]] = lambda module: module._buffe
 pre_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda module: module._forward_pre_hooks
 hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda module: module._forward_hooks
 load_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda m: m._load_state_dict_post_hooks
+load_pre_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda m: (
+    m._load_state_dict_pre_hooks
+)
 transient_of: Callable[[nn.Module], set[str]] = lambda module: module._non_persistent_buffers_set
 
 
@@ -92,6 +97,7 @@ def pruned_name(hook: prune.BasePruningMethod) -> str:
 
 base_of: Callable[[Tensor], Tensor | None] = lambda tensor: tensor._base
 version_of: Callable[[Tensor], int] = lambda tensor: tensor._version
+address_of: Callable[[Tensor], int] = lambda tensor: tensor._cdata
 is_erased: Callable[[fx.Node], bool] = lambda node: node._erased
 schema_of: Callable[[Any], torch.FunctionSchema] = lambda op: op._schema
 qualified_name: Callable[[object], str] = lambda op: getattr(op, "_qualified_op_name", "")

@@ -16,6 +16,7 @@ from helpers import (
     batch,
     chain,
     conv,
+    int8,
     linear,
     module,
     norm,
@@ -45,7 +46,7 @@ def rounded(x, qparams):
 def test_the_figures_follow_their_definitions():
     model = chain(conv(), norm(), nn.ReLU(), conv())
     quantized, x = fxq.quantize(model, [batch(size=32)], check_ranges=False), 2 * batch()
-    report, first, last = fxq.compare(model, quantized, [x]), quantized[0], quantized[3]
+    report, first, last = fxq.compare(model, quantized, [x]), int8(quantized, 0), int8(quantized, 3)
 
     def product(layer, x):
         return F.conv2d(rounded(x, layer.input_grid), layer.weight + 0, layer.bias, padding=1)
@@ -77,7 +78,7 @@ def test_every_kind_of_model_is_measured_and_left_as_it_was(name):
     before, report = quantized(x), fxq.compare(model, quantized, iter([x, x]))
     listed = [r.name or r.path for r in fxq.summary(quantized)._layers if not r.reason]
     assert sorted(layer.name for layer in report.layers) == sorted(listed)
-    most = 0.4 if name == "4_bits" else 0.1
+    most = 0.4 if name.startswith("4_bits") else 0.1
     assert all(
         0 < layer.error < most and 0 < layer.accumulated_error < most for layer in report.layers
     )
@@ -125,8 +126,10 @@ def test_a_result_that_only_a_table_reads_counts_for_its_writer():
     model, x = chain(linear(), nn.Tanh(), linear()), batch(VECTOR, 256)
     model[0].bias[0] = 60
     quantized = fxq.quantize(model, [x], "static", **PLAIN)
-    y = F.linear(rounded(x, quantized[0].input_grid), quantized[0].weight + 0, quantized[0].bias)
-    want = relative(rounded(y, quantized[0].output_grid), model[0](x))
+    y = F.linear(
+        rounded(x, int8(quantized, 0).input_grid), quantized[0].weight + 0, quantized[0].bias
+    )
+    want = relative(rounded(y, int8(quantized, 0).output_grid), model[0](x))
     assert fxq.compare(model, quantized, [x]).layers[0].error == pytest.approx(want, 1e-2)
 
 

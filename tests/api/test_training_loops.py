@@ -211,10 +211,13 @@ def test_a_checkpoint_in_the_model_is_kept_and_compiles(kind):
     assert fxq.summary(prepared).int8_mac_fraction == 1
 
 
-def test_python_that_goes_past_a_graph_is_warned_of():
+def test_checkpointing_that_is_switched_on_later_still_rounds():
     prepared, x = with_checkpoint("default", False), batch(VECTOR)
     prepared(x)
+    want = prepared.apply(fxq.disable_observer)(x)
     prepared.is_on = True
-    with pytest.warns(fxq.FxqWarning, match=r"called 'blocks\.\d\.\d' past the graph"):
-        prepared(x)
-    assert not any(m._forward_pre_hooks for m in fxq.convert_fx(prepared).modules())
+    with pytest.warns(fxq.FxqWarning, match="has a new 'is_on'"):
+        (got := prepared(x)).sum().backward()
+        unrounded = prepared.apply(fxq.disable_fake_quant)(x)
+    torch.testing.assert_close(got, want)
+    assert not torch.allclose(got, unrounded, atol=1e-4)

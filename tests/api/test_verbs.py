@@ -28,6 +28,7 @@ from helpers import (
     chain,
     checked,
     conv,
+    int8,
     linear,
     module,
     norm,
@@ -70,7 +71,7 @@ def test_resnet_is_int8_from_stem_to_classifier(build):
         name.lower() for name in ["Quantize", *body, "flatten", "Int8Linear"]
     ]
     assert fxq.summary(quantized).int8_mac_fraction == 1
-    assert sum(t.nbytes for t in quantized.state_dict().values()) < 11.8e6
+    assert sum(t.nbytes for t in quantized.state_dict().values()) < 11.9e6  # with 0.1e6 of norms
     assert quantized.layer1[0].conv1.weight.shape == (64, 64, 3, 3)
 
 
@@ -187,8 +188,10 @@ def two_inputs(self, x, gain=None):
 )
 def test_every_form_of_batch_reaches_the_observers(forward, batches):
     fc, x = linear(), batch(VECTOR, 64)
-    expected = fxq.quantize(chain(fc), [x], "static").get_submodule("0").input_grid
-    assert_same(fxq.quantize(module(forward, fc=fc), batches(x), "static").fc.input_grid, expected)
+    expected = int8(fxq.quantize(chain(fc), [x], "static"), 0).input_grid
+    assert_same(
+        int8(fxq.quantize(module(forward, fc=fc), batches(x), "static"), "fc").input_grid, expected
+    )
 
 
 def test_a_forward_function_covers_other_batches():

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxq
-from helpers import VECTOR, called, chain, checked, conv, linear, norm, small_cnn
+from helpers import VECTOR, called, chain, checked, conv, int8, linear, norm, small_cnn
 
 INT8 = {
     "input_dtype": torch.uint8,
@@ -45,7 +45,7 @@ def test_a_float_output_dtype_ends_the_region():
 def test_the_observation_type_decides_whether_a_pool_shares_its_qparams(observation):
     config = backend(nn.Conv2d)
     config["configs"] += backend(nn.AvgPool2d, observation=observation)["configs"]
-    pool = checked(chain(conv(), nn.AvgPool2d(2), conv()), backend_config=config).get_submodule("1")
+    pool = int8(checked(chain(conv(), nn.AvgPool2d(2), conv()), backend_config=config), 1)
     assert torch.equal(pool.input_grid, pool.output_grid) == (observation is SHARED)
 
 
@@ -54,7 +54,7 @@ def test_the_pair_limit_can_be_lifted(pair_limit, largest):
     model = chain(linear())
     nn.init.ones_(model[0].weight)
     quantized = checked(model, VECTOR, backend_config=backend(nn.Linear, pair_limit=pair_limit))
-    assert quantized.get_submodule("0").weight_int8.max() == largest
+    assert int8(quantized, "0").weight_int8.max() == largest
 
 
 def test_the_native_config_is_data():

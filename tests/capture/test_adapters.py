@@ -107,7 +107,7 @@ def test_attention_trains_with_its_dropout_and_frozen_weights():
     assert sqnr(prepared(x), prepared(x)) < 25
     prepared(x).sum().backward()
     frozen = {name for name, parameter in prepared.named_parameters() if parameter.grad is None}
-    assert frozen == {f"attention.{letter}_proj.bias" for letter in "qkv"}
+    assert frozen == {"attention.in_proj_bias"}
     assert_quantized_like(fxq.convert_fx(prepared)(x), model.eval()(x))
 
 

@@ -11,6 +11,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrizations, prune
 
 import fxq
+from fxq.runtime.graph_module import installed_graph
 from helpers import (
     VECTOR,
     assert_quantized_like,
@@ -137,20 +138,20 @@ def flexible(self, x, mask=None, *more, scale=1.0, double=False, **extra):
         ({"other": torch.ones(16)}, {}, "Argument 'other' must be given"),
     ],
 )
-def test_entry_checks_name_the_argument(example, call, message):
+def test_python_takes_the_calls_that_the_entry_checks_refuse(example, call, message):
     model, x = module(flexible, fc=linear()), batch(VECTOR)
     graph = traced(model, x=x, **example)
     assert_same(graph(x, **example), model(x, **example))
+    assert_same(graph(**{"x": x, **call}), model(**{"x": x, **call}))
     with pytest.raises(fxq.InputError, match=message):
-        graph(**{"x": x, **call})
+        installed_graph(graph).run(**{"x": x, **call})
 
 
 def test_extra_positional_arguments_and_numbers():
     model, x = module(flexible, fc=linear()), batch(VECTOR)
     graph = traced(model, x, None, x, scale=3.0)
     assert_same(graph(x, None, -x, scale=0.5), model(x, None, -x, scale=0.5))
-    with pytest.raises(fxq.InputError, match="Argument 'more' must be of length 1, not 2"):
-        graph(x, None, x, x, scale=0.5)
+    assert_same(graph(x, None, x, x, scale=0.5), model(x, None, x, x, scale=0.5))
 
 
 def test_flags_inside_a_dict_are_checked_too():

@@ -18,6 +18,7 @@ from helpers import (
     chain,
     checked,
     conv,
+    int8,
     linear,
     module,
     norm,
@@ -40,8 +41,10 @@ def varied():
 )
 def test_default_mappings_and_reduce_range(engine, quant_max):
     quantized = checked(varied(), mapping=ao.get_default_qconfig_mapping(engine), floor=18)
-    assert quantized[0].output_grid[3] == quant_max and called(quantized).count("Quantize") == 2
-    assert quantized[6].input_grid.tolist() == [1 / 256, 0, 0, 255]  # sigmoid's fixed qparams
+    assert (
+        int8(quantized, 0).output_grid[3] == quant_max and called(quantized).count("Quantize") == 2
+    )
+    assert int8(quantized, 6).input_grid.tolist() == [1 / 256, 0, 0, 255]  # sigmoid's fixed qparams
     assert fxq.get_default_qconfig(engine) is fxq.default_qconfig
 
 
@@ -71,7 +74,7 @@ def test_torch_dtype_and_scheme_spellings():
 def test_dynamic_qconfigs(qconfig):
     mapping = ao.QConfigMapping().set_object_type(nn.Linear, qconfig)
     quantized = checked(small_cnn(), mapping=mapping)
-    assert quantized[6].is_dynamic and isinstance(quantized[0], nn.Conv2d)
+    assert int8(quantized, 6).is_dynamic and isinstance(quantized[0], nn.Conv2d)
 
 
 @pytest.mark.parametrize("engine", ["x86", "qnnpack"])
@@ -99,7 +102,7 @@ def test_a_users_own_observer(base):
             return (self.largest / 127).log2().ceil().exp2(), torch.tensor(0)
 
     mapping = {"": fxq.QConfig(PowerOfTwo, PowerOfTwo.with_args())}
-    assert checked(small_cnn(), mapping=mapping)[0].output_grid[0].log2().frac() == 0
+    assert int8(checked(small_cnn(), mapping=mapping), 0).output_grid[0].log2().frac() == 0
     with pytest.raises(fxq.CalibrationError, match="saw no data"):
         fxq.convert_fx(prepare(small_cnn(), mapping=mapping))
 
@@ -230,3 +233,51 @@ def test_spellings_that_scripts_carry_over():
     )
     with pytest.raises(fxq.ConfigError, match="cannot set qconfigs to None"):
         fxq.convert_fx(prepared, qconfig_mapping={"module_name": [("6", None)]})
+
+
+def test_torch_aos_switches_work_from_any_module():
+    from torch.ao.nn.intrinsic.qat import freeze_bn_stats
+
+    x = batch()
+    prepared = fxq.prepare_qat_fx(small_cnn(), fxq.get_default_qat_qconfig_mapping(), (x,)).train()
+    prepared(x)
+    nn.Sequential(prepared).apply(ao.disable_observer).apply(freeze_bn_stats)
+    before = copy.deepcopy(prepared.state_dict())
+    rounded = prepared(3 * x)
+    assert_same(prepared.state_dict(), before)
+    assert not torch.equal(prepared.apply(ao.disable_fake_quant)(3 * x), rounded)
+    with pytest.raises(fxq.ConfigError, match="cannot be scripted"):
+        torch.jit.script(prepared)
+
+
+def test_the_tutorials_names():
+    model, x = chain(nn.Embedding(32, 16), linear(), nn.ReLU(), linear()), torch.randint(32, (64,))
+    mapping = fxq.QConfigMapping().set_global(
+        fxq.QConfig(fxq.default_observer, fxq.default_weight_observer)
+    )
+    mapping.set_object_type(nn.Embedding, fxq.float_qparams_weight_only_qconfig)
+    first, second = (fxq.prepare_fx(model, mapping, (x,)) for _ in range(2))
+    fxq.smooth(first, [x]), first(x)
+    assert not (state := fxq.get_observer_state_dict(first)).keys() & model.state_dict().keys()
+    fxq.load_observer_state_dict(second, state)
+    assert_same((quantized := fxq.convert_fx(second))(x), fxq.convert_fx(first)(x))
+    assert called(quantized) == ["WeightOnlyEmbedding", "Quantize", "Int8Linear", "Int8Linear"]
+    assert fxq.default_qat_qconfig.activation == fxq.default_fake_quant
+
+
+def test_a_dynamic_custom_module_needs_no_observed_class():
+    class Doubling(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    class Negating(nn.Module):
+        from_observed = classmethod(lambda cls, _: cls())
+
+        def forward(self, x):
+            return -x
+
+    model, x = chain(linear(), Doubling()), batch((16,))
+    custom = {"non_traceable_module_class": [Doubling]}
+    prepared = fxq.prepare_fx(model, {"": fxq.default_dynamic_qconfig}, (x,), custom)
+    mapping = {"observed_to_quantized_custom_module_class": {"dynamic": {Doubling: Negating}}}
+    assert_same(fxq.convert_fx(prepared, mapping)(x), fxq.convert_fx(prepared)(x) / -2)

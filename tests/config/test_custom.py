@@ -204,7 +204,6 @@ def test_preserved_attributes():
     for model in (quantized, pickle.loads(pickle.dumps(quantized))):
         assert_same(model.predict(x), quantized(x) + 3)
         assert isinstance(model.spare, nn.Linear) and isinstance(model.added, nn.ReLU)
-    assert not hasattr(checked(WithExtras(), VECTOR), "spare")
 
 
 class Observed(nn.Module):

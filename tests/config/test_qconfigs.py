@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxq
-from helpers import VECTOR, batch, called, chain, checked, conv, linear, module, norm, prepare
+from helpers import VECTOR, batch, called, chain, checked, conv, int8, linear, module, norm, prepare
 
 DEFAULT = fxq.default_qconfig
 A, B, C, D, E = (
@@ -131,7 +131,7 @@ def test_a_pattern_takes_in_ops_without_a_rule_but_not_those_set_to_none():
 )
 def test_other_observers(qconfig):
     quantized = checked(chain(linear(), nn.ReLU(), linear()), VECTOR, {"": qconfig})
-    activation, weight, first = qconfig.activation(), qconfig.weight(), quantized.get_submodule("0")
+    activation, weight, first = qconfig.activation(), qconfig.weight(), int8(quantized, 0)
     assert (
         first.output_grid[3] - first.output_grid[2] == activation.quant_max - activation.quant_min
     )

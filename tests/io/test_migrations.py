@@ -144,7 +144,7 @@ def test_a_pickle_opens_whole_and_can_be_stored_again(key):
 @pytest.mark.filterwarnings("ignore:(Only|Nothing):fxq.FxqWarning")
 def test_a_state_dict_loads_into_a_new_model_and_an_unpickled_one(name, stage):
     entry, case = every_class()["models"][name, stage], released.CASES[name]
-    # A prepared model's state holds no choices of the techniques, so those are made again.
+    # That release's prepared state holds no choices of the techniques, so those are made again.
     fresh = released.STAGES[stage](case.prepared(1 if case.techniques else 1.1))
     for model in (fresh, opened(entry["pickle"])):
         model.load_state_dict(opened(entry["state"]))
@@ -175,7 +175,9 @@ def names_in(value):
 def test_a_models_state_is_stored_as_plain_data(name):
     """Only the user's own qconfigs keep their classes."""
     state = state_of(released.CASES[name].prepared())
-    others = {n for n in names_in(state) if not n.startswith(("fxq.observers.", "fxq.config."))}
+    graph = state_of(state.view) if state.view is not None else state
+    records = (state.scope, state.model_plan, graph.plan, graph.outline)
+    others = {n for n in names_in(records) if not n.startswith(("fxq.observers.", "fxq.config."))}
     assert others == {"fxq.stored restore"}
 
 

@@ -17,6 +17,7 @@ from helpers import (
     checked,
     conv,
     float_weights,
+    int8,
     linear,
     module,
     norm,
@@ -54,7 +55,7 @@ def test_a_transposed_conv_told_its_output_size():
 
     model = module(forward, down=conv(stride=2), up=nn.ConvTranspose2d(4, 4, 3, 2, 1))
     quantized, odd = checked(model), batch((4, 7, 10))
-    assert quantized.down.output_grid is not None
+    assert int8(quantized, "down").output_grid is not None
     assert_quantized_like(quantized(odd), model(odd))
 
 
@@ -105,7 +106,7 @@ def test_a_weight_made_by_another_layer_stays_float_until_it_is_used():
     quantized = checked(
         module(forward, maker=linear(), offset=nn.Parameter(torch.randn(4, 16))), VECTOR
     )
-    assert "LiveWeights" in called(quantized) and quantized.maker.output_grid is None
+    assert "LiveWeights" in called(quantized) and int8(quantized, "maker").output_grid is None
 
 
 @pytest.mark.parametrize("noise, expected", [(0, "Int8Linear"), (1e-9, "LiveWeights")])
@@ -149,7 +150,7 @@ def test_static_and_dynamic_layers_mix():
         "Quantize",
         "Int8Linear",
     ]
-    assert [quantized[i].is_dynamic for i in (2, 3, 4)] == [False, True, False]
+    assert [int8(quantized, i).is_dynamic for i in (2, 3, 4)] == [False, True, False]
 
 
 def test_the_reference_form_is_float_ops_between_quantize_and_dequantize():

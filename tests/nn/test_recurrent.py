@@ -141,3 +141,11 @@ def test_tied_weights_stay_in_their_layers(tied, source):
     setattr(layers[tied[0]], tied[2:], model.get_parameter(source))
     x = torch.randn(5, 8, 32)
     assert_quantized_like(fxq.quantize(model, [x], "dynamic")(x), model(x), 35)
+
+
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_jit_trace_takes_other_lengths(cls):
+    model, x = module(lambda self, x: self.rnn(x)[0], rnn=cls(16, 16)), torch.randn(5, 2, 16)
+    quantized = fxq.quantize(model, [x], "dynamic")
+    assert_same(torch.jit.trace(quantized, x)(other := torch.randn(7, 3, 16)), quantized(other))

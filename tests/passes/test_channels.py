@@ -18,6 +18,7 @@ from helpers import (
     chain,
     checked,
     conv,
+    int8,
     module,
     norm,
     sqnr,
@@ -50,7 +51,7 @@ def test_one_range_is_obeyed_and_convert_names_the_layer_that_it_starves():
         model = uneven_block()
         model[0].weight.data[0] *= 10
         quantized = fxq.convert_fx(calibrated(model, mapping={"": PER_TENSOR}))
-    assert quantized.get_submodule("2").input_grid.shape == (4,)
+    assert int8(quantized, "2").input_grid.shape == (4,)
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])

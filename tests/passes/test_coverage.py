@@ -10,7 +10,7 @@ import fxq
 from fxq.backends.config import op_types_of
 from fxq.ops.vocabulary import LAYER_KINDS, Kind
 from fxq.testing import NodeSpec, QuantType, check_graph_mode_op
-from helpers import batch, called, chain, checked, conv, linear, module, norm
+from helpers import batch, called, chain, checked, conv, int8, linear, module, norm
 
 QUANTIZE, CONV, LINEAR = map(NodeSpec.call_module, ("Quantize", "Int8Conv", "Int8Linear"))
 NORMS = [nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d]
@@ -105,9 +105,10 @@ def test_every_native_entry(entry):
 def test_the_checker_fails_when_it_should(expected):
     model = module(lambda self, x: torch.exp(self.conv(x)).sum(), conv=conv())
     in_order = [QUANTIZE, NodeSpec.call_function(torch.exp), NodeSpec.call_method("sum")]
-    assert check_graph_mode_op(
+    checked = check_graph_mode_op(
         model, batch(), QuantType.STATIC, CONV, {CONV: 1}, in_order, debug=True
-    ).conv.debug
+    )
+    assert int8(checked, "conv").debug
     with pytest.raises(AssertionError, match="Expected"):
         check_graph_mode_op(model, (batch(),), QuantType.STATIC, **expected)
 

@@ -15,6 +15,7 @@ from helpers import (
     chain,
     checked,
     conv,
+    int8,
     module,
     norm,
     own_class,
@@ -34,7 +35,7 @@ def dense_block(between=lambda self, x: F.relu(self.norm(x))):
 def test_a_dense_block():
     quantized = checked(dense_block())
     assert called(quantized)[1:] == ["Int8Conv", "max_pool2d", *["NormQuantize", "Int8Conv"] * 2]
-    layouts = [quantized.get_submodule(name).channels_last for name in ("first", "grow", "last")]
+    layouts = [int8(quantized, name).channels_last for name in ("first", "grow", "last")]
     assert layouts == [True, True, False] and quantized(batch()).is_contiguous()
 
 
@@ -63,9 +64,9 @@ def test_a_residual_stream_may_change_layout_but_an_output_may_not():
 
     layers = {"first": conv(), "norm": norm(), "last": conv()}
     quantized = checked(module(forward, **layers))
-    assert quantized.first.channels_last and quantized(batch()).is_contiguous()
+    assert int8(quantized, "first").channels_last and quantized(batch()).is_contiguous()
     quantized = checked(module(shows, **layers))
-    assert "NormQuantize" in called(quantized) and not quantized.first.channels_last
+    assert "NormQuantize" in called(quantized) and not int8(quantized, "first").channels_last
 
 
 def test_a_part_that_changes_after_the_cat_is_read_before():

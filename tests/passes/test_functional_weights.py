@@ -120,16 +120,6 @@ def test_layers_that_the_model_differentiates_stay_in_float():
 
 
 @pytest.mark.parametrize("mode", ["static", "dynamic", "weight_only"])
-def test_a_gradient_that_would_be_lost_gives_a_warning(mode):
-    x = batch(VECTOR)
-    quantized = fxq.quantize(chain(linear()), [x], mode)
-    with pytest.warns(fxq.FxqWarning, match="No gradient passes"):
-        quantized(x.requires_grad_())
-    with torch.no_grad():
-        quantized(x)
-
-
-@pytest.mark.parametrize("mode", ["static", "dynamic", "weight_only"])
 def test_autocast_around_the_model_gives_floats_dtypes(mode):
     def forward(self, x):
         return self.a(x), self.b(x) + x, self.loose(x)

@@ -18,6 +18,7 @@ from helpers import (
     checked,
     conv,
     float_weights,
+    int8,
     linear,
     module,
     norm,
@@ -46,7 +47,7 @@ def test_a_layer_and_its_tail_become_one_op(rank, groups, with_norm, with_add, a
     model = module(forward, norm=norm(4, NORMS[rank]) if with_norm else nn.Identity(), **layers)
     quantized = checked(model, (4, *[5] * rank))
     assert called(quantized) == ["mul", "Quantize", *["Int8Conv" if rank else "Int8Linear"] * 3]
-    assert (quantized.layer.inner_grid is not None) == with_add
+    assert (int8(quantized, "layer").inner_grid is not None) == with_add
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_a_transformers_residual_stream_stays_in_float():
     blocks = [module(forward, norm=nn.LayerNorm(16), up=linear(), down=linear()) for _ in "ab"]
     quantized = checked(chain(*blocks), (5, 16))
     assert called(quantized) == ["LayerNorm", "Quantize", "Int8Linear", "Int8Linear"] * 2
-    assert quantized.get_submodule("0.down").output_grid is None
+    assert int8(quantized, "0.down").output_grid is None
 
 
 def test_an_input_is_quantized_once_for_all_its_readers():
@@ -299,8 +300,7 @@ def test_a_shared_layer_keeps_one_copy_of_its_weight():
 def test_a_norm_over_another_dimension_is_not_folded():
     model, x = chain(linear(), norm(16, nn.BatchNorm1d)), batch((16, 16))
     assert called(checked(model, (16, 16))) == ["Quantize", "Int8Linear", "BatchNorm1d"]
-    with pytest.raises(fxq.InputError, match="input of '0' must be of rank 2"):
-        checked(model, VECTOR)(x)
+    assert_quantized_like(checked(model, VECTOR)(x), model(x))
     fused = fxq.fuse_fx(model)
     assert min(sqnr(fused(data), model(data)) for data in (x, x[0])) > 100
 

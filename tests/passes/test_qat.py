@@ -20,6 +20,7 @@ from helpers import (
     chain,
     conv,
     float_weights,
+    int8,
     linear,
     module,
     norm,
@@ -202,7 +203,7 @@ def test_convert_uses_the_scales_and_integers_of_training(kind):
     prepared, x = train(prepared_net(kind), range(5)).eval(), batch(size=64)
     quantized = fxq.convert_fx(prepared)
     simulated, weights = weights_seen_by(prepared, x)
-    layers = quantized.stem[0], quantized.conv, quantized.fc
+    layers = [int8(quantized, path) for path in ("stem.0", "conv", "fc")]
     for layer, weight, bn in zip(
         layers, weights, (prepared.stem[1], prepared.bn, None), strict=True
     ):
@@ -328,7 +329,7 @@ def test_a_subclass_of_batch_norm_trains_as_in_float_and_is_folded(cls, is_folde
     assert ("norm" in str(fxq.summary(quantized)).split("\n")[1]) == is_folded
     assert not any(name.endswith("frozen") for name in quantized.state_dict())
     if is_folded and not python_root:
-        assert not any(isinstance(m, cls) for m in quantized.modules())
+        assert not any("norm" in name.lower() for name in called(quantized))
 
 
 def test_a_converted_model_has_nothing_left_of_training():

@@ -16,6 +16,7 @@ from helpers import (
     batch,
     chain,
     conv,
+    int8,
     linear,
     module,
     reloaded,
@@ -54,7 +55,7 @@ def test_a_model_that_needs_no_change_is_static():
     model, x = small_cnn(), batch(size=64)
     quantized, static = fxq.quantize(model, [x]), fxq.quantize(model, [x], "static")
     assert set(modes(quantized).values()) == {"static"}
-    assert_same(quantized.get_submodule("0").input_grid, static.get_submodule("0").input_grid)
+    assert_same(int8(quantized, "0").input_grid, int8(static, "0").input_grid)
     summary = fxq.summary(quantized)
     assert summary.output_error == pytest.approx(error(quantized(x), model(x)), rel=0.5)
     assert "on held-out data" in str(summary)

@@ -25,6 +25,7 @@ from helpers import (
     chain,
     conv,
     in_python,
+    int8,
     linear,
     module,
     own_class,
@@ -135,7 +136,7 @@ def test_equalizing_rescues_a_depthwise_layer_at_no_cost(activation):
     model, data = depthwise(activation), batch(size=64)
     assert gain("equalize", model, data, batch(), **ONE_RANGE) > 10
     on, off = (fxq.quantize(model, [data], **ONE_RANGE, equalize=e) for e in (None, False))
-    assert called(on) == called(off) and on[0].output_gain is not None
+    assert called(on) == called(off) and int8(on, 0).output_gain is not None
 
 
 def test_equalizing_keeps_relu6_where_it_clamps():
@@ -171,7 +172,10 @@ def test_a_tied_embedding_is_smoothed_with_its_layer_and_stored_once(mode):
     model.out.weight, ids = model.embed.weight, torch.randint(50, (64, 16))
     model.norm.weight[::32] = 12
     quantized = fxq.quantize(model, [ids], **MODES[mode])
-    assert quantized.out.smoothing is not None and quantized.out.qdata() is quantized.embed.qdata()
+    assert (
+        int8(quantized, "out").smoothing is not None
+        and int8(quantized, "out").qdata() is int8(quantized, "embed").qdata()
+    )
     for got, want in zip(quantized(ids), model(ids), strict=True):
         assert sqnr(got, want) > (17 if mode == "4 bits" else 30)
 
@@ -246,9 +250,9 @@ def convs(draw):
 
 def mean_error(quantized, model, x):
     """That of the weights and the bias alone, for each output."""
-    rounded = copy.deepcopy(model)
-    rounded[0].weight.copy_(quantized[0].weight)
-    rounded[0].bias = None if quantized[0].bias is None else nn.Parameter(quantized[0].bias)
+    rounded, layer = copy.deepcopy(model), int8(quantized, 0)
+    rounded[0].weight.copy_(layer.weight)
+    rounded[0].bias = None if layer.bias is None else nn.Parameter(layer.bias)
     return (rounded(x) - model(x)).transpose(0, 1).flatten(1).mean(1).norm()
 
 
@@ -272,7 +276,7 @@ def test_all_techniques_keep_the_pair_limit_and_the_result(case):
     model, x = case
     model[0].weight.abs_()
     quantized = fxq.quantize(model, [x], **only(*NAMES))
-    rows = quantized[0].weight_int8.int().movedim(1, -1).flatten(1)
+    rows = int8(quantized, 0).weight_int8.int().movedim(1, -1).flatten(1)
     sums = F.pad(rows, (0, rows.size(1) % 2)).unflatten(1, (-1, 2)).sum(2)
     assert model[0].weight.size(1) == 1 or sums.abs().max() <= 128
     assert sqnr(quantized(x), model(x)) > 35
@@ -282,7 +286,7 @@ def test_one_scale_for_the_whole_weight_stays_one():
     mapping = {"": PER_TENSOR._replace(weight=fxq.MinMaxObserver)}
     model, x = depthwise(nn.ReLU), batch(size=64)
     quantized = fxq.quantize(model, [x], qconfig_mapping=mapping, **only(*NAMES))
-    assert all(len(quantized[i].weight_scale.unique()) == 1 for i in (0, 2))
+    assert all(len(int8(quantized, i).weight_scale.unique()) == 1 for i in (0, 2))
     assert gain("equalize", model, x, x, qconfig_mapping=mapping) > 10
 
 
@@ -319,7 +323,7 @@ def test_other_modes_script_and_have_a_reference(qconfig, dtype):
     model, x = chain(for_spiky()).to(dtype), spiky(512).to(dtype)
     prepared = prepared_with(NAMES, model, x, qconfig)
     quantized = fxq.convert_fx(prepared)
-    assert quantized[0].smoothing is not None and quantized(x).dtype == dtype
+    assert int8(quantized, 0).smoothing is not None and quantized(x).dtype == dtype
     assert_same(torch.jit.script(quantized)(x), quantized(x))
     assert sqnr(fxq.convert_to_reference_fx(prepared)(x), quantized(x)) > 35
 
@@ -340,13 +344,25 @@ def test_passes_out_of_order_are_refused():
         fxq.quantize(model, [x], "dynamic", qconfig_mapping={})
 
 
-def test_calibration_resumes_only_with_the_same_factors():
+@pytest.mark.parametrize("earlier", [[], ["smooth"]])
+def test_a_state_dict_brings_its_factors_with_its_ranges(earlier):
     model, x = chain(for_spiky()), spiky(256)
-    first = prepared_with(["smooth", "calibrate"], model, x)
-    (second := prepared_with(["smooth"], model, x)).load_state_dict(first.state_dict())
-    assert_same(fxq.convert_fx(second)(x), fxq.convert_fx(first)(x))
+    first = prepared_with(
+        ["smooth", "search_ranges", "compensate", "correct_bias", "calibrate"], model, x
+    )
+    second = prepared_with(earlier, model, spiky(256).roll(1, 1))
+    second.load_state_dict(state := first.state_dict())
+    assert_same(fxq.convert_fx(second).state_dict(), fxq.convert_fx(first).state_dict())
+    assert all(type(value) is torch.Tensor for value in state.values())
+
+
+def test_ranges_that_come_without_their_factors_need_the_same_ones():
+    model, x = chain(for_spiky()), spiky(256)
+    state = prepared_with(["smooth", "calibrate"], model, x).state_dict()
+    state = {key: value for key, value in state.items() if "choices" not in key}  # as in 0.1
+    prepared_with(["smooth"], model, x).load_state_dict(state)
     with pytest.raises(fxq.CalibrationError, match="other factors"):
-        prepared_with(["smooth"], model, spiky(256).roll(1, 1)).load_state_dict(first.state_dict())
+        prepared_with(["smooth"], model, spiky(256).roll(1, 1)).load_state_dict(state)
 
 
 # ---- The sample
@@ -414,7 +430,7 @@ def test_integers_for_an_earlier_weight_are_refused_and_zeros_stay():
     model, x = chain(linear(64, 8)), correlated(512, 64)
     model[0].weight[:, ::3] = 0
     prepared = prepared_with(["compensate", "calibrate"], model, x)
-    assert not fxq.convert_fx(prepared)[0].weight_int8[:, ::3].any()
+    assert not int8(fxq.convert_fx(prepared), 0).weight_int8[:, ::3].any()
     prepared[0].weight.copy_(model[0].weight.flip(0))
     with pytest.raises(fxq.CalibrationError, match="'0' has changed since"):
         fxq.convert_fx(prepared)

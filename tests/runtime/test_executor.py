@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import fxq
-from fxq.errors import FxqWarning
 from fxq.nn.reference import Smooth
 from fxq.runtime.executor import Executor
 from fxq.runtime.recording import Symbol, UnrecordableError, on_symbols
@@ -22,6 +21,7 @@ from helpers import (
     calibrated,
     chain,
     conv,
+    int8,
     linear,
     module,
     ops_run_by,
@@ -86,17 +86,17 @@ def patch_forward(layer):
 
 
 CHANGES = {
-    "hook": lambda m: m.get_submodule("6").register_forward_hook(doubled),
+    "hook": lambda m: int8(m, "6").register_forward_hook(doubled),
     "hook on the model": lambda m: m.register_forward_hook(doubled),
-    "pre-hook": lambda m: m.get_submodule("4").register_forward_pre_hook(lambda _, x: x[0] // 2),
-    "buffer in place": lambda m: m.get_submodule("0").weight_int8.neg_(),
-    "buffer's data": lambda m: setattr(m.get_submodule("6").bias, "data", torch.ones(16)),
-    "new buffer": lambda m: setattr(m.get_submodule("6"), "bias", torch.ones(16)),
-    "no buffer": lambda m: setattr(m.get_submodule("6"), "bias", None),
-    "attribute": lambda m: setattr(m.get_submodule("6"), "activation", "relu"),
-    "item of a list": lambda m: m.get_submodule("4").zero_padding.__setitem__(slice(2), [2, 0]),
-    "module": lambda m: setattr(m, "6", nn.Identity()),
-    "forward": lambda m: patch_forward(m.get_submodule("6")),
+    "pre-hook": lambda m: int8(m, "4").register_forward_pre_hook(lambda _, x: x[0] // 2),
+    "buffer in place": lambda m: int8(m, "0").weight_int8.neg_(),
+    "buffer's data": lambda m: setattr(int8(m, "6").bias, "data", torch.ones(16)),
+    "new buffer": lambda m: setattr(int8(m, "6"), "bias", torch.ones(16)),
+    "no buffer": lambda m: setattr(int8(m, "6"), "bias", None),
+    "attribute": lambda m: setattr(int8(m, "6"), "activation", "relu"),
+    "item of a list": lambda m: int8(m, "4").zero_padding.__setitem__(slice(2), [2, 0]),
+    "module": lambda m: setattr(m[6]._fxq, "_6", nn.Identity()),
+    "forward": lambda m: patch_forward(int8(m, "6")),
     "state": lambda m: m.load_state_dict(fxq.convert_fx(calibrated(small_cnn())).state_dict()),
     "dtype": lambda m: m.half(),
 }
@@ -150,11 +150,6 @@ def test_a_tensor_subclass_sees_each_op(model):
     assert torch.ops.fxq.conv in seen
 
 
-def test_a_lost_gradient_still_warns(model):
-    with pytest.warns(FxqWarning, match="No gradient passes"):
-        model(X.clone().requires_grad_())
-
-
 def test_a_bad_input_gets_the_error_of_its_op(model):
     with pytest.raises(Exception, match="x must have 4 channels") as caught:
         model(X[:, :3])
@@ -164,7 +159,7 @@ def test_a_bad_input_gets_the_error_of_its_op(model):
 
 def test_copies_get_their_own(model):
     want, copies = model(X), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
-    model.get_submodule("0").weight_int8.zero_()
+    int8(model, "0").weight_int8.zero_()
     for other in copies:
         assert native_calls(other, X) == 1
         assert_same(other(X), want)
@@ -173,7 +168,7 @@ def test_copies_get_their_own(model):
 def test_it_keeps_no_weight_alive():
     quantized = fxq.convert_fx(calibrated(chain(linear()), VECTOR))
     assert native_calls(quantized, batch(VECTOR)) == 1
-    weight = weakref.ref(quantized.get_submodule("0").weight_int8)
+    weight = weakref.ref(int8(quantized, "0").weight_int8)
     del quantized
     gc.collect()
     assert weight() is None
@@ -183,7 +178,7 @@ def test_a_model_that_keeps_changing_is_seldom_recorded(model, monkeypatch):
     made, make = [], Executor._made_for
     monkeypatch.setattr(Executor, "_made_for", lambda *args: made.append(1) or make(*args))
     for number in range(100):
-        model.get_submodule("6").bias = torch.full((16,), float(number))
+        int8(model, 6).bias = torch.full((16,), float(number))
         assert_same(model(X), node_by_node(model, X))
     assert 1 <= len(made) <= 7
 

@@ -69,8 +69,8 @@ CHANGES = {
     "'gain'": lambda m: setattr(m, "gain", torch.full((8,), 2.0)),
     "'offset'": lambda m: setattr(m, "offset", 1.0),
     "'stride'": lambda m: setattr(m.body[3], "stride", (2, 2)),
-    "hook": lambda m: m.body[2].register_forward_hook(lambda _, args, y: -y),
-    "forward": lambda m: setattr(m.body, "forward", lambda x: m.body[0](x)),
+    "values": lambda m: m.body[1].weight.data.mul_(2),
+    "is in another mode": lambda m: m.body[1].train(),
     "'2'": lambda m: m.body.__setitem__(2, nn.Tanh()),
     "other items": lambda m: m.body.append(nn.Sigmoid()),
     "'weight'": lambda m: setattr(m.body[3], "weight", seeded(conv).weight),
@@ -81,16 +81,17 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 @pytest.mark.parametrize("has_its_shortcut", [False, True])
-def test_python_takes_over_from_a_graph_that_is_out_of_date(name, copied, has_its_shortcut):
-    model, x = own_class(Block().eval()), batch()
+@pytest.mark.parametrize("kind", [own_class, lambda model: model], ids=["installed", "whole"])
+def test_python_takes_over_from_a_graph_that_is_out_of_date(name, copied, has_its_shortcut, kind):
+    model, x = kind(Block().eval()), batch()
     quantized = copied(fxq.quantize(model, [x]))
     assert "convolution" not in ops_run_by(quantized.train().eval().float(), x)
     if has_its_shortcut:
         quantized(x)
     CHANGES[name](model), CHANGES[name](quantized)
-    with pytest.warns(fxq.FxqWarning, match=f"has (a new )?{name}"):
+    with pytest.warns(fxq.FxqWarning, match=name):
         assert_quantized_like(quantized(x), model(x))
-    with pytest.raises(fxq.ConfigError, match=f"{name} since it was quantized"):
+    with pytest.raises(fxq.ConfigError, match=f"{name}.* since it was quantized"):
         torch.jit.script(quantized)
 
 
@@ -130,9 +131,15 @@ def test_parameters_still_tell_the_dtype(layer):
     assert quantized.bfloat16()(x).dtype == torch.bfloat16
 
 
-def test_a_traced_root_says_how_to_keep_what_it_has_lost():
-    quantized = fxq.quantize(Block(), [batch()])
-    with pytest.raises(AttributeError, match="no 'features'.*inplace=True"):
-        quantized.features(batch())
-    with pytest.raises(fxq.InputError, match="'body' is part of.*inplace=True"):
-        quantized.body(batch())
+def test_a_plain_graph_refuses_what_it_could_not_follow():
+    quantized = fxq.quantize(fxq.fuse_fx(Block()), [batch()])
+    edits = [
+        lambda: quantized.body(batch()),
+        lambda: quantized.body.register_forward_hook(print),
+        lambda: setattr(quantized.body, "3", nn.Identity()),
+        lambda: setattr(quantized, "body", nn.Identity()),
+        lambda: setattr(quantized, "gain", 2.0),
+    ]
+    for edit in edits:
+        with pytest.raises(fxq.InputError, match="is part of.*Do that to the float model"):
+            edit()

@@ -138,8 +138,12 @@ def ops_run_by(model, x):
 
 
 def float_weights(model):
-    """Leaves out the empty parameter by which an int8 layer tells its dtype."""
-    return [parameter for parameter in model.parameters() if parameter.numel()]
+    """Leaves out norms and the biases before them, which stay for Python code to use."""
+    return [parameter for parameter in model.parameters() if parameter.dim() > 1]
+
+
+def int8(model, path):
+    return fxq.layer_map(model)[str(path)]
 
 
 def rows_of(summary):

@@ -1,10 +1,10 @@
 """Calibration, and the accuracy techniques one by one. Each changes the prepared model."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxq._torch import without_autocast
 from fxq.api.common import check_prepared, ordinary_tensors
@@ -15,9 +15,12 @@ from fxq.data.sample import Data
 from fxq.data.variety import Variety
 from fxq.distributed.calibration import has_other_ranks, merging_ranks
 from fxq.errors import ConfigError
+from fxq.observers.base import ObserverBase
+from fxq.observers.switches import Observing, Rounding
 from fxq.passes.convert.calibrated import observers_of
-from fxq.passes.prepare.observe import has_data
+from fxq.passes.prepare.observe import has_data, modules_of
 from fxq.ptq.calibration import observe
+from fxq.ptq.choices import CHOICES
 from fxq.ptq.techniques.driver import Techniques, apply
 from fxq.runtime.deferred import Deferred
 from fxq.runtime.graph_module import graphs_in
@@ -120,3 +123,24 @@ def correct_bias(
 ) -> None:
     """Has each bias make up for the mean error of its rounded weights."""
     _apply_one("correct_bias", prepared, batches, forward, merge_ranks)
+
+
+def _observer_keys(verb: str, prepared: nn.Module) -> dict[str, Tensor]:
+    check_prepared(verb, prepared)
+    kinds = (ObserverBase, Observing, Rounding)
+    found = {m for _, graph in graphs_in(prepared) for _, m in modules_of(graph)}
+    paths = (p for p, m in prepared.named_modules() if m in found or isinstance(m, kinds))
+    starts = (*(f"{path}." for path in paths), CHOICES)
+    return {key: value for key, value in prepared.state_dict().items() if key.startswith(starts)}
+
+
+def get_observer_state_dict(prepared: nn.Module) -> dict[str, Tensor]:
+    """Returns what calibration has learned: the part of the `state_dict` that is no weight."""
+    return _observer_keys("get_observer_state_dict", prepared)
+
+
+def load_observer_state_dict(prepared: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Loads the result of `get_observer_state_dict` into a model that was prepared alike."""
+    own = _observer_keys("load_observer_state_dict", prepared)
+    weights = {key: value for key, value in prepared.state_dict().items() if key not in own}
+    prepared.load_state_dict({**weights, **state})

@@ -1,24 +1,25 @@
 """The verbs that turn a calibrated or trained model into an int8 or a reference one."""
 
-from typing import NoReturn
-
 from torch import nn
 
 from fxq._torch import uncompiled
 from fxq.analysis.summary import warn_of_low_coverage
 from fxq.api.common import Config, check_prepared, ordinary_tensors
-from fxq.capture.copying import deep_copy
+from fxq.capture.copying import deep_copy, set_eval
 from fxq.config.custom import ConvertCustomConfig, dict_form
 from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.distributed.training import share_ranges_under_ddp
-from fxq.errors import ConfigError, FileError, check_choice
+from fxq.errors import ConfigError, check_choice
+from fxq.io.migrations.modules import warn_of_bypass
 from fxq.io.migrations.state_dicts import accept_old_state_dicts
-from fxq.nn.qat import warn_of_bypass
+from fxq.nn.quantized.base import Int8Module
+from fxq.nn.quantized.weighted import refuse_save_pretrained
 from fxq.observers.steps import end_step, start_step
 from fxq.ops.native import engines
 from fxq.passes import pipeline
 from fxq.passes.convert.builders import Lowering
 from fxq.passes.convert.calibrated import warn_of_coarse_ranges
+from fxq.passes.convert.edited import take_in_edits
 from fxq.passes.plan.request import check_attributes
 from fxq.passes.prepare.custom_modules import convert_custom_modules
 from fxq.runtime.deferred import check_built
@@ -28,17 +29,15 @@ from fxq.runtime.state import state_of
 from fxq.runtime.training import remove_training_aids
 
 
-def refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
-    raise FileError(
-        "from_pretrained could not read int8 weights back, and would leave random ones in their "
-        "place. Use fxq.save(model, path) and fxq.load(path, float_model)."
-    )
+def _has_int8(module: nn.Module) -> bool:
+    return any(isinstance(inner, Int8Module) for inner in module.modules())
 
 
 def finished(model: nn.Module) -> nn.Module:
     """Freezes a converted or loaded model, and readies it for scripting and for old states."""
-    if hasattr(model, "save_pretrained"):
-        vars(model)["save_pretrained"] = refuse_save_pretrained
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and (module is model or _has_int8(module)):
+            vars(module)["save_pretrained"] = refuse_save_pretrained
     return allow_scripting(accept_old_state_dicts(model).requires_grad_(False))
 
 
@@ -64,7 +63,8 @@ def _converted(
     check_attributes(prepared, config.preserved_attributes)
     model = deep_copy(prepared, to_cpu=True)
     remove_training_aids(model, share_ranges_under_ddp, start_step, end_step, warn_of_bypass)
-    model.eval()
+    set_eval(model)
+    take_in_edits(model)
     if isinstance(model, GraphModule):
         state_of(model).preserved += config.preserved_attributes
     warn_of_coarse_ranges(all_qparams := pipeline.read_calibration(model))

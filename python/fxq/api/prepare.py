@@ -16,11 +16,14 @@ from fxq.config.custom import PrepareCustomConfig
 from fxq.config.mapping import QConfigMapping
 from fxq.distributed.training import share_ranges_under_ddp
 from fxq.io.migrations.state_dicts import accept_old_state_dicts
+from fxq.nn.attention import Attention, join_projections
+from fxq.observers.switches import start_ranges_together
 from fxq.passes import pipeline
 from fxq.passes.prepare.fold import fold_all_norms
+from fxq.ptq.choices import keep_choices_in_state
 from fxq.runtime.graph_module import graphs_in, recompiled
-from fxq.runtime.scripting import allow_scripting
-from fxq.runtime.training import add_norm_switches
+from fxq.runtime.scripting import allow_scripting, refuse_scripting
+from fxq.runtime.training import accept_float_states, add_norm_switches, follow_torch_ao_switches
 from fxq.tracking.calls import example_call
 
 
@@ -41,7 +44,9 @@ def prepare_fx(
     """
     example = example_call(example_inputs, example_kwargs)
     configs = (prepare_custom_config, backend_config)
-    return accept_old_state_dicts(pipeline.prepare(model, example, qconfig_mapping, configs))
+    prepared = pipeline.prepare(model, example, qconfig_mapping, configs)
+    keep_choices_in_state(prepared)
+    return refuse_scripting(accept_old_state_dicts(prepared))
 
 
 @ordinary_tensors()
@@ -64,9 +69,14 @@ def prepare_qat_fx(
     modes = {path: module.training for path, module in model.named_modules()}
     for path, module in prepared.named_modules():
         module.training = modes.setdefault(path, modes[path.rpartition(".")[0]])
+        if isinstance(module, Attention):
+            join_projections(module)
     add_norm_switches(prepared)
+    follow_torch_ao_switches(prepared)
+    start_ranges_together(prepared)
     prepared.register_forward_hook(share_ranges_under_ddp)
-    return accept_old_state_dicts(prepared)
+    accept_float_states(accept_old_state_dicts(prepared))
+    return refuse_scripting(prepared)
 
 
 @ordinary_tensors()
@@ -74,7 +84,7 @@ def fuse_fx(model: nn.Module) -> nn.Module:
     """Returns a float copy of `model` in eval mode, with batch norms folded into their layers."""
     model = working_copy(model)
     record(model, architecture_of(model), False, [])
-    model, _ = capture(model, Context(ModuleIndex(model)), None, {})
+    model, _ = capture(model, Context(ModuleIndex(model), makes_plain_graph=True), None, {})
     for _, graph in graphs_in(model):
         fold_all_norms(graph)
     return allow_scripting(recompiled(model))

@@ -1,7 +1,10 @@
 """`quantize`: prepare, calibrate and convert in one call, and check what comes of it."""
 
+import contextlib
 import gc
-from collections.abc import Iterable
+import signal
+import threading
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -51,6 +54,25 @@ def mapping_for(mode: str, weight_bits: int, group_size: int, given: object) -> 
     return QConfigMapping().set_global(modes[mode])
 
 
+@contextlib.contextmanager
+def _interrupts_put_off() -> Iterator[None]:
+    """Holds Ctrl-C back until the block has ended. Only the main thread is ever interrupted."""
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGINT) is None
+    ):
+        yield
+        return
+    received: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
+
+
 @ordinary_tensors()
 def quantize(
     model: nn.Module,
@@ -93,31 +115,37 @@ def quantize(
     is_shard = merge_ranks and has_other_ranks()
     data = Data(on_each_rank(read) if is_shard else read(), is_shard)
     job = Job(model, data, techniques, inplace)
+    finishing = contextlib.ExitStack()
     with restored_on_failure(model if inplace else nn.Module()) as restore:
         probe = probe_for(job, holds_out=is_auto)
+        job.is_random = probe.is_random
         if is_auto:
             outcome = (auto := ModeSearch(job, probe, restore)).run(mapping)
             job.observe(prepared := auto.prepared, data.held_out())
             del auto
             if inplace and outcome.error > RUINED and not outcome.is_chaotic:
                 best = converted(deep_copy(prepared, True), check_ranges)
-                judge(_finished(best, outcome), outcome)  # it raises, and the model is restored
+                judge(
+                    _measured(finished(best), outcome), outcome
+                )  # it raises, and the model is restored
         else:
             prepared = job.calibrated(mapping)
         all_qparams = pipeline.read_calibration(prepared)
         if inplace:  # later on there is no way back
             check_convertible(prepared)
-    del restore
-    gc.collect()  # the tracer's remains refer to the weights
-    result = converted(prepared, check_ranges, all_qparams)
+            finishing.enter_context(_interrupts_put_off())
+    with finishing:
+        del restore
+        gc.collect()  # the tracer's remains refer to the weights
+        result = finished(converted(prepared, check_ranges, all_qparams))
     release_freed_memory()
     if not is_auto:
         outcome = Outcome(job.agreed(lambda: error_of(result, probe)), False)
-    judge(_finished(result, outcome), outcome)
+    judge(_measured(result, outcome), outcome)
     return result
 
 
-def _finished(model: nn.Module, outcome: Outcome) -> nn.Module:
+def _measured(model: nn.Module, outcome: Outcome) -> nn.Module:
     whole_plan(model).outcome = outcome
     warn_of_low_coverage(model)
-    return finished(model)
+    return model

@@ -16,7 +16,7 @@ from fxq._torch import (
     pre_hooks_of,
 )
 from fxq.paths import PRIVATE, where
-from fxq.runtime.graph_module import installed_graph
+from fxq.runtime.graph_module import has_own_forward
 from fxq.runtime.guards import settings_of
 from fxq.runtime.state import attach_state, state_of
 
@@ -27,8 +27,7 @@ Record = dict[str, Any]
 
 
 def count_hooks(module: nn.Module) -> int:
-    is_replaced = "forward" in vars(module) and not installed_graph(module)
-    return len(hooks_of(module)) + len(pre_hooks_of(module)) + is_replaced
+    return len(hooks_of(module)) + len(pre_hooks_of(module)) + has_own_forward(module)
 
 
 def _matters(module: nn.Module, name: str) -> bool:
@@ -78,10 +77,16 @@ def conflicts(saved: Record, given: Record, model: nn.Module) -> Iterator[tuple[
             a, b = (entry["shapes"].get(name, "absent") for entry in (was, now))
             if a != b:
                 yield True, f"the {name} of {where(path)} is {b} here, and {a} in the file"
-        # A class of the user's may keep anything in an attribute, such as the time it was made.
         defining = getattr(modules.get(path), "__constants__", ())
         for name, b in now["settings"].items():
             if (a := was["settings"].get(name, b)) != b:
-                yield name in defining, f"{where(path)} has {name}={b} here, and {a} in the file"
+                # A file restores no text there, since that could name code.
+                is_lost = "'" in a + b and not type(modules.get(path)).__module__.startswith(
+                    "torch.nn."
+                )
+                yield (
+                    name in defining or is_lost,
+                    f"{where(path)} has {name}={b} here, and {a} in the file",
+                )
         if was["hooks"] != now["hooks"]:
             yield False, f"{where(path)} has {now['hooks']} hooks here, and had {was['hooks']}"

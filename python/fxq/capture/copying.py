@@ -9,20 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize, prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from fxq._torch import (
+    Dropout,
     buffers_of,
     hooks_of,
     parameters_of,
     pre_hooks_of,
-    pruned_name,
     tree_leaves,
     uncompiled,
 )
+from fxq.capture.computed_weights import bake_parametrizations, bake_weight_hooks
 from fxq.errors import CaptureError
+from fxq.nn.encoder import stop_nesting
 from fxq.runtime.graph_module import graphs_in, installed_graph
 from fxq.runtime.state import find_model_plan, state_of
 from fxq.tracking.snapshot import Snapshot
@@ -143,38 +142,35 @@ def _rebound(function: FunctionType, copies: dict[int, object]) -> FunctionType:
     return result
 
 
-def _bake_weights(module: nn.Module) -> None:
-    """Replaces weights that are computed on every call by their values."""
-    if parametrize.is_parametrized(module):
-        # remove_parametrizations would edit a class that the copy shares with the user's model.
-        values = {name: getattr(module, name).detach() for name in module.parametrizations}  # type: ignore[union-attr]
-        module.__class__ = parametrize.type_before_parametrizations(module)
-        del module.parametrizations
-        for name, value in values.items():
-            setattr(module, name, nn.Parameter(value, requires_grad=value.is_floating_point()))
-    for hook in list(pre_hooks_of(module).values()):
-        if isinstance(hook, WeightNorm):
-            nn.utils.remove_weight_norm(module, hook.name)
-        elif isinstance(hook, SpectralNorm):
-            nn.utils.remove_spectral_norm(module, hook.name)
-        elif isinstance(hook, prune.BasePruningMethod):
-            prune.remove(module, pruned_name(hook))
+def kept_on(model: nn.Module) -> list[nn.Module]:
+    """The dropout that is in train mode in a module that is not, as for Monte Carlo sampling."""
+    children = (c for parent in model.modules() if not parent.training for c in parent.children())
+    return [child for child in children if isinstance(child, Dropout) and child.training]
+
+
+def set_eval(model: nn.Module) -> None:
+    dropouts = kept_on(model)
+    model.eval()
+    for dropout in dropouts:
+        dropout.training = True
 
 
 def _close_fast_paths(module: nn.Module) -> None:
     """Turns off torch's fused transformer paths, which read weights without calling layers."""
     if isinstance(module, nn.TransformerEncoderLayer):
         module.activation_relu_or_gelu = 0
-    elif isinstance(module, nn.TransformerEncoder):
-        module.use_nested_tensor = False
+    elif isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+        stop_nesting(module)
 
 
 def make_ready(model: nn.Module, trainable: bool = False) -> nn.Module:
     """Changes `model` into one that computes the same in eval mode, in ways that fxq can see."""
     vars(model).pop("__prepare_scriptable__", None)  # that of an earlier fuse_fx
-    for module in list(model.eval().modules()):
+    set_eval(model)
+    for module in list(model.modules()):
         if not trainable:
-            _bake_weights(module)
+            bake_parametrizations(module)
+            bake_weight_hooks(module)
         _close_fast_paths(module)
     return model
 

@@ -1,7 +1,6 @@
-"""Captures a whole model: as one graph if it can, and else as graphs in the user's own modules."""
+"""Captures a whole model: as one graph if it can, and else as one in each module that traces."""
 
 import contextlib
-import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,15 +16,19 @@ from fxq.capture.units import Unit, capture_unit, mismatch_of
 from fxq.capture.weight_log import Uses, WeightLog
 from fxq.errors import CaptureError
 from fxq.ir.ops import op_of, product_with_weight
+from fxq.locks import Lock
 from fxq.ops.vocabulary import WEIGHTED_KINDS, op_type_of
 from fxq.paths import join
-from fxq.runtime.graph_module import GraphModule, replace_module
+from fxq.runtime.graph_module import GraphModule, install, replace_module, rooms_among
+from fxq.runtime.guards import settings_of
+from fxq.runtime.state import state_of
 from fxq.tracking.calls import Call, Example, Run, signature_of
+from fxq.tracking.randomness import private_draws
 from fxq.tracking.snapshot import undone
 from fxq.tracking.watching import call_stack, intercepted
 
 # Tracing patches nn.Module for the whole process.
-_ONE_AT_A_TIME = threading.RLock()
+_ONE_AT_A_TIME = Lock()
 _LISTED = (nn.Linear, Conv, nn.Embedding, nn.EmbeddingBag, nn.RNNBase)
 _CHECKED_CALLS = 4  # of a module that the example calls many times
 
@@ -46,7 +49,7 @@ class CaptureReport:
 def _capturing() -> Iterator[None]:
     # The fused attention path would hide its products from the count.
     fast_path = torch.backends.mha.get_fastpath_enabled()
-    with _ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad():
+    with _ONE_AT_A_TIME.held(), torch.inference_mode(False), torch.no_grad():
         torch.backends.mha.set_fastpath_enabled(False)
         try:
             yield
@@ -182,7 +185,14 @@ def _install(context: Context, unit: Unit) -> None:
     has_product = any(product_with_weight(view, node) for node in unit.graph.nodes)
     if has_product or any(op and op.type.kind in WEIGHTED_KINDS for op in ops):
         add_dropout_modules(view)
-        vars(unit.module)["forward"] = view
+        install(view)
+
+
+def _install_whole(context: Context, unit: Unit) -> None:
+    view = unit.as_view(context)
+    state_of(view).rooms = rooms_among(unit.guards)
+    add_dropout_modules(view)
+    install(view)
 
 
 def _as_model(context: Context, unit: Unit, preserved: Mapping[str, list[str]]) -> GraphModule:
@@ -194,6 +204,9 @@ def _as_model(context: Context, unit: Unit, preserved: Mapping[str, list[str]]) 
     for name in preserved.get(path, ()):
         model.preserve(unit.module, name)
     add_dropout_modules(model)
+    state_of(model).fixed = frozenset(
+        settings_of(unit.module).keys() & (unit.guards[0].reads or ())
+    )
     return model
 
 
@@ -226,7 +239,7 @@ def capture(
     `preserved` has, by module path, the attributes to keep if that module becomes a GraphModule.
     """
     survey = CaptureReport()
-    with _capturing():
+    with _capturing(), private_draws(model.modules()):
         if example:
             _survey(context, model, example, survey.uses)
         # generate() calls forward in ways that no one graph covers.
@@ -252,4 +265,8 @@ def capture(
                 replace_module(model, unit.module, _as_model(context, unit, preserved))
             else:
                 _install(context, unit)
-        return (_as_model(context, root, preserved) if root else model), survey
+        if root and (context.makes_plain_graph or isinstance(model, fx.GraphModule)):
+            return _as_model(context, root, preserved), survey
+        if root:
+            _install_whole(context, root)
+        return model, survey

@@ -9,6 +9,7 @@ from fxq.capture.tracing.graph_break import GraphBreak
 from fxq.capture.tracing.tracer import Tracer
 from fxq.capture.tracing.train_mode import in_training
 from fxq.capture.verify import Mismatch, Replay, find_mismatch
+from fxq.ir.outline import Outline
 from fxq.runtime.graph_module import GraphModule, used_paths
 from fxq.runtime.guards import ModuleGuard, guards_of
 from fxq.runtime.state import state_of
@@ -25,11 +26,12 @@ class Unit:
     opaque: set[nn.Module]
     constants: dict[str, Tensor]
     guards: list[ModuleGuard] = field(default_factory=list)
+    outline: Outline | None = None
 
     def as_view(self, context: Context) -> GraphModule:
-        view = GraphModule.view_of(self.module, self.graph, context.index.scope_of(self.module))
+        view = GraphModule.view_of(self.guards, self.graph, context.index.scope_of(self.module))
         vars(view).update(self.constants)
-        state_of(view).guards = self.guards
+        state_of(view).outline = self.outline
         return view
 
 
@@ -40,8 +42,12 @@ def _trace(context: Context, module: nn.Module, call: Call | None) -> Unit:
             graph = tracer.capture(module)
             changed = snapshot.changed(restored=context.stateful)
         if not changed:
-            guards = guards_of(module, tracer.inlined)
-            return Unit(module, graph, tracer.opaque, tracer.constants, guards)
+            outliner, inlined = tracer.outliner, tracer.inlined
+            reads = {m: outliner.reads_of(m, m in inlined) for m in module.modules()}
+            guards = guards_of(module, inlined, reads)
+            return Unit(
+                module, graph, tracer.opaque, tracer.constants, guards, outliner.outline(graph)
+            )
         if module in changed or context.stateful.issuperset(changed):
             raise GraphBreak("changes the model's state")
         for other in changed:

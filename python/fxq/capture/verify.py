@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from fxq._torch import MEMBERS
 from fxq.capture.tracing.context import Context
 from fxq.ir.metadata import meta_of
-from fxq.runtime.graph_module import state_used_by
+from fxq.runtime.graph_module import used_paths
 from fxq.tracking.calls import Call, placeholder_values
 from fxq.tracking.snapshot import undone
 from fxq.tracking.watching import AtenLog, call_stack
@@ -47,7 +48,12 @@ class Replay(nn.Module):
 
     def __init__(self, module: nn.Module, graph: fx.Graph, constants: dict[str, Tensor]) -> None:
         super().__init__()
-        vars(self).update(state_used_by(graph, module), **constants, graph=graph)
+        own = {
+            name: vars(module)[name]
+            for name in (*MEMBERS, *used_paths(graph))
+            if name in vars(module)
+        }
+        vars(self).update(own, **constants, graph=graph)
         self.training = False
         code = graph.python_code("self")
         names = dict(code.globals)

@@ -11,6 +11,7 @@ from fxq.compat.qconfigs import is_from_torch_ao, translate_factory
 from fxq.errors import ConfigError, check_choice, check_type
 from fxq.observers import FakeQuantize, HistogramObserver, PerChannelMinMaxObserver
 from fxq.observers.markers import DynamicRange, GroupRange, WideRange
+from fxq.observers.min_max import MinMaxObserver
 from fxq.observers.reading import ObserverFactory
 
 _BACKEND_NAMES = ("native", "fbgemm", "qnnpack", "x86", "onednn")
@@ -43,7 +44,7 @@ class QConfig:
 _WEIGHT = PerChannelMinMaxObserver.with_args(dtype=torch.int8, qscheme="per_channel_symmetric")
 default_qconfig = QConfig(HistogramObserver.with_args(), _WEIGHT)
 default_dynamic_qconfig = QConfig(DynamicRange.with_args(), _WEIGHT)
-_default_qat_qconfig = QConfig(FakeQuantize.with_args(), FakeQuantize.with_args(observer=_WEIGHT))
+default_qat_qconfig = QConfig(FakeQuantize.with_args(), FakeQuantize.with_args(observer=_WEIGHT))
 
 
 def get_default_qconfig(backend: str = "native", version: int = 0) -> QConfig:
@@ -55,7 +56,7 @@ def get_default_qconfig(backend: str = "native", version: int = 0) -> QConfig:
 def get_default_qat_qconfig(backend: str = "native", version: int = 1) -> QConfig:
     """The default for quantization-aware training. It is the same for every engine and version."""
     check_choice("backend", backend, _BACKEND_NAMES)
-    return _default_qat_qconfig
+    return default_qat_qconfig
 
 
 def get_weight_only_qconfig(
@@ -79,3 +80,10 @@ def as_qconfig(value: Any) -> QConfig | None:
         return QConfig(value.activation, value.weight)
     check_type("A qconfig", value, (QConfig, type(None)), "a QConfig or None")
     return value
+
+
+# The names that PyTorch's tutorials import.
+default_observer = MinMaxObserver.with_args()
+default_weight_observer = MinMaxObserver.with_args(dtype=torch.int8, qscheme="per_tensor_symmetric")
+default_fake_quant = default_qat_qconfig.activation
+float_qparams_weight_only_qconfig = get_weight_only_qconfig()

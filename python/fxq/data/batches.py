@@ -5,7 +5,6 @@ import itertools
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from functools import cached_property
 from numbers import Number
 from typing import Any
 
@@ -17,6 +16,7 @@ from fxq.data.calling import BATCH_FORMS, Forward, borrowed, called_with, first_
 from fxq.data.forms import Form, forms_for, is_encoder_decoder, rows_of_ragged, tokenized
 from fxq.data.items import count_items, is_empty, take_items
 from fxq.errors import CalibrationError, warn
+from fxq.locks import cached_property
 from fxq.tracking.batch_copy import copy_of, leaves_of
 from fxq.tracking.calls import signature_of
 from fxq.tracking.snapshot import Snapshot

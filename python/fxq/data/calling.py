@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fxq._torch import CALL, Function, enter_as_no_grad
+from fxq.capture.copying import kept_on
 from fxq.data.binding import batch_call
 from fxq.errors import CalibrationError
 from fxq.tracking.batch_copy import copy_of, leaves_of
@@ -55,8 +56,9 @@ def run_batch(model: nn.Module, batch: object, forward: Forward | None, name: st
 def borrowed(model: nn.Module) -> Iterator[Snapshot]:
     """Puts a model in eval mode for runs that leave it as it was."""
     with undone(model.modules()) as snapshot, torch.no_grad():
+        dropouts = kept_on(model)
         for module in model.modules():
-            module.training = False
+            module.training = module in dropouts
         yield snapshot
 
 

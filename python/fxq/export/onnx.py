@@ -14,7 +14,7 @@ from fxq.capture.copying import deep_copy
 from fxq.errors import CaptureError, ConfigError, FileError, warn
 from fxq.export.onnx_dialect import Matrix, OnnxDialect
 from fxq.export.onnx_ops import lowering_of
-from fxq.io.container import replacing
+from fxq.io.drafts import replacing
 from fxq.nn.quantized.experts import Experts
 from fxq.nn.quantized.layers import LiveWeights
 from fxq.nn.quantized.recurrent import INT8_CLASSES
@@ -76,7 +76,8 @@ def _lowered(model: nn.Module) -> nn.Module:
     for module in list(model.modules()):
         _spell_subclasses(module)
     for _, graph in list(graphs_in(model)):
-        state_of(graph).guards, dialect = [], OnnxDialect(graph)
+        dialect = OnnxDialect(graph)
+        state_of(graph).is_guarded = False  # its layers have changed their classes
         for node in graph.graph.find_nodes(op="call_module"):
             if lower := lowering_of(module := fetch(graph, str(node.target))):
                 dialect.replace([node], partial(lower, dialect, module), node.args)

@@ -4,8 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fxq.errors import FileError
+from fxq.io.drafts import in_utf8, replacing
 from fxq.io.values import Entry
 
 FORMAT = 2
@@ -33,27 +32,16 @@ def _checksum(text: str, tensors: Iterable[tuple[str, Tensor]]) -> str:
     return digest.hexdigest()
 
 
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write to. Its file takes the place of `path` only if the block ends well."""
-    target = Path(os.path.realpath(path))
-    if target.is_dir() or not target.parent.is_dir():
-        problem = "is a folder" if target.is_dir() else "is in a folder that does not exist"
-        raise FileError(f"Cannot write {os.fspath(path)!r}: it {problem}.")
-    draft = target.with_name(f".fxq-{secrets.token_hex(6)}.tmp")
-    try:
-        draft.touch(exist_ok=False)
-        mode = draft.stat().st_mode  # a writer may replace the file by one that only we can read
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        shutil.copymode(target, draft) if target.exists() else draft.chmod(mode)
-        draft.replace(target)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise FileError(f"Cannot write {os.fspath(path)!r}, so it is as it was: {error}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes it in the order of a hash table, which differs from run to run."""
+    with path.open("rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= length
+        file.seek(8)
+        file.write(text.ljust(length))
 
 
 def write(path: str | os.PathLike[str], description: Entry, tensors: dict[str, Tensor]) -> None:
@@ -63,6 +51,7 @@ def write(path: str | os.PathLike[str], description: Entry, tensors: dict[str, T
     with replacing(path) as draft:
         safetensors.torch.save_file(tensors, draft, metadata)
         _check_header(draft, "This model")
+        _sort_metadata(draft)
 
 
 def _check_header(path: Path, subject: str) -> None:
@@ -120,7 +109,11 @@ def read(path: str | os.PathLike[str], with_tensors: bool = True) -> tuple[str, 
 
     try:
         _check_header(Path(path), subject)
-        with safetensors.safe_open(path, "pt") as file, torch.device("cpu"):
+        with (
+            in_utf8(Path(path)) as named,
+            safetensors.safe_open(named, "pt") as file,
+            torch.device("cpu"),
+        ):
             metadata = file.metadata() or {}
             _check_version(metadata, subject)
             checksum = _checksum(metadata[_DESCRIPTION], each(file))

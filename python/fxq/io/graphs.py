@@ -2,6 +2,8 @@
 
 import keyword
 import unicodedata
+from collections.abc import Collection
+from dataclasses import astuple
 from typing import Any, NoReturn
 
 from torch import Tensor, fx, nn
@@ -10,6 +12,7 @@ from fxq._torch import Args, Kwargs, children_of
 from fxq.errors import FileError
 from fxq.io import allowed
 from fxq.io.values import Entry, decode, encode, require
+from fxq.ir.outline import ModuleCall, Outline, Value
 from fxq.paths import fetch
 from fxq.runtime.serialize import NodeName, NodeRecord, from_records, to_records
 
@@ -124,3 +127,26 @@ def _not_allowed(name: str) -> NoReturn:
         f"The file calls {name!r:.80}, which is not on fxq's allow-list. If that is a function "
         "or class of your model, pass it in fxq.load(..., trusted=[...])."
     )
+
+
+def describe_outline(outline: Outline) -> Entry:
+    def as_value(item: object) -> object:
+        return {"value": encode(astuple(item))} if isinstance(item, Value) else None
+
+    fields = ([c.path, c.parent, c.arguments, c.result, c.is_separable] for c in outline.calls)
+    return {**vars(outline), "calls": [encode(call, as_value) for call in fields]}
+
+
+def build_outline(entry: Entry, paths: Collection[str]) -> Outline:
+    """Slices turn these calls into source code too."""
+
+    def as_value(kind: str, content: Any) -> Value | None:
+        return Value(*decode(content)) if kind == "value" else None
+
+    calls = [ModuleCall(*decode(call, as_value)) for call in entry["calls"]]
+    for index, call in enumerate(calls):
+        require(-1 <= call.parent < index, "a call is out of order")
+        call.is_separable &= call.path in paths
+        keywords = call.arguments[1] if call.arguments else {}
+        call.is_separable &= all(map(_is_identifier, keywords))
+    return Outline(**{**entry, "calls": calls})

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxq._torch import (
     buffers_of,
@@ -16,21 +16,29 @@ from fxq._torch import (
 )
 from fxq.capture.adapters import adapt_again
 from fxq.capture.architecture import architecture_of, conflicts, count_hooks, record
+from fxq.capture.computed_weights import bake_weight_hooks
 from fxq.capture.copying import hollow_copy, make_ready
 from fxq.errors import FileError, warn
 from fxq.io import kinds
 from fxq.io.allowed import Functions
-from fxq.io.graphs import build_graph, is_member_name
+from fxq.io.configs import restore_configs
+from fxq.io.graphs import build_graph, build_outline, is_member_name
 from fxq.io.migrations.modules import upgrade_graph, upgrade_module
 from fxq.io.values import Entry, decode, require
 from fxq.ir.metadata import Scope
 from fxq.ir.plan import LayerReport, ModelPlan, Outcome, Plan
 from fxq.nn.quantized.recurrent import become_int8
-from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
+from fxq.nn.quantized.tensor_subclass import DequantizedWeight, FreedWeight, StoredBias
 from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.observers.reading import Mode
 from fxq.paths import where
-from fxq.runtime.graph_module import GraphModule, Namespace, installed_graph, recompiled
+from fxq.runtime.graph_module import (
+    GraphModule,
+    Namespace,
+    install,
+    recompiled,
+    uninstall,
+)
 from fxq.runtime.guards import guards_of
 from fxq.runtime.state import attach_state, scope_of, state_of
 
@@ -56,6 +64,17 @@ def _members(entry: Entry, key: str) -> dict[str, Any]:
     return members
 
 
+def _view(host: nn.Module, graph: fx.Graph, scope: Scope, entry: Entry) -> GraphModule:
+    inlined, reads = {host.get_submodule(path) for path in entry["inlined"]}, None
+    if "reads" in entry:
+        reads = {host.get_submodule(path): dict(names) for path, names in entry["reads"].items()}
+    view = GraphModule.view_of(guards := guards_of(host, inlined, reads), graph, scope)
+    if "outline" in entry:
+        outline = build_outline(entry["outline"], {guard.path for guard in guards})
+        state_of(view).outline, state_of(view).rooms = outline, entry["rooms"]
+    return view
+
+
 class _Reader:
     def __init__(
         self, skeleton: nn.Module, tensors: dict[str, Tensor], trusted: Iterable[Any]
@@ -78,6 +97,8 @@ class _Reader:
                 tensor.permute([order.index(d) for d in range(len(order))]) if order else tensor
             )
             return nn.Parameter(tensor, False) if kind == "parameter" else tensor
+        if kind == "freed":
+            return FreedWeight(*decode(content))
         if kind not in ("weight", "bias"):
             return None
         layer = self._module(content[0])
@@ -105,8 +126,7 @@ class _Reader:
             become_int8(module)
         if module is not None and type(module).__name__ == name and module not in self._taken:
             self._taken.add(module)
-            if installed_graph(module):  # it is the result of fuse_fx
-                del vars(module)["forward"]
+            uninstall(module)  # it may be the result of fuse_fx
             return module
         if name in kinds.STOCK:
             return kinds.empty(kinds.STOCK[name])
@@ -147,6 +167,8 @@ class _Reader:
                 vars(module)[name] = value
 
     def _fill(self, module: nn.Module, entry: Entry) -> None:
+        if entry.get("hooks", 0) < count_hooks(module):  # convert has baked them, after training
+            bake_weight_hooks(module)
         children = _members(entry, "children").items()
         modules = {k: None if at is None else self._module(at) for k, at in children}
         parameters = parameters_of(module)
@@ -162,7 +184,7 @@ class _Reader:
         self._restore_attributes(module, entry)
         if kinds.is_own(module):
             upgrade_module(module)
-        module.training = False
+        module.training = bool(entry.get("training"))
         if (now := count_hooks(module)) != (was := entry.get("hooks", 0)):
             self.differences.append(f"{where(entry['path'])} has {now} hooks here, and had {was}")
 
@@ -180,9 +202,7 @@ class _Reader:
                 else:
                     state_of(module).preserved.append(name)
         else:
-            result = GraphModule.view_of(module, graph, self._scope(entry["path"]))
-            inlined = {module.get_submodule(path) for path in entry["graph"]["inlined"]}
-            state_of(result).guards, vars(module)["forward"] = guards_of(module, inlined), result
+            install(result := _view(module, graph, self._scope(entry["path"]), entry["graph"]))
         vars(result).update(constants)
         state_of(result).plan = Plan(is_lowered=True)
 
@@ -215,11 +235,11 @@ def read_summary(description: Entry, engine: str = "") -> ModelPlan:
     return whole
 
 
-def _skeleton(float_model: nn.Module, saved: Entry) -> tuple[nn.Module, list[str]]:
+def _skeleton(float_model: nn.Module, saved: Entry, configs: Entry) -> tuple[nn.Module, list[str]]:
     """The float model without its weights, as capture would have found it."""
     model = make_ready(hollow_copy(float_model), saved["trainable"])
     found = list(conflicts(saved, architecture_of(model), model))
-    if fatal := [text for is_fatal, text in found if is_fatal]:
+    if fatal := [*(text for is_fatal, text in found if is_fatal), *restore_configs(model, configs)]:
         raise FileError(
             f"The file is for another architecture: {_listed(fatal)}. Build the float model as "
             "the one that was quantized was built."
@@ -236,7 +256,7 @@ def build_model(
     trusted: Iterable[Any],
 ) -> nn.Module:
     saved = description["architecture"]
-    skeleton, differences = _skeleton(float_model, saved)
+    skeleton, differences = _skeleton(float_model, saved, description.get("configs", {}))
     reader = _Reader(skeleton, tensors, trusted)
     for entry in description["modules"]:
         reader.add(entry, engine, debug)
@@ -246,6 +266,6 @@ def build_model(
     if differences := list(dict.fromkeys([*differences, *reader.differences])):
         warn(
             f"This model differs from the one that was saved: {_listed(differences)}. Numbers are "
-            "restored from the file, but text and hooks are not."
+            "restored from the file, but hooks are not."
         )
     return model

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import (
+    Dropout,
     buffers_of,
     children_of,
     parameters_of,
@@ -18,11 +19,12 @@ from fxq._torch import (
 from fxq.capture.architecture import architecture_of, count_hooks
 from fxq.errors import FileError
 from fxq.io import kinds
-from fxq.io.graphs import describe_graph, is_member_name
+from fxq.io.configs import describe_configs
+from fxq.io.graphs import describe_graph, describe_outline, is_member_name
 from fxq.io.values import Entry, Malformed, encode
 from fxq.ir.metadata import TensorMeta
 from fxq.ir.plan import LayerReport
-from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
+from fxq.nn.quantized.tensor_subclass import DequantizedWeight, FreedWeight, StoredBias
 from fxq.paths import join, where
 from fxq.runtime.graph_module import GraphModule, Namespace, installed_graph, used_paths
 from fxq.runtime.guards import is_plain
@@ -73,6 +75,8 @@ class _Writer:
         def other(item: object) -> object:
             if isinstance(item, DequantizedWeight):
                 return {"weight": [self.add(item.layer, name), item.unfolds, item.is_flipped]}
+            if isinstance(item, FreedWeight):
+                return {"freed": encode([item.shape, item.dtype])}
             if isinstance(item, StoredBias):
                 return {"bias": [self.add(item.layer, name)]}
             kind = "parameter" if isinstance(item, nn.Parameter) else "tensor"
@@ -106,8 +110,17 @@ class _Writer:
                 f"The graph of {where(path)} cannot be saved: {str(error).rstrip('.')}. Keep the "
                 "module with that call out of the graph, with set_non_traceable_module_names."
             ) from error
-        inlined = [guard.path for guard in state_of(graph).guards if guard.is_bypassed]
-        return {"nodes": nodes, "constants": constants, "inlined": inlined}
+        state = state_of(graph)
+        inlined = [guard.path for guard in state.guards if guard.is_bypassed]
+        entry = {"nodes": nodes, "constants": constants, "inlined": inlined}
+        if state.outline is None:
+            return entry
+        reads = {guard.path: dict(sorted((guard.reads or {}).items())) for guard in state.guards}
+        return entry | {
+            "outline": describe_outline(state.outline),
+            "reads": reads,
+            "rooms": state.rooms,
+        }
 
     def _entry(self, module: nn.Module, path: str) -> Entry:
         if isinstance(module, torch.jit.ScriptModule):
@@ -136,6 +149,7 @@ class _Writer:
             for name, child in children_of(module).items()
         }
         entry["buffers"] = self._values(buffers_of(module), path)
+        entry["training"] = module.training and isinstance(module, Dropout)
         entry["transient"] = sorted(transient_of(module))
         graph = module if isinstance(module, GraphModule) else installed_graph(module)
         return entry if graph is None else {**entry, "graph": self._graph(graph, path)}
@@ -159,6 +173,7 @@ def describe_model(model: nn.Module, summary: Entry) -> tuple[Entry, dict[str, T
     writer.add(model, "")
     description = {
         "architecture": architecture_of(model),
+        "configs": describe_configs(model),
         "modules": writer.modules,
         "summary": summary,
     }

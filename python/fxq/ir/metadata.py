@@ -77,6 +77,8 @@ class NodeMeta(Stored):
     qconfig: QConfig | None = None
     only_in_training: bool = False  # in eval mode it returns its input
     excluded: bool = False  # a rule other than the global one set the qconfig to None
+    values: tuple[str, ...] = ()  # the nodes of the trace whose result this one gives
+    is_int8: bool = False  # it gives that as uint8
 
     @property
     def owner(self) -> Scope:

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fxq._torch import has_hooks
 from fxq.ir.input_guards import expect_rank, expect_tensor
 from fxq.ir.metadata import Effect, meta_of
 from fxq.ops.geometry import zero_padding
@@ -219,7 +218,6 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
     if meta_of(node).only_in_training:
         return _first_input_only(BY_NAME["dropout"], node)
     module = fetch(owner, str(node.target)) if node.op == "call_module" else None
-    _require(module is None or not has_hooks(module))
     reads_sizes = node.target is getattr and node.args[1] in ("shape", "ndim", "device")
     if reads_sizes or (node.target in (expect_rank, expect_tensor) and not node.users):
         return _first_input_only(BY_NAME["size"], node)
@@ -228,6 +226,8 @@ def _read(owner: nn.Module, node: fx.Node) -> Op:
         return _canonical(_from_module(norm, path, fetch(owner, path), node.args[:1]), owner)
     op = op_type_of(node.target if module is None else type(module))
     if op is None:
+        raise _NotUnderstood
+    if op.kind is Kind.DROPOUT and module is not None and module.training:  # the user keeps it on
         raise _NotUnderstood
     if op.kind in (Kind.SHAPE, Kind.METADATA, Kind.DROPOUT):
         return _first_input_only(op, node)

@@ -60,11 +60,15 @@ class Attention(nn.MultiheadAttention):
 
     @property
     def in_proj_weight(self) -> Tensor | None:  # type: ignore[override]
+        if "in_proj_weight" in parameters_of(self):
+            return parameters_of(self)["in_proj_weight"]
         weights = [self.q_proj.weight, self.k_proj.weight, self.v_proj.weight]
         return torch.cat(weights) if self.kdim == self.vdim == self.embed_dim else None
 
     @property
     def in_proj_bias(self) -> Tensor | None:  # type: ignore[override]
+        if "in_proj_bias" in parameters_of(self):
+            return parameters_of(self)["in_proj_bias"]
         biases: list[Any] = [self.q_proj.bias, self.k_proj.bias, self.v_proj.bias]
         return None if biases[0] is None else torch.cat(biases)
 
@@ -146,3 +150,51 @@ def split_attention(layer: nn.MultiheadAttention) -> nn.Module:
         "out_proj.bias",
     }
     return Attention(layer) if names <= stored | apart else layer
+
+
+class Projection(nn.Linear):
+    """In training, a projection whose weights stay in its attention, under torch's names."""
+
+    COMPUTED = ("weight", "bias")
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.COMPUTED:
+            return super().__getattr__(name)
+        held, index = parameters_of(vars(self)["attention"]), vars(self)["index"]
+        whole = held[f"in_proj_{name}"]
+        if whole is None:
+            return held.get(f"{_PROJECTIONS[index]}_{name}")
+        return whole[index * self.out_features : (index + 1) * self.out_features]
+
+
+def join_projections(attention: Attention) -> None:
+    """Gives it the parameters that float has, so that float's checkpoints and optimizers fit."""
+
+    def joined(parts: list[Any]) -> nn.Parameter | None:
+        return None if parts[0] is None else nn.Parameter(torch.cat(parts), parts[0].requires_grad)
+
+    layers = [getattr(attention, name) for name in _PROJECTIONS]
+    weights, biases = ([parameters_of(m).pop(name) for m in layers] for name in Projection.COMPUTED)
+    is_packed = attention.kdim == attention.vdim == attention.embed_dim
+    apart = (
+        {} if is_packed else {f"{k}_weight": w for k, w in zip(_PROJECTIONS, weights, strict=True)}
+    )
+    held = {**apart, "in_proj_weight": joined(weights) if is_packed else None}
+    held |= {"in_proj_bias": joined(biases), **parameters_of(attention)}
+    parameters_of(attention).clear()  # in place, since a graph may share it
+    parameters_of(attention).update(held)
+    for index, layer in enumerate(layers):
+        layer.__class__ = Projection
+        vars(layer).update(attention=attention, index=index)
+
+
+def split_projections(attention: Attention) -> None:
+    """Undoes `join_projections`."""
+    for layer in (getattr(attention, name) for name in _PROJECTIONS):
+        if isinstance(layer, Projection):
+            own = _linear(layer.weight, layer.bias)
+            layer.__class__ = nn.Linear  # type: ignore[assignment]
+            del vars(layer)["attention"], vars(layer)["index"]
+            parameters_of(layer).update(parameters_of(own))
+    for name in parameters_of(attention).keys() - {"bias_k", "bias_v"}:
+        del parameters_of(attention)[name]

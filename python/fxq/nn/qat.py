@@ -1,12 +1,10 @@
 """Fake quantization of weights and biases, for quantization-aware training."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fxq.errors import FxqWarning
 from fxq.formats.int8 import Int8Format
 from fxq.formats.tuning import Tuning, WeightQParams
 from fxq.observers.fake_quantize import FakeQuantize
@@ -21,16 +19,6 @@ from fxq.ops.neutral.ranges import QParamsRule
 from fxq.ops.weights import SMALLEST_SCALE, per_output, swap_channels
 
 NormArguments = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float, bool]  # of a `Norm`
-
-
-def warn_of_bypass(where: str, *_: Any) -> None:
-    """The pre-hook of a layer that its graph never calls as a module."""
-    warnings.warn(
-        f"Python called {where} past the graph that simulates it, so it ran in float. Set options "
-        "that change a forward, such as gradient checkpointing, before prepare_qat_fx.",
-        FxqWarning,
-        stacklevel=2,
-    )
 
 
 def round_like(x: Tensor, quantizer: FakeQuantize) -> Tensor:
@@ -161,6 +149,8 @@ class FakeQuantizeWeight(Rounding):
         rounded, qparams, scale = self._rounded(
             self._swapped(weight), gain, self.fake_quant_enabled
         )
+        if self.first_ranges is not None and not torch.compiler.is_compiling():
+            self.first_ranges.start_on_backward_of(rounded)
         if source is not None:
             with torch.no_grad():
                 whole = after.folded_bias(bias, gain) if after and gain is not None else bias

@@ -1,6 +1,7 @@
 """Fake quantization of activations, with a straight-through gradient."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -146,6 +147,8 @@ class FakeQuantize(Observing, Rounding):
     def forward(self, x: Tensor, activation: str = "none") -> Tensor:
         """Fake-quantizes `x`, after any "relu" or "relu6", in one pass over the data."""
         self._get_ready_for(x)
+        if not self.training:
+            self._offer_first_range(x, partial(_activated, activation=activation))
         if is_recomputing() and x.numel() and (earlier := recall(self._grids)) is not None:
             return self._round_to(earlier, x, activation)
         since = now()

@@ -4,12 +4,15 @@ A switch is a buffer, so that it is saved with the model, and so that kernels ca
 device. It is a float because tools that average a model's buffers fail on bool, and truncate ints.
 """
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxq._torch import children_of
+from fxq.observers.base import RangeObserver
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.recomputing import is_recomputing
 from fxq.observers.steps import StepRange
@@ -20,7 +23,39 @@ def switch(on: bool = True) -> Tensor:
     return nn.Buffer(torch.full((1,), float(on), dtype=torch.float32))
 
 
+class FirstRanges:
+    """The ranges of a forward in eval mode. They count once a backward shows it to be training."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[
+            nn.Module, nn.Module
+        ] = {}  # each observer, and a copy that saw the batch
+
+    def start_on_backward_of(self, x: Tensor) -> None:
+        if self.waiting and x.requires_grad:
+            x.register_hook(self._start)
+
+    def _start(self, _: object) -> None:
+        waiting, self.waiting = self.waiting, {}
+        for observer, trial in waiting.items():
+            if not observer.has_data():  # type: ignore[operator]
+                observer.load_state_dict(trial.state_dict())
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return FirstRanges, ()
+
+
+def start_ranges_together(model: nn.Module) -> None:
+    """A frozen part of a model sees no backward of its own."""
+    shared = FirstRanges()
+    for module in model.modules():
+        if isinstance(module, Rounding | Observing):
+            module.first_ranges = shared
+
+
 class Rounding(FixedDtypeModule):
+    first_ranges: FirstRanges | None = None
+
     def __init__(self) -> None:
         super().__init__()
         self.fake_quant_enabled = switch()
@@ -39,6 +74,8 @@ class Observing(FixedDtypeModule):
     """
 
     calibrating = False
+    first_ranges: FirstRanges | None = None
+    _has_range = False  # once known, so that asking waits for no device
 
     def __init__(self, observer: nn.Module) -> None:
         super().__init__()
@@ -64,6 +101,7 @@ class Observing(FixedDtypeModule):
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
+        self._has_range = False
         self._was_enabled = self.observer_enabled.is_meta or bool(self.observer_enabled)
 
     def _is_enabled(self) -> bool:
@@ -76,6 +114,23 @@ class Observing(FixedDtypeModule):
 
     def _is_training_step(self) -> bool:
         return self.training and not is_recomputing()
+
+    def _offer_first_range(self, x: Tensor, activation: Callable[[Tensor], Tensor]) -> None:
+        """Lets a model start its ranges when it trains in eval mode, as with fixed norms."""
+        if self.training or self.calibrating or self._has_range or not torch.is_grad_enabled():
+            return
+        observer, first = self.activation_post_process, self.first_ranges
+        if (
+            torch.compiler.is_compiling()
+            or first is None
+            or not isinstance(observer, RangeObserver)
+        ):
+            return
+        self._has_range = observer.has_data()
+        if not self._has_range and x.numel() and self._is_enabled() and not is_recomputing():
+            first.waiting[observer] = trial = copy.deepcopy(observer)
+            trial(activation(x.detach()))
+            first.start_on_backward_of(x)
 
     def _observe(self, x: Tensor) -> None:
         observer = self.activation_post_process
@@ -97,5 +152,6 @@ class Observing(FixedDtypeModule):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor):
             self.follow(x)
+            self._offer_first_range(x, Tensor.detach)
         self._observe(x)
         return x

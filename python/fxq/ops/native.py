@@ -38,6 +38,7 @@ active_instruction_set = _C.instruction_set
 release_freed_memory = _C.release_freed_memory
 snapshot, matches = _C.snapshot, _C.matches
 Step = _C.Step
+TensorWatch = _C.TensorWatch
 Program = _C.Program
 
 

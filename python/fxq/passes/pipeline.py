@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from fxq.capture.adapters import adapt, sharing_parameters
 from fxq.capture.architecture import architecture_of, forget_settings, record
+from fxq.capture.computed_weights import weight_hooks_lifted
 from fxq.capture.copying import make_ready, working_copy
 from fxq.capture.model import capture
 from fxq.capture.tracing.context import Context
@@ -25,7 +26,7 @@ from fxq.passes.graph.canonicalize import (
 from fxq.passes.graph.constants import settle_devices
 from fxq.passes.plan.embeddings import keep_embeddings_in_float
 from fxq.passes.plan.model import plan_model
-from fxq.passes.plan.request import read_request
+from fxq.passes.plan.request import Request, read_request
 from fxq.passes.prepare.custom_modules import observe_custom_modules
 from fxq.passes.prepare.fold import fold_planned_norms
 from fxq.passes.prepare.observe import cover_repeated_calls, insert_observers
@@ -53,7 +54,13 @@ def prepare(
     architecture = architecture_of(model)
     model, adapted = adapt(model, example, left_alone)
     record(model, architecture, training, adapted)
-    request = read_request(model, mapping, *configs)
+    with weight_hooks_lifted(model):
+        return _observed(model, example, read_request(model, mapping, *configs), training, inplace)
+
+
+def _observed(
+    model: nn.Module, example: Example, request: Request, training: bool, inplace: bool
+) -> nn.Module:
     context = Context(
         request.index, training, request.standalone_modules(), request.sealed, keeps_root=inplace
     )
@@ -70,7 +77,7 @@ def prepare(
             simulate_int8(graph)
     cover_repeated_calls(model, survey.repeated if training else [])
     observe_custom_modules(model, request, training)
-    return recompiled(model)
+    return recompiled(model, training)
 
 
 def read_calibration(model: nn.Module) -> dict[GraphModule, list[Tensor]]:

@@ -24,6 +24,7 @@ from fxq.ptq.techniques.driver import Techniques, apply
 from fxq.runtime.graph_module import GraphModule, graphs_in
 from fxq.runtime.state import plan_of, whole_plan
 from fxq.tracking.calls import Call, Example
+from fxq.tracking.randomness import private_draws
 
 _LARGE_BATCH = 1 << 20  # values
 
@@ -60,6 +61,7 @@ class Job:
     data: Data
     techniques: Techniques
     inplace: bool = False
+    is_random: bool = False  # the model draws as it runs
     example: Example = field(init=False)
 
     def __post_init__(self) -> None:
@@ -67,7 +69,11 @@ class Job:
 
     def observe(self, prepared: nn.Module, numbered: Iterable[Numbered]) -> None:
         if _has_ranges(prepared):
-            with merging_ranks(prepared) if self.data.is_shard else contextlib.nullcontext():
+            ranks = merging_ranks(prepared) if self.data.is_shard else contextlib.nullcontext()
+            with (
+                ranks,
+                private_draws(prepared.modules()) if self.is_random else contextlib.nullcontext(),
+            ):
                 observe(prepared, numbered, self.data.batches)
 
     def calibrated(self, mapping: QConfigMapping) -> nn.Module:

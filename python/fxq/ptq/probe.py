@@ -22,6 +22,7 @@ from fxq.errors import FxqWarning
 from fxq.tracking.batch_copy import leaves_of
 from fxq.tracking.calls import Call
 from fxq.tracking.function_mode import FunctionMode
+from fxq.tracking.randomness import private_draws
 from fxq.tracking.snapshot import undone
 
 POOR, RUINED = 0.3, 0.5  # at the first, an ImageNet classifier changes one answer in twelve
@@ -50,7 +51,6 @@ class Recorded:
     path: str  # of the module that was called
     call: Call
     padding: Padding
-    random_state: Tensor
 
 
 def _is_array(value: object) -> bool:
@@ -82,8 +82,11 @@ def _outputs(result: object, recorded: Recorded) -> Outputs:
 def replay(model: nn.Module, calls: list[Recorded]) -> list[Outputs]:
     results = []
     for recorded in calls:
-        torch.set_rng_state(recorded.random_state)
-        result = recorded.call.fresh().on(model.get_submodule(recorded.path))
+        module = model.get_submodule(recorded.path)
+        # As for float, where it keeps an encoder off the path that zeroes padding.
+        watched = any(isinstance(m, nn.TransformerEncoder) for m in module.modules())
+        with private_draws(), _Rankings() if watched else contextlib.nullcontext():
+            result = recorded.call.fresh().on(module)
         results.append(_outputs(result, recorded))
     return results
 
@@ -142,6 +145,7 @@ class Probe:
 
     def __init__(self, model: nn.Module, sample: Sample, is_unseen: bool) -> None:
         self.is_unseen = is_unseen  # by the ranges and the techniques
+        self.is_random = False
         self.calls: list[Recorded] = []
         self.wanted: list[Outputs] = []
         self._rankings = _Rankings()
@@ -150,9 +154,10 @@ class Probe:
             if next(turns) not in _KEPT_CALLS:
                 return proceed()
             padding = Padding.of(model.get_submodule(path), call)
-            recorded = on_device(Recorded(path, call, padding, torch.get_rng_state()), "cpu")
-            with self._rankings:
+            recorded = on_device(Recorded(path, call, padding), "cpu")
+            with private_draws() as draws, self._rankings:
                 result = proceed()
+            self.is_random |= bool(draws.by_torch or draws.by_python)
             self.calls.append(recorded)
             self.wanted.append(_outputs(result, recorded))
             return result

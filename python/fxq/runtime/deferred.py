@@ -1,14 +1,16 @@
 """A module that is built from its first call."""
 
-import threading
 from typing import Any, NoReturn
 
 from torch import fx, nn
 
 from fxq._torch import Kwargs
 from fxq.errors import CalibrationError
+from fxq.locks import Lock
+from fxq.runtime.graph_module import installed_graph
+from fxq.runtime.state import state_of
 
-_BUILDING = threading.RLock()
+_BUILDING = Lock()
 
 
 def _too_early() -> NoReturn:
@@ -26,11 +28,14 @@ class Deferred(nn.Module):
         raise NotImplementedError
 
     def forward(self, *args: object, **kwargs: Any) -> Any:
-        with _BUILDING:
+        with _BUILDING.held():
             if isinstance(self, Deferred):  # another thread may have been first
                 built: Any = self.build(args, kwargs)
                 self.__dict__, self.__class__ = built.__dict__, type(built)
-                if isinstance(built, fx.GraphModule):
+                if (view := installed_graph(built)) is not None:
+                    state_of(view).guards[0].module = self
+                    view.recompile()
+                elif isinstance(built, fx.GraphModule):
                     built.graph.owning_module = self  # type: ignore[assignment]
         return self(*args, **kwargs)
 

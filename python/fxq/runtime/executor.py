@@ -1,7 +1,7 @@
 """The executor: runs each stretch of int8 modules in one call, with no Python between its ops.
 
 The graph and its modules stay what the model is. An executor is made from them on their first call,
-is dropped when they or their guards change, and is passed over while something may be watching.
+is dropped when they change, and is passed over while something may be watching.
 """
 
 import itertools
@@ -25,7 +25,6 @@ from fxq._torch import (
 )
 from fxq.nn.quantized.base import Int8Module
 from fxq.ops import native
-from fxq.runtime.guards import ModuleGuard
 from fxq.runtime.recording import Symbol, UnrecordableError, on_symbols, program_of
 
 _run = torch.ops.fxq_private.run.default
@@ -160,11 +159,9 @@ class Executor:
         self._state: tuple[Any, list[Any], list[object]] | None = None
         self._calls = self._due = 0
 
-    def forward_of(
-        self, root: fx.GraphModule, guards: list[ModuleGuard]
-    ) -> Callable[..., object] | None:
+    def forward_of(self, root: Any) -> Callable[..., object] | None:
         """What can stand for a call of `root` just now, if anything."""
-        if is_watched() or torch.is_autocast_enabled("cpu"):
+        if torch.compiler.is_compiling() or is_watched() or torch.is_autocast_enabled("cpu"):
             return None
         if (state := self._state) is not None and native.matches(state[1], state[2]):
             return state[0]
@@ -173,12 +170,10 @@ class Executor:
         if self._calls < self._due:
             return None
         self._due = 2 * self._calls
-        self._state = state = self._made_for(root, guards)
+        self._state = state = self._made_for(root)
         return state[0]
 
-    def _made_for(
-        self, root: fx.GraphModule, guards: list[ModuleGuard]
-    ) -> tuple[Any, list[object], list[object]]:
+    def _made_for(self, root: Any) -> tuple[Any, list[object], list[object]]:
         paths = {n: _along(root, str(n.target)) for n in root.graph.find_nodes(op="call_module")}
         paths = {
             n: path
@@ -190,10 +185,9 @@ class Executor:
         skipped = [root, *(path[-1] for path in paths.values())]
         found = [*GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
         found += (children_of(parent) for path in paths.values() for parent in path[:-1])
-        found += (item for guard in guards for item in guard.containers())
         containers = list({id(container): container for container in found}.values())
         snapshot = native.snapshot(containers)
-        if any(GLOBAL_HOOKS) or not _is_as_made(root) or any(guard.failure() for guard in guards):
+        if any(GLOBAL_HOOKS) or not _is_as_made(root):
             return None, containers, snapshot
         modules = {node: path[-1] for node, path in paths.items() if _can_be_skipped(path[-1])}
         return _forward_of(root.graph, modules), containers, snapshot

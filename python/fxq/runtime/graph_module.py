@@ -1,9 +1,11 @@
-"""fxq's GraphModule, and the two ways in which one sits in a model.
+"""fxq's GraphModule, and how one sits in a model.
 
-If the root traces, the model *is* a GraphModule, and owns a tree of the modules that it calls.
-Otherwise the user's modules stay as they are, and a GraphModule is installed as the `forward` of
-each one that traces. Python code may still index, iterate or call anything in such a tree, so there
-a graph never replaces or removes a module: what it adds goes into a child named `_fxq`.
+The user's modules stay as they are, and a graph is installed as the `forward` of each outermost one
+that traces. Python code may still index, iterate or call anything in the tree, so a graph never
+replaces or removes a module: what it adds goes into children named `_fxq`.
+
+Where a plain graph is asked for, it owns a tree of just what it uses, and refuses edits. That is so
+for `fuse_fx`, standalone modules, TorchScript, and a model that already was a graph.
 """
 
 import copy
@@ -11,34 +13,42 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import torch
 from torch import fx, nn
+from torch.utils.hooks import RemovableHandle
 
 from fxq._torch import (
     GENERATED,
     MEMBERS,
     BatchNorm,
-    assume_constant,
     buffers_of,
     children_of,
+    load_hooks_of,
     parameters_of,
     transient_of,
 )
-from fxq.errors import ConfigError, InputError, warn
+from fxq.errors import ConfigError, InputError
 from fxq.ir.metadata import Scope
+from fxq.ir.outline import Outline
+from fxq.nn.quantized.base import Int8Module
 from fxq.paths import PRIVATE, fetch, join
+from fxq.runtime.edits import edits_of
 from fxq.runtime.executor import Executor
+from fxq.runtime.guards import ModuleGuard, is_plain
+from fxq.runtime.parts import Part, describe_edits, install_parts, run_part
 from fxq.runtime.serialize import from_records, to_records
-from fxq.runtime.state import State, attach_state, scope_of, state_of
+from fxq.runtime.state import ATTRIBUTE, State, attach_state, scope_of, state_of
+from fxq.runtime.whole import become_whole, users_class
 
 _REVERSAL = re.compile(r"\[slice\((?:None|([-\w]+)), (?:None|([-\w]+)), (-\d+)\)\]")
 ScopeAt = Callable[[str], Scope | None]
 
 
-_TO_KEEP_IT = "To keep the model's class and modules, use fxq.quantize(..., inplace=True)."
+_TO_KEEP_IT = "Do that to the float model, or quantize it again from its own class."
 
 
 class _Traced(nn.Module):
@@ -57,6 +67,27 @@ class _Traced(nn.Module):
                 f"This {scope.module_type.__name__} has become a graph of its forward, and has no "
                 f"{name!r}. {_TO_KEEP_IT}"
             ) from error
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        state, child = vars(self).get(ATTRIBUTE), vars(self).get(MEMBERS[0], {}).get(name)
+        is_setting = (
+            isinstance(self, Namespace)
+            and bool(state and state.scope)
+            and is_plain(value)
+            and name != "training"
+            and name[0] != "_"
+        )
+        if state and (
+            is_setting
+            or name in state.fixed
+            or (
+                name[0] != "_"
+                and child is not None
+                and (isinstance(self, Namespace) or isinstance(child, Namespace | Int8Module))
+            )
+        ):
+            raise InputError(f"{name!r} is part of a graph, and cannot change. {_TO_KEEP_IT}")
+        super().__setattr__(name, value)
 
     def __getitem__(self, key: int | str) -> nn.Module:
         """Keeps `model.layer1[0]` working where a container has been traced."""
@@ -81,6 +112,14 @@ class Namespace(_Traced):
         where = repr(scope.module_path) if scope else "This module"
         raise InputError(f"{where} is part of its model's graph, and has no forward. {_TO_KEEP_IT}")
 
+    def _refuse_hook(self, *args: object, **kwargs: object) -> Any:
+        if state_of(self).scope:
+            self()
+        return RemovableHandle(OrderedDict())  # ours stands for no module, so nothing is missed
+
+    register_forward_hook = register_forward_pre_hook = _refuse_hook
+    register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
+
 
 class GraphModule(fx.GraphModule, _Traced):
     if TYPE_CHECKING:  # TorchScript would try to compile the class
@@ -95,27 +134,30 @@ class GraphModule(fx.GraphModule, _Traced):
         # As a module's `forward`, it is asked for its parameters by torch.export and others.
         if name in ("__signature__", "__code__") and state_of(self).is_installed:
             return self.forward.__code__ if name == "__code__" else inspect.signature(self.forward)
-        return super().__getattr__(name)
+        state = vars(self).get(ATTRIBUTE)
+        if (
+            state is None
+            or not state.guards
+            or name.startswith(("__", PRIVATE))
+            or name in children_of(self)
+        ):
+            return super().__getattr__(name)
+        return getattr(state.guards[0].module, name)  # which may compute it, as pruning does
 
     def failure(self) -> str | None:
         """What has changed in the user's modules since the trace, if anything."""
-        for guard in self._fxq_state.guards:
-            if change := guard.failure():
-                path = join(scope_of(self).module_path, guard.path)
-                return f"{repr(path) if path else 'The model'} {change}"
-        return None
+        return describe_edits(self, edits_of(self._fxq_state.guards))
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
-        state, is_eager = self._fxq_state, not torch.compiler.is_compiling()
-        if is_eager and state.executor and (fast := state.executor.forward_of(self, state.guards)):
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        if self._fxq_state.guards:
+            return run_part(self, "", args, kwargs)
+        return self.run(*args, **kwargs)
+
+    def run(self, /, *args: object, **kwargs: object) -> Any:
+        """Runs the graph, whatever has become of the modules that it stands for."""
+        executor = self._fxq_state.executor
+        if not torch.compiler.is_compiling() and executor and (fast := executor.forward_of(self)):
             return fast(self, *args, **kwargs)
-        if state.guards and (failure := _failure_of(self)):
-            host = state.guards[0].module
-            warn(
-                f"{failure}, so the graph around it is passed over for Python, which is slower and "
-                "may compute in float. Make that change before quantizing."
-            )
-            return type(host).forward(host, *args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     @classmethod
@@ -135,11 +177,12 @@ class GraphModule(fx.GraphModule, _Traced):
         return self
 
     @classmethod
-    def view_of(cls, module: nn.Module, graph: fx.Graph, scope: Scope) -> Self:
-        """A graph that runs on `module`'s own children and parameters."""
-        self = cls(scope)
+    def view_of(cls, guards: list[ModuleGuard], graph: fx.Graph, scope: Scope) -> Self:
+        """A graph that runs on the children and parameters of the first guard's module."""
+        self, module = cls(scope), guards[0].module
         self._fxq_state.is_installed = True
-        vars(self).update(state_used_by(graph, module))
+        vars(self).update({name: vars(module)[name] for name in MEMBERS})
+        self._fxq_state.guards = guards
         self._fxq_state.home = private_home(module)
         self.graph = graph
         return self
@@ -196,9 +239,29 @@ class GraphModule(fx.GraphModule, _Traced):
                 return False
         return True
 
-    def add_private(self, name: str, module: nn.Module) -> str:
-        """Adds a module for the graph to call, and returns its path."""
-        return add_private(self, self._fxq_state.home, name, module.train(self.training))
+    def add_private(self, name: str, module: nn.Module, near: str = "") -> str:
+        """Adds a module for the graph to call, and returns its path.
+
+        A whole model's graph keeps it in the block at `near`, whose mode and state it so shares.
+        """
+        state, taken = self._fxq_state, set[str]()
+        home = state.home
+        if state.rooms:
+            blocks = reversed(["", *(f"{p}." for p in itertools.accumulate(near.split("."), join))])
+            rooms = (
+                room for block in blocks for room in state.rooms if f"{room}.".startswith(block)
+            )
+            home = join(next(rooms), PRIVATE)
+            calls = self.graph.find_nodes(op="call_module", sort=False)
+            taken = {str(node.target).partition(f"{PRIVATE}.")[2] for node in calls}
+        return add_private(self, home, name, module.train(self.training), taken)
+
+    def take_name(self, node: fx.Node, name: str) -> None:
+        """Gives a new node the name of the one that it has replaced, and so too its module."""
+        node.name, home = name, str(node.target).rpartition(".")[0]
+        if self._fxq_state.rooms is not None and not hasattr(fetch(self, home), name):
+            fetch(self, home).add_module(name, self._pop(str(node.target)))
+            node.target = join(home, name)
 
     def tidy(self, homes: dict[fx.Node, str]) -> None:
         """Drops what the graph no longer uses. It does not recompile, which takes far longer.
@@ -214,11 +277,16 @@ class GraphModule(fx.GraphModule, _Traced):
             for p in itertools.accumulate(path.split("."), join)
         }
         needed.update(self._fxq_state.preserved)
+        if outline := self._fxq_state.outline:
+            outline.replaced |= {
+                str(n.target): outline.replaced.get(path, path) for n, path in homes.items()
+            }
         for node, path in homes.items():
             if path not in needed and self._owns(path):
                 needed.remove(str(node.target))
                 needed.update(itertools.accumulate(path.split("."), join))
-                self.set_submodule(path, self._pop(str(node.target)))
+                parent, _, name = path.rpartition(".")
+                children_of(fetch(self, parent))[name] = self._pop(str(node.target))
                 node.target = path
         if not self._fxq_state.is_installed:
             _prune(self, "", needed, {*used_paths(self.graph), *self._fxq_state.preserved})
@@ -226,15 +294,19 @@ class GraphModule(fx.GraphModule, _Traced):
     def recompile(self) -> Any:
         self.graph.on_generate_code(lambda _: _with_literal_reversals)
         attach_state(self).executor = Executor()
+        self._fxq_state.slicer, self._fxq_state.runners = None, {}
         return super().recompile()
 
     def _pop(self, path: str) -> nn.Module:
         parent, _, name = path.rpartition(".")
         return children_of(fetch(self, parent)).pop(name)
 
+    def _has_added(self, path: str) -> bool:
+        return path.split(".")[-2:-1] == [PRIVATE]
+
     def remove_call(self, node: fx.Node) -> None:
         """Erases a node, and its module if `add_private` added that for it."""
-        if node.op == "call_module" and str(node.target).startswith(self._fxq_state.home + "."):
+        if node.op == "call_module" and self._has_added(str(node.target)):
             self._pop(str(node.target))
         self.graph.erase_node(node)
 
@@ -251,13 +323,6 @@ class GraphModule(fx.GraphModule, _Traced):
         result = memo[id(self)] = GraphModule(scope_of(self))
         result.__setstate__(copy.deepcopy(self.__reduce__()[2], memo))
         return result
-
-
-def _failure_of(graph: GraphModule) -> str | None:
-    return graph.failure()
-
-
-assume_constant(_failure_of)
 
 
 def _with_literal_reversals(lines: list[str]) -> list[str]:
@@ -311,14 +376,24 @@ def private_home(module: nn.Module) -> str:
     return join(next((path for path, m in module.named_modules() if _has_room(m)), ""), PRIVATE)
 
 
-def add_private(owner: nn.Module, home_path: str, name: str, module: nn.Module) -> str:
+def rooms_among(guards: list[ModuleGuard]) -> list[str]:
+    """The layers with weights that a graph has taken over, which users replace least often."""
+    inlined = (guard for guard in guards if guard.is_bypassed and _has_room(guard.module))
+    return [g.path for g in inlined if any(p.dim() > 1 for p in g.module.parameters(False))]
+
+
+def add_private(
+    owner: nn.Module, home_path: str, name: str, module: nn.Module, taken: Collection[str] = ()
+) -> str:
     """Adds `module` under a free name, and returns its path from `owner`."""
     parent = fetch(owner, home_path.rpartition(".")[0])
     if PRIVATE not in children_of(parent):
         parent.add_module(PRIVATE, Namespace())
     home = children_of(parent)[PRIVATE]
     names = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(1)))
-    free = next(candidate for candidate in names if not hasattr(home, candidate))
+    free = next(
+        candidate for candidate in names if not (hasattr(home, candidate) or candidate in taken)
+    )
     home.add_module(free, module)
     return join(home_path, free)
 
@@ -334,14 +409,23 @@ def used_paths(graph: fx.Graph) -> list[str]:
     return [str(node.target) for node in graph.nodes if node.op in ("call_module", "get_attr")]
 
 
-def state_used_by(graph: fx.Graph, module: nn.Module) -> dict[str, object]:
-    names = [*MEMBERS, *used_paths(graph)]
-    return {name: vars(module)[name] for name in names if name in vars(module)}
+def install(view: GraphModule) -> None:
+    host = state_of(view).guards[0].module
+    vars(host)["forward"], attach_state(host).view = Part(view, ""), view
+
+
+def uninstall(module: nn.Module) -> None:
+    """Gives a module its own forward back."""
+    if isinstance(vars(module).get("forward"), GraphModule | Part):
+        del vars(module)["forward"]
+    state_of(module).view = None
+    vars(module).pop("__reduce_ex__", None)
+    object.__setattr__(module, "__class__", users_class(module))
 
 
 def installed_graph(module: nn.Module) -> GraphModule | None:
     forward = vars(module).get("forward")
-    return forward if isinstance(forward, GraphModule) else None
+    return forward if isinstance(forward, GraphModule) else state_of(module).view
 
 
 def graphs_in(model: nn.Module) -> Iterator[tuple[str, GraphModule]]:
@@ -359,11 +443,41 @@ def check_unchanged(model: nn.Module, verb: str) -> None:
             raise ConfigError(f"{failure} since it was quantized, so the model cannot be {verb}.")
 
 
-def recompiled(model: nn.Module) -> nn.Module:
+def _accept_loaded(host: nn.Module, keys: Any) -> None:
+    """A whole state holds a folded norm's tensors, and also the layer that they went into."""
+    if (view := installed_graph(host)) and not any(PRIVATE in key for key in keys.missing_keys):
+        for guard in state_of(view).guards:
+            guard.accept_tensors()
+        state_of(view).runners = {}
+
+
+def _settle(view: GraphModule, is_training: bool) -> None:
+    state, paths = state_of(view), set(used_paths(view.graph))
+    outline, host = state.outline or Outline(), state.guards[0].module
+    outline.follow(view.graph)
+    calls = (n for n in view.graph.find_nodes(op="call_module") if n.name not in outline.int8)
+    left, traced = Counter(n.target for n in calls), Counter(call.path for call in outline.calls)
+    for guard in state.guards:
+        guard.settle(left[guard.path] >= max(1, traced[guard.path]), None if is_training else paths)
+    if (
+        any(guard.baked for guard in state.guards)
+        and _accept_loaded not in load_hooks_of(host).values()
+    ):
+        host.register_load_state_dict_post_hook(_accept_loaded)
+    install_parts(view)
+    if state.rooms is not None:
+        become_whole(host, view)
+
+
+def recompiled(model: nn.Module, is_training: bool = False) -> nn.Module:
     """The last step of any series of passes."""
-    for _, graph in graphs_in(model):
+    for _, graph in list(graphs_in(model)):
         graph.recompile()
-        called = {node.target for node in graph.graph.find_nodes(op="call_module")}
-        for guard in state_of(graph).guards:
-            guard.settle(guard.path in called)
+        if state_of(graph).guards:
+            _settle(graph, is_training)
     return model
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether the user has replaced the `forward` of this one instance."""
+    return "forward" in vars(module) and not isinstance(vars(module)["forward"], GraphModule | Part)

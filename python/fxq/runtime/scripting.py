@@ -2,13 +2,22 @@
 
 import copy
 from functools import partial
+from typing import NoReturn
 
 from torch import nn
 
 from fxq._torch import hooks_of, pre_hooks_of
 from fxq.errors import ConfigError
 from fxq.nn.quantized.tensor_subclass import WeightSubclass
-from fxq.runtime.graph_module import GraphModule, check_unchanged, installed_graph, replace_module
+from fxq.runtime.graph_module import (
+    GraphModule,
+    check_unchanged,
+    graphs_in,
+    installed_graph,
+    replace_module,
+    uninstall,
+)
+from fxq.runtime.state import plan_of
 
 _HOOK = "__prepare_scriptable__"
 
@@ -37,6 +46,8 @@ def _scriptable_copy(model: nn.Module) -> nn.Module:
         for path, host in model.named_modules()
         if (view := installed_graph(host))
     ]
+    for module in model.modules():
+        uninstall(module)
     replacements = {host: _as_graph_module(path, host, view) for path, host, view in hosts}
     model = replacements.get(model, model)
     for host, replacement in replacements.items():
@@ -48,6 +59,21 @@ def _scriptable_copy(model: nn.Module) -> nn.Module:
 
 
 def allow_scripting(model: nn.Module) -> nn.Module:
+    vars(model).pop(_HOOK, None)
     if any(installed_graph(module) or _subclasses(module) for module in model.modules()):
         vars(model)[_HOOK] = partial(_scriptable_copy, model)
+    return model
+
+
+def _refuse_scripting() -> NoReturn:
+    raise ConfigError(
+        "A prepared model cannot be scripted, since its observers run Python. Script the result of "
+        "convert_fx, or speed up training with torch.compile."
+    )
+
+
+def refuse_scripting(model: nn.Module) -> nn.Module:
+    if not any(plan_of(graph).edges for _, graph in graphs_in(model)):
+        return allow_scripting(model)
+    vars(model)[_HOOK] = _refuse_scripting
     return model

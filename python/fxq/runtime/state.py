@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from fxq._torch import uncompiled
 from fxq.ir.metadata import Scope
+from fxq.ir.outline import Outline
 from fxq.ir.plan import ModelPlan, Plan
 from fxq.paths import PRIVATE
 from fxq.runtime.executor import Executor
@@ -14,6 +16,7 @@ from fxq.runtime.guards import ModuleGuard
 from fxq.stored import Stored
 
 ATTRIBUTE = "_fxq_state"
+_WORKED_OUT = ("executor", "slicer", "runners", "is_running_a_slice")
 # A user's class is unpickled with no call to fxq, so an older release's attributes are found late.
 upgrades: list[Callable[[nn.Module], None]] = []
 
@@ -32,14 +35,28 @@ class State(Stored):
     home: str = PRIVATE  # the path under which it adds modules
     preserved: list[str] = field(default_factory=list)
     guards: list[ModuleGuard] = field(default_factory=list)  # if installed; the first is its host's
+    is_guarded: bool = True
+    outline: Outline | None = None
+    rooms: list[str] | None = None  # if it is the whole model's: the layers that it adds modules to
+    fixed: frozenset[str] = (
+        frozenset()
+    )  # if it has no host: the attributes that it took as constant
     executor: Executor | None = None
+    slicer: Any = None
+    is_running_a_slice: bool = False
+    runners: dict[str, Any] = field(default_factory=dict)
+
+    view: Any = None  # on the host of a graph, whose `forward` others may wrap
 
     quant_type: str = ""  # on an observed custom module
     saw_data: bool = False  # on a user's own observer
     thawed_mode: bool | None = None  # on a frozen batch norm: its `training`, were it not frozen
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "executor"}
+        return {name: value for name, value in vars(self).items() if name not in _WORKED_OUT}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, runners={})
 
 
 def state_of(module: nn.Module) -> State:

@@ -1,7 +1,7 @@
 """Switches for quantization-aware training, each for use as `prepared.apply(switch)`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,16 @@ from torch import nn
 
 from fxq._torch import (
     BatchNorm,
+    add_load_pre_hook,
     buffers_of,
     hooks_of,
     load_hooks_of,
+    load_pre_hooks_of,
     pre_hooks_of,
 )
+from fxq.compat.qconfigs import is_from_torch_ao
 from fxq.observers.switches import Observing, Rounding, switch
+from fxq.paths import PRIVATE
 from fxq.runtime.state import attach_state, state_of
 
 FROZEN = "stats_frozen"  # a norm's buffer, by which a state_dict records `freeze_bn_stats`
@@ -78,6 +82,38 @@ def _freeze_as_loaded(norm: nn.Module, _: object) -> None:
         (freeze_bn_stats if norm.get_buffer(FROZEN) > 0.5 else update_bn_stats)(norm)
 
 
+def _apply_switch(module: nn.Module, function: Callable[[nn.Module], object]) -> nn.Module:
+    """The `apply` of a module with switches. torch.ao's know only its own classes."""
+    ours = (enable_observer, disable_observer, enable_fake_quant, disable_fake_quant)
+    by_name = {f.__name__: f for f in (*ours, freeze_bn_stats, update_bn_stats)}
+    if is_from_torch_ao(function):
+        function = by_name.get(getattr(function, "__name__", ""), function)
+    return type(module).apply(module, function)  # type: ignore[arg-type]
+
+
+def follow_torch_ao_switches(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, BatchNorm | Observing | Rounding):
+            vars(module)["apply"] = partial(_apply_switch, module)
+
+
+def _take_float_state(model: nn.Module, state: dict[str, object], prefix: str, *_: object) -> None:
+    """A float model's checkpoint has no ranges or switches, and leaves them as they are."""
+    if not any(key.startswith(prefix) and PRIVATE in key for key in state):
+        own = model.state_dict(prefix=prefix)
+        state.update(
+            {
+                k: v
+                for k, v in own.items()
+                if k not in state and (PRIVATE in k or k.endswith(FROZEN))
+            }
+        )
+
+
+def accept_float_states(model: nn.Module) -> None:
+    add_load_pre_hook(model, partial(_take_float_state, model))
+
+
 def add_norm_switches(model: nn.Module) -> None:
     for norm in model.modules():
         if isinstance(norm, BatchNorm) and norm.running_mean is not None:
@@ -87,14 +123,22 @@ def add_norm_switches(model: nn.Module) -> None:
 
 def remove_training_aids(model: nn.Module, *hooks: object) -> None:
     """Undoes `add_norm_switches`, and takes these functions out of every module's hooks."""
-    ours = (_freeze_as_loaded, *hooks)
+    ours = (_freeze_as_loaded, _take_float_state, *hooks)
     for module in model.modules():
         update_bn_stats(module)
+        if getattr(vars(module).get("apply"), "func", None) is _apply_switch:
+            del vars(module)["apply"]
         if isinstance(module, BatchNorm):
             buffers_of(module).pop(FROZEN, None)
-        tables: Any = (load_hooks_of(module), hooks_of(module), pre_hooks_of(module))
+        tables: Any = (
+            load_hooks_of(module),
+            hooks_of(module),
+            pre_hooks_of(module),
+            load_pre_hooks_of(module),
+        )
         for table in tables:
-            for key in [key for key, hook in table.items() if getattr(hook, "func", hook) in ours]:
+            found = {key: getattr(hook, "hook", hook) for key, hook in table.items()}
+            for key in [key for key, hook in found.items() if getattr(hook, "func", hook) in ours]:
                 del table[key]
 
 

@@ -1,18 +1,16 @@
 """Notices and undoes what a forward does besides returning a value."""
 
 import contextlib
-import random
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
-from functools import partial
+from collections.abc import Container, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fxq._torch import version_of
+from fxq.tracking.randomness import private_draws
 
 _CONTAINERS = (dict, list, set, deque)
 _DEPTH = 4  # how far into nested containers and plain objects to look
@@ -92,45 +90,12 @@ class Snapshot:
             state.restore()
 
 
-class PythonRandomness:
-    """The state of `random` and `numpy.random`."""
-
-    def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy: Any = np.random.get_state()
-
-    def _summary(self) -> Any:
-        return self._python, self._numpy[1].tobytes(), self._numpy[2:]
-
-    def changed(self) -> bool:
-        return PythonRandomness()._summary() != self._summary()
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-
-
-def _generator_states() -> list[Callable[[], None]]:
-    """A way back to the state of the CPU's generator, and of the accelerator's that are in use."""
-    ways = [partial(torch.set_rng_state, torch.get_rng_state())]
-    accelerator = torch.accelerator.current_accelerator()
-    backend: Any = accelerator and torch.get_device_module(accelerator)
-    # Asking one that has not started would start it.
-    if backend and getattr(backend, "is_initialized", backend.is_available)():
-        for index in range(backend.device_count()):
-            ways.append(partial(backend.set_rng_state, backend.get_rng_state(index), index))
-    return list(ways)
-
-
 @contextlib.contextmanager
 def undone(modules: Iterable[nn.Module]) -> Iterator[Snapshot]:
-    """Afterwards the modules and the random generators are as they were."""
-    snapshot = Snapshot(modules)
-    torch_states, python = _generator_states(), PythonRandomness()
+    """Afterwards the modules are as they were, and so are the random generators."""
+    snapshot = Snapshot(modules := list(modules))
     try:
-        yield snapshot
+        with private_draws(modules):
+            yield snapshot
     finally:
         snapshot.restore()
-        for restore in torch_states:
-            restore()
-        python.restore()

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from fxq._torch import (
     storage_of,
     tree_leaves,
 )
+from fxq.locks import Lock
 from fxq.tracking.calls import Call
 
 
@@ -40,18 +42,41 @@ def patched(owner: Any, name: str, replacement: object) -> Iterator[None]:
             setattr(owner, name, original)
 
 
+class _Interception:
+    """One patch of a function, which all threads share, since they finish in any order."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        original, self.users, self.thread = getattr(owner, name), 0, threading.local()
+        self.original = original
+
+        def replacement(*args: object, **kwargs: object) -> object:
+            return getattr(self.thread, "function", original)(*args, **kwargs)
+
+        self.patch = patched(owner, name, replacement)
+        self.patch.__enter__()
+
+
+_interceptions: dict[tuple[int, str], _Interception] = {}
+_PATCHING = Lock()
+
+
 @contextlib.contextmanager
 def intercepted(owner: object, name: str, handler: Callable[..., object]) -> Iterator[None]:
     """Sends this thread's calls of a function to `handler(original, *args, **kwargs)`."""
-    original, thread = getattr(owner, name), threading.get_ident()
-
-    def replacement(*args: object, **kwargs: object) -> object:
-        if threading.get_ident() == thread:
-            return handler(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    with patched(owner, name, replacement):
+    with _PATCHING.held():
+        key = id(owner), name
+        shared = _interceptions[key] = _interceptions.get(key) or _Interception(owner, name)
+        shared.users += 1
+    outer = getattr(shared.thread, "function", shared.original)
+    try:
+        shared.thread.function = partial(handler, outer)
         yield
+    finally:
+        shared.thread.function = outer
+        with _PATCHING.held():
+            shared.users -= 1
+            if not shared.users:
+                _interceptions.pop(key).patch.__exit__(None, None, None)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from fxq._torch import Args, Function
 from fxq.capture.tracing.context import Context
 from fxq.capture.tracing.graph_break import GraphBreak
 from fxq.ir.metadata import Scope
-from fxq.tracking.snapshot import PythonRandomness
+from fxq.tracking.randomness import current_draws
 
 
 class BaseTracer(fx.Tracer):
@@ -32,15 +32,16 @@ class BaseTracer(fx.Tracer):
 
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
-        randomness = PythonRandomness()
+        draws = current_draws()
+        before = draws.by_python
         try:
             yield
             if self._graph_break:
                 raise self._graph_break
-            if randomness.changed():
+            if draws.by_python > before:
                 raise GraphBreak("draws from Python's or NumPy's random numbers")
         finally:
-            randomness.restore()  # or the parent would be blamed too
+            draws.by_python = before  # or the parent would be blamed too
 
     def is_paused(self) -> bool:
         return self._paused or threading.get_ident() != self._thread

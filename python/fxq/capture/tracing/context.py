@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from fxq._torch import children_of, has_hooks
 from fxq.capture.scopes import ModuleIndex
-from fxq.runtime.graph_module import installed_graph
+from fxq.runtime.graph_module import has_own_forward, installed_graph
 from fxq.tracking.watching import AtenLog
 
 
@@ -37,13 +37,14 @@ class Context:
     graph_breaks: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
     stateful: set[nn.Module] = field(default_factory=set)  # changed by running the model
     macs: Counter[str] = field(default_factory=Counter)  # on the example, by innermost module
-    keeps_root: bool = False  # even if it traces
+    keeps_root: bool = False  # it is captured like any other module, and becomes no GraphModule
+    makes_plain_graph: bool = False  # a root that traces gives way to one of no other class
 
     def why_untraceable(self, module: nn.Module) -> str | None:
         """What keeps a module's own forward in Python."""
         if isinstance(module, torch.jit.ScriptModule):
             return "is a TorchScript module"
-        if "forward" in vars(module) and not installed_graph(module):
+        if has_own_forward(module):
             return "has had its forward replaced"
         return self.sealed.get(module) or self.graph_breaks.get(module)
 

@@ -52,7 +52,9 @@ def guess(target: object, call: Call) -> Evaluated:
 def is_identity_in_eval(function: Any, call: Call, value: Any) -> bool:
     """Whether a call is dropout or the like, switched off."""
     if isinstance(function, nn.Module):
-        return isinstance(function, nn.Identity | Dropout)
+        return isinstance(function, nn.Identity) or (
+            isinstance(function, Dropout) and not function.training
+        )
     if not inspect.isfunction(function) or "training" not in function.__code__.co_varnames:
         return False
     arguments = call.on(inspect.signature(function).bind).arguments

@@ -10,6 +10,7 @@ import inspect
 import operator
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from fxq.capture.tracing.context import Context, graph_forward, is_stock_leaf
 from fxq.capture.tracing.evaluate import Evaluated, evaluate, guess, is_identity_in_eval
 from fxq.capture.tracing.graph_break import GraphBreak
 from fxq.capture.tracing.interception import intercepting
+from fxq.capture.tracing.outlining import Outliner
 from fxq.capture.tracing.proxy import Source, Unknown, ValueProxy
 from fxq.capture.tracing.retrace import Retracer
 from fxq.capture.tracing.train_mode import DROPOUTS, LiveMode
@@ -71,7 +73,7 @@ class Tracer(BaseTracer):
         self._state = _state_paths(module)
         self._attributes: dict[int, ValueProxy] = {}
         self._moved: list[tuple[ValueProxy, fx.Node]] = []
-        self.mode = LiveMode(self)
+        self.mode, self.outliner = LiveMode(self), Outliner(self)
 
     def capture(self, module: nn.Module) -> fx.Graph:
         """Traces `module`, or raises `GraphBreak` if its own forward cannot be traced."""
@@ -93,7 +95,11 @@ class Tracer(BaseTracer):
         self, root_fn: object, is_module: bool, concrete_args: object = None
     ) -> Any:
         def run() -> Any:
-            with intercepting(self, self.mode.watching()), self._checked():
+            with (
+                intercepting(self, self.mode.watching()),
+                self.outliner.watching_reads(),
+                self._checked(),
+            ):
                 call = traced_arguments(self, signature_of(self.root), self.call)
                 return self.create_arg(call.on(self._forward_of(self.root, self.root.forward)))
 
@@ -116,6 +122,10 @@ class Tracer(BaseTracer):
         if m not in (self.submodule_paths or {}):
             self.break_graph(f"calls a {type(m).__name__} that is not one of its submodules")
         self.inlined.add(m)
+        trace = partial(self._trace_call, m, forward, args, kwargs)
+        return self.outliner.around(self.path_of_module(m), args, kwargs, trace)
+
+    def _trace_call(self, m: nn.Module, forward: Function, args: Args, kwargs: Kwargs) -> object:
         if not self.is_leaf_module(m, "") and self._graph_break is None:
             roll_back = self._checkpoint()
             try:
@@ -149,11 +159,13 @@ class Tracer(BaseTracer):
         last, opaque = next(iter(reversed(self.graph.nodes)), None), set(self.opaque)
         guard_count, moved_count = len(self._guards), len(self._moved)
         stack, inlined = OrderedDict(self.module_stack), set(self.inlined)
+        call_count = len(self.outliner.calls)
 
         def roll_back() -> None:
             for proxy, node in reversed(self._moved[moved_count:]):
                 proxy.node = node
             del self._guards[guard_count:], self._moved[moved_count:]
+            self.outliner.roll_back(call_count)
             for node in reversed(self.graph.nodes):
                 if node is last:
                     break

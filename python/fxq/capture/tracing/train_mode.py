@@ -122,7 +122,9 @@ def add_dropout_modules(gm: GraphModule) -> None:
     for old in _dropout_functions(graph):
         module = DROPOUTS[old.target](old.kwargs["p"])
         with graph.inserting_before(old):
-            node = graph.call_module(gm.add_private(old.name, module), old.args)
+            node = graph.call_module(
+                gm.add_private(old.name, module, meta_of(old).scope.module_path), old.args
+            )
         old.replace_all_uses_with(set_meta(node, meta_of(old)))
         graph.erase_node(old)
         homes[node] = join(meta_of(node).scope.module_path.removeprefix(base).lstrip("."), old.name)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxq._torch import buffers_of
+from fxq.errors import InputError
 from fxq.io.migrations.state_dicts import upgrade_buffers
 
 _ENTRY = {"subject": "An input", "falls_back": True}
@@ -51,3 +52,11 @@ def upgrade_graph(graph: fx.Graph) -> fx.Graph:
     for node in layers:
         node.kwargs = {name: value for name, value in node.kwargs.items() if name != "x_grid"}
     return graph
+
+
+def warn_of_bypass(where: str, *_: object) -> None:
+    """A pre-hook in the first release's training models, whose layers cannot run by themselves."""
+    raise InputError(
+        f"Python called {where} past the graph that simulates it. This model was pickled by fxq "
+        "0.1: prepare the float model again, and load this one's state_dict into that."
+    )

@@ -122,7 +122,7 @@ _MOVED: dict[str, dict[str, str]] = {
         "fxq.ir.metadata": "Effect Facts:NodeMeta TensorFacts:TensorMeta "
         "_restore_scope:restore_scope"
     },
-    "fxq.nn.finishing": {"fxq.api.convert": "refuse_save_pretrained"},
+    "fxq.nn.finishing": {"fxq.nn.quantized.weighted": "refuse_save_pretrained"},
     "fxq.nn.graph_module": {"fxq.runtime.graph_module": "GraphModule Namespace"},
     "fxq.nn.guards": {
         "fxq.ir.input_guards": "expect_tensor expect_given expect_rank expect_dtype expect_codes "
@@ -137,7 +137,10 @@ _MOVED: dict[str, dict[str, str]] = {
         "fxq.ops.geometry": "output_padding_for",
     },
     "fxq.nn.premises": {"fxq.runtime.guards": "Premise:ModuleGuard"},
-    "fxq.nn.qat": {"fxq.ops.vocabulary": "batch_norm_of"},
+    "fxq.nn.qat": {
+        "fxq.ops.vocabulary": "batch_norm_of",
+        "fxq.io.migrations.modules": "warn_of_bypass",
+    },
     "fxq.nn.range_guards": {
         "fxq.nn.quantized.edges": "CheckedQuantize:Quantize FittedQuantize:Quantize"
     },

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from fxq._torch import add_load_pre_hook, buffers_of
+from fxq._torch import add_load_pre_hook, buffers_of, parameters_of
+from fxq.io.migrations.flat import unflatten
+from fxq.nn.attention import Attention
 from fxq.nn.quantized.bounds import bounds_for
 from fxq.nn.quantized.edges import EntryPoint
 from fxq.ops.weights import quantize_weight
+from fxq.paths import join
 from fxq.runtime.graph_module import graphs_in
 
 
@@ -83,7 +87,27 @@ def _round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str) ->
             state[f"{path}.weight_int8"], state[f"{path}.weight_scale"] = rounded
 
 
-def upgrade_state_dict(model: nn.Module, state: dict[str, object], prefix: str, *_: object) -> None:
+def _join_projections(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """In training, attention had a layer of its own for each of query, key and value."""
+    for path, module in model.named_modules(prefix=prefix[:-1]):
+        for kind in ("weight", "bias") if isinstance(module, Attention) else ():
+            keys = {part: join(path, f"{part}_proj.{kind}") for part in "qkv"}
+            if f"in_proj_{kind}" not in parameters_of(module) or keys["q"] not in state:
+                continue
+            parts = {
+                join(path, f"{part}_proj_{kind}"): state.pop(key) for part, key in keys.items()
+            }
+            is_packed = parameters_of(module)[f"in_proj_{kind}"] is not None
+            state |= (
+                {join(path, f"in_proj_{kind}"): torch.cat([*parts.values()])}
+                if is_packed
+                else parts
+            )
+
+
+def upgrade_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    _join_projections(model, state, prefix)
+    unflatten(model, state, prefix)
     _widen_to_channels(model, state, prefix)
     _round_idle_weights(model, state, prefix)
 

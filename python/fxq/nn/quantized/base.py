@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxq._torch import MEMBERS, StateDict, buffers_of
-from fxq.errors import warn
+from fxq.errors import InputError
 from fxq.ops.buffers import FixedDtypeModule
 
 
@@ -29,13 +29,12 @@ def under_autocast(dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
-def warn_of_lost_gradient(x: Tensor) -> None:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            warn(
-                "No gradient passes back through an int8 layer. Call the model under "
-                "torch.no_grad(), or train the result of prepare_qat_fx."
-            )
+def refuse_gradient(x: Tensor) -> None:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise InputError(
+            "No gradient can pass back through this int8 layer, and its input needs one. Call the "
+            "model under torch.no_grad(), or train the result of prepare_qat_fx."
+        )
 
 
 class Int8Module(FixedDtypeModule):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fxq.nn.quantized.base import FloatFormat, FloatWriter, Int8Module, warn_of_lost_gradient
+from fxq.nn.quantized.base import FloatFormat, FloatWriter, Int8Module, refuse_gradient
 from fxq.nn.quantized.bounds import fall_back, is_compiling, qparams_if_in_range
 from fxq.nn.saved import WRITES_FLOAT, saved
 from fxq.ops import definitions, in_float
@@ -72,7 +72,7 @@ class Quantize(EntryPoint):
         super().__init__(qparams, debug, guard or RangeCheck(), smoothing=smoothing)
 
     def forward(self, x: Tensor) -> Tensor:
-        warn_of_lost_gradient(x)
+        refuse_gradient(x)
         return self.quantize(x if self.smoothing is None else x * self.smoothing)
 
     def extra_repr(self) -> str:
@@ -98,7 +98,7 @@ class NormQuantize(EntryPoint):
 
     def forward(self, parts: list[Tensor]) -> Tensor:
         for part in parts:
-            warn_of_lost_gradient(part)
+            refuse_gradient(part)
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript only skips a plain condition)
             if not (self.debug or is_compiling()):
                 qdata = self._fused(parts)

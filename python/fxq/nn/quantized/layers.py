@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.errors import InputError
-from fxq.nn.quantized.base import FloatFormat, is_autocasting, warn_of_lost_gradient
+from fxq.nn.quantized.base import FloatFormat, is_autocasting, refuse_gradient
 from fxq.nn.quantized.bounds import fall_back, qparams_if_in_range
 from fxq.nn.quantized.weighted import QuantizedWeight, WeightedLayer
 from fxq.nn.saved import HAS_WEIGHT, saved
@@ -81,6 +81,7 @@ class Int8Layer(WeightedLayer):
             return self.input_grid
         if self.residual_grid is not None:
             return None if residual.is_floating_point() else self.input_grid
+        refuse_gradient(residual)
         qparams = qparams_if_in_range(
             residual, self.input_grid, self.residual_bounds, "A residual", self.debug
         )
@@ -103,10 +104,6 @@ class Int8Layer(WeightedLayer):
         # Autocast leaves a sum as wide as its wider term.
         narrows = is_autocasting() and (residual is None or residual.dtype != torch.float32)
         return self.as_float_was(y, narrows)
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
-        forget_packed(self.weight_int8)
 
     def __del__(self) -> None:
         # Otherwise the packed copy would stay until another weight is packed.
@@ -141,7 +138,7 @@ class Int8Linear(Int8Layer):
         output_padding: list[int] | None,
     ) -> Tensor:
         if self.is_dynamic:
-            warn_of_lost_gradient(x)
+            refuse_gradient(x)
             y = self._per_token(x, weight, scale, bias, self.activation)
         else:
             qparams = self.qparams_for(x, residual)
@@ -273,6 +270,7 @@ class LiveWeights(nn.Module):
         residual: Tensor | None = None,
         output_padding: list[int] | None = None,
     ) -> Tensor:
+        refuse_gradient(weight)
         weight = weight.detach().float()
         if self.pads_same:  # noqa: SIM102  (TorchScript only skips a plain condition)
             if list(weight.shape[2:]) != self.layer.kernel_size:

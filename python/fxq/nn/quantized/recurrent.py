@@ -1,5 +1,6 @@
 """LSTM and GRU on dynamic or weight-only linear layers. The gates and the state stay in float."""
 
+import itertools
 import re
 from typing import Any, Final
 
@@ -9,11 +10,57 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fxq._torch import forget_rnn_weights, rnn_weight_names
 from fxq.errors import InputError
+from fxq.nn.quantized.base import refuse_gradient
 from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.nn.saved import saved
+from fxq.ops.devices import library
 from fxq.ops.recurrent import recurrent
 
 _STORED = re.compile(r"(weight|bias)_(ih|hh|hr)_l(\d+)(_reverse)?")
+
+
+def _even_steps(
+    rows: Tensor,
+    h: Tensor,
+    c: Tensor | None,
+    reverse: bool,
+    given: list[Tensor],
+    places: list[int],
+    *how: object,
+) -> Any:
+    weights = [None if place < 0 else given[place] for place in places]
+    return torch.ops.fxq.recurrent(
+        rows, [len(h)] * (len(rows) // len(h)), h, c, reverse, weights, *how
+    )
+
+
+library.define(
+    "recurrent_even(Tensor rows, Tensor h, Tensor? c, bool reverse, Tensor[] given, int[] places, "
+    "int quant_max, int group_size, str engine) -> (Tensor, Tensor, Tensor)"
+)
+library.impl("recurrent_even", _even_steps, "CompositeExplicitAutograd")
+
+
+@torch.jit.unused
+def _traceable(
+    rows: Tensor,
+    counts: list[int],
+    h: Tensor,
+    c: Tensor | None,
+    reverse: bool,
+    weights: list[Tensor | None],
+    quant_max: int,
+    group_size: int,
+    engine: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """torch.jit.trace can record no list of sizes, so this op finds them from its tensors."""
+    if counts[0] is not counts[-1] and counts[0] != counts[-1]:
+        raise InputError("torch.jit.trace would fix the lengths of a packed sequence. Pad it.")
+    given, numbers = [weight for weight in weights if weight is not None], itertools.count()
+    places = [-1 if weight is None else next(numbers) for weight in weights]
+    return torch.ops.fxq.recurrent_even(
+        rows, h, c, reverse, given, places, quant_max, group_size, engine
+    )
 
 
 @saved("is_lstm reverse quant_max group_size")
@@ -35,13 +82,17 @@ class Direction(nn.Module):
         self, rows: Tensor, counts: list[int], h: Tensor, c: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Runs over time. `rows` has each step's sequences, and `counts` how many those are."""
+        refuse_gradient(h)
+        refuse_gradient(c)
         weights = self.hh.operands()
         if self.hr is not None:
             weights = weights + self.hr.operands()
         cell: Tensor | None = c.float() if self.is_lstm else None
         steps = (self.ih(rows).float(), counts, h.float(), cell, self.reverse)
         how = (weights, self.quant_max, self.group_size, self.engine)
-        if self.debug:
+        if torch.jit.is_tracing():
+            y, h, c = _traceable(*steps, *how)
+        elif self.debug:
             y, h, c = recurrent(*steps, *how)
         else:
             y, h, c = torch.ops.fxq.recurrent(*steps, *how)

@@ -1,8 +1,11 @@
 """Tensor subclasses that keep `.weight` and `.bias` readable once the floats are freed."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxq._torch import (
@@ -33,6 +36,9 @@ _VIEWS = (
     *(getattr(Tensor, name) for name in ("__getitem__", "detach", "view", "narrow", "select")),
     *(getattr(Tensor, name) for name in ("reshape", "flatten", "chunk", "split", "unbind")),
 )
+
+
+_LAYERS = (F.linear, *(getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"))
 
 
 def _refuse_writing() -> None:
@@ -102,6 +108,13 @@ class WeightSubclass(Tensor):
                 result = call.weight._serve(call)
             elif isinstance(first, DequantizedWeight):
                 result = first._view(func, args)
+            if (
+                result is None
+                and func in _LAYERS
+                and isinstance([*args, None][1], DequantizedWeight)
+            ):
+                # What an erased channel holds is of no matter, since its norm erases it again.
+                args = (args[0], args[1].dequantize(may_be_erased=True), *args[2:])
             return _reading(func, args, kwargs) if result is None else result
 
     @classmethod
@@ -131,6 +144,23 @@ class StoredBias(WeightSubclass):
         return StoredBias, (self.layer,)
 
 
+class FreedWeight(WeightSubclass):
+    """A parameter that a layer's weight was computed from, as in weight standardization."""
+
+    @staticmethod
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype) -> Any:
+        return wrapper_subclass(cls, shape, dtype=dtype)
+
+    def dequantize(self) -> NoReturn:
+        raise InputError(
+            "This parameter is gone: convert has kept only the int8 weight that was computed from "
+            "it. Make this change, or this call, before you quantize."
+        )
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return FreedWeight, (tuple(self.shape), self.dtype)
+
+
 class DequantizedWeight(WeightSubclass):
     """A call that uses it as a weight, such as `F.linear`, goes to the layer's kernels.
 
@@ -149,9 +179,11 @@ class DequantizedWeight(WeightSubclass):
         weight.layer, weight.unfolds, weight.is_flipped = layer, unfolds, is_flipped
         return weight
 
-    def dequantize(self) -> Tensor:
+    def dequantize(self, may_be_erased: bool = False) -> Tensor:
         gain = self.layer.fold_gain if self.unfolds else None
-        if gain is not None and gain.isnan().any():
+        if gain is not None and may_be_erased:
+            gain = gain.masked_fill(gain.isnan(), math.inf)
+        elif gain is not None and gain.isnan().any():
             raise InputError(
                 "This weight cannot be read: it was folded with a batch norm that erased some "
                 "of its channels. Set the norm's qconfig to None to keep the two apart."

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fxq.formats.base import FORMATS
-from fxq.nn.quantized.base import FloatFormat, warn_of_lost_gradient
+from fxq.nn.quantized.base import FloatFormat, refuse_gradient
 from fxq.nn.quantized.weighted import QuantizedWeight, WeightedLayer
 from fxq.nn.saved import HAS_WEIGHT, saved
 from fxq.ops.weight_calls import Role, WeightCall
@@ -88,7 +88,7 @@ class WeightOnlyLinear(WeightOnly):
         self.out_features, self.in_features = rounded.shape
 
     def forward(self, x: Tensor) -> Tensor:
-        warn_of_lost_gradient(x)
+        refuse_gradient(x)
         return self.as_float_was(self.multiply(x, self.bias, self.activation), True)
 
 

@@ -12,7 +12,7 @@ from fxq.ir.plan import Edge
 from fxq.observers.base import RangeObserver
 from fxq.observers.reading import qparams_of, unwrapped
 from fxq.observers.switches import Observing
-from fxq.passes.graph.rewrite import bypass
+from fxq.passes.graph.rewrite import bypass, first_argument
 from fxq.passes.prepare.observe import has_data, modules_of
 from fxq.paths import fetch
 from fxq.runtime.graph_module import GraphModule
@@ -20,7 +20,8 @@ from fxq.runtime.state import plan_of, scope_of
 
 _HOW = (
     "Run batches that are not empty through the prepared model (in train mode, if it is for QAT), "
-    "or call fxq.calibrate(prepared, batches), before convert_fx."
+    "or call fxq.calibrate(prepared, batches), before convert_fx. To load a converted model's "
+    "state_dict, calibrate on one random batch first, or use fxq.save and fxq.load."
 )
 # A moving average lags its data, and training goes on past a range that is frozen.
 _UNKNOWN_REACH = 8
@@ -154,5 +155,6 @@ def remove_observers(gm: GraphModule) -> None:
 def remove_dropout(gm: GraphModule) -> None:
     for node in gm.graph.nodes:
         if is_dropout(op_of(gm, node)):
+            meta_of(first_argument(node)).values += meta_of(node).values
             bypass(gm, node)
     gm.tidy({})

@@ -7,12 +7,11 @@ the example did not take, still gets the right answer.
 import math
 from collections import defaultdict
 
-import torch
 from torch import Tensor, fx, nn
 
 from fxq._torch import is_erased, parameters_of
 from fxq.ir.weights import WeightUse
-from fxq.nn.quantized.tensor_subclass import DequantizedWeight, StoredBias
+from fxq.nn.quantized.tensor_subclass import DequantizedWeight, FreedWeight, StoredBias
 from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.paths import PRIVATE, fetch, join
 from fxq.runtime.graph_module import (
@@ -40,14 +39,18 @@ def _exists(model: nn.Module, path: str) -> bool:
         return False
 
 
-def _recoverable(gain: Tensor, layer: WeightedLayer, weight: Tensor) -> Tensor:
-    """Returns `gain`, with NaN for each channel that it shrank too far to be recovered."""
+def _fold_gain(layer: WeightedLayer, weight: Tensor) -> Tensor:
+    """What the fold multiplied each channel by, or NaN where it shrank one too far to recover.
+
+    It is measured, since a loaded state may have changed the norm and the layer since the fold.
+    """
     # The swap is its own inverse.
-    error, size = (
-        layer.as_stored_in_float(values).flatten(1).abs().amax(1)
-        for values in (layer.dequantized(gain) - weight, weight)
+    folded, plain = (
+        layer.as_stored_in_float(w).flatten(1).double() for w in (layer.dequantized(), weight)
     )
-    return torch.where(error <= size / 4, gain, math.nan)
+    gain = ((folded * plain).sum(1) / plain.square().sum(1)).where(plain.any(1), 1)
+    error = (folded / gain.unsqueeze(1) - plain).abs().amax(1)
+    return gain.where(error <= plain.abs().amax(1) / 4, math.nan).float()
 
 
 class FloatWeights:
@@ -94,7 +97,7 @@ class FloatWeights:
             self._waiting.append((slot, use, layer))
             return
         if use.gain is not None:
-            layer.register_buffer("fold_gain", _recoverable(use.gain, layer, weight))
+            layer.register_buffer("fold_gain", _fold_gain(layer, weight))
         self._replace(slot, layer, use.gain is not None)
 
     def taken_over(
@@ -143,3 +146,16 @@ class FloatWeights:
                 vars(owner)[name] = StoredBias(layer)
         for paths, layer in self._functional:
             self._replace_everywhere(paths, layer)
+        for graph in (graph for graph in self._hosts if state_of(graph).rooms is not None):
+            self._free_sources(graph)
+
+    def _free_sources(self, graph: GraphModule) -> None:
+        """Frees what a whole model's graph has read only to compute a weight that is now int8."""
+        called = (fetch(graph, str(n.target)) for n in graph.graph.find_nodes(op="call_module"))
+        in_python = {inner for module in called for inner in module.modules()}
+        for guard in state_of(graph).guards:
+            for name, value in list(parameters_of(owner := guard.module).items()):
+                is_source = self._readers[owner, name] and not self._is_read((owner, name))
+                if is_source and value is not None and value.dim() > 1 and owner not in in_python:
+                    del parameters_of(owner)[name]
+                    vars(owner)[name] = FreedWeight(value.shape, value.dtype)

@@ -11,7 +11,7 @@ from fxq.nn.quantized.layers import Int8Conv, Int8Linear
 from fxq.ops.vocabulary import Kind
 from fxq.passes.graph.match import Chain, Fusion, Label, fuse
 from fxq.passes.graph.rewrite import bypass, module_of, replace_chain
-from fxq.passes.prepare.fold import gain_and_shift
+from fxq.passes.prepare.fold import gain_and_shift, note_fold
 from fxq.paths import fetch
 from fxq.runtime.graph_module import GraphModule
 from fxq.runtime.state import plan_of
@@ -38,7 +38,8 @@ def _fuse_entry_norm(owner: GraphModule, chain: Chain) -> None:
     activation = ops[Kind.ACTIVATION].type.name if Kind.ACTIVATION in ops else "none"
     fused = NormQuantize(gain, shift, activation, fetch(owner, str(chain[-1].target)))
     parts = ops.get(Kind.CAT, ops[Kind.NORM]).inputs
-    replace_chain(owner, chain, fused, (list(parts),), at=chain[0])
+    node = replace_chain(owner, chain, fused, (list(parts),), at=chain[0])
+    note_fold(owner, node, ops[Kind.NORM])
 
 
 def _is_dynamic_gelu(owner: GraphModule, chain: Chain) -> bool:
@@ -55,6 +56,7 @@ def _is_dynamic_gelu(owner: GraphModule, chain: Chain) -> bool:
 def _fuse_gelu(owner: GraphModule, chain: Chain) -> None:
     fetch(owner, str(chain[0].target)).activation = "gelu"
     next(r for r in plan_of(owner).layers if r.node == chain[0].name).pattern += "+gelu"
+    meta_of(chain[0]).values = meta_of(chain[1]).values
     bypass(owner, chain[1])
 
 

@@ -125,9 +125,10 @@ class _Int8Rewriter(Rewriter):
         head, last, op, step = site.nodes[0], site.nodes[-1], site.ops[0], site.step
         reads = zip(outside_reads(site.nodes, site.ops, step.is_table), step.inputs, strict=True)
         built = build(site, [self._operand(value, edge, last) for (value, _), edge in reads])
+        node = last if built is None else replace_chain(self.owner, site.nodes, *built, at=last)
+        meta_of(node).is_int8 = step.output is not None
         if built is None:
             return
-        node = replace_chain(self.owner, site.nodes, *built, at=last)
         drop_unread(self.owner, [value for value in op.live_state.values() if value])
         if home := home_of(head, op.state.get("weight")):
             self.homes[node] = home

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fxq._torch import Function
+from fxq._torch import Function, parameters_of
 from fxq.ir.metadata import describe, meta_of, set_meta
 from fxq.ir.ops import nodes_in
 from fxq.ir.weights import WeightUse
@@ -29,7 +29,9 @@ from fxq.passes.graph.canonicalize import as_function
 from fxq.passes.graph.constants import drop_unread
 from fxq.passes.graph.rewrite import read_attribute
 from fxq.passes.plan.patterns import outside_reads
-from fxq.runtime.graph_module import GraphModule
+from fxq.paths import PRIVATE, fetch
+from fxq.runtime.graph_module import GraphModule, used_paths
+from fxq.runtime.state import state_of
 
 REFERENCE_REASON = "a reference model has no form of it"
 
@@ -56,7 +58,9 @@ class _ReferenceDialect(QdqLowering):
         self.site, self.head = site, site.nodes[0]
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
-        return set_meta(super().create_node(*args, **kwargs), replace(meta_of(self.head), macs=0))
+        return set_meta(
+            super().create_node(*args, **kwargs), replace(meta_of(self.head), macs=0, values=())
+        )
 
     def _rounded(self, y: Tensor, qparams: Tensor | None, like: fx.Node) -> Tensor:
         node_of(y).name, meta_of(node_of(y)).tensor = like.name, meta_of(like).tensor
@@ -77,7 +81,9 @@ class _ReferenceDialect(QdqLowering):
     def write(
         self, y: Tensor, qparams: Tensor | None, activation: str, by_layer: bool = False
     ) -> Tensor:
-        return self._rounded(activated(y, activation), qparams, self.site.nodes[-1])
+        y = self._rounded(activated(y, activation), qparams, self.site.nodes[-1])
+        meta_of(node_of(y)).values = meta_of(self.site.nodes[-1]).values
+        return y
 
     def before_residual(self, layer: WeightedLayer, y: Tensor) -> Tensor:
         return self._rounded(y, layer.inner_grid, self.head)
@@ -141,6 +147,9 @@ class _ReferenceRewriter(Rewriter):
                 site.nodes, partial(dialect.layer, layer), args
             )
             drop_unread(self.owner, [value for value in op.live_state.values() if value])
+            if state_of(self.owner).rooms is not None:
+                self.lowering.floats.taken_over(self.owner, step.weight, None, layer, 0)
+                self._drop_folded(op.state.get("weight"))
             return
         if step.weight:
             self._round_computed_weight(site, step.weight)
@@ -149,6 +158,14 @@ class _ReferenceRewriter(Rewriter):
         ):
             value = self.nodes[self.plan.edges[index].value]
             self._round(value, index, list(value.users))
+
+    def _drop_folded(self, path: str | None) -> None:
+        """The graph may go on reading the bias of a layer that a fold has added."""
+        if path and PRIVATE in path.split("."):
+            parameters = parameters_of(fetch(self.owner, layer := path.rpartition(".")[0]))
+            del parameters["weight"]
+            if f"{layer}.bias" not in used_paths(self.owner.graph):
+                del parameters["bias"]
 
     def _round_computed_weight(self, site: Site, use: WeightUse) -> None:
         op, head = site.ops[0], as_function(self.owner, site.nodes[0], site.ops[0])

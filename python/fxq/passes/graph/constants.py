@@ -8,11 +8,20 @@ from torch import Tensor, fx
 from fxq._torch import is_erased
 from fxq.ir.metadata import Effect, meta_of
 from fxq.runtime.graph_module import GraphModule
+from fxq.tracking.randomness import private_draws
+
+
+class _WithoutHooks(fx.Interpreter):
+    """A hook that was added after the trace is the running model's to call."""
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        module = self.fetch_attr(target)
+        return type(module).forward(module, *args, **kwargs)
 
 
 def evaluate(gm: GraphModule, nodes: list[fx.Node], known: dict[fx.Node, object]) -> Any:
     """The value of the last of `nodes`, which read only each other and `known`."""
-    interpreter = fx.Interpreter(gm, garbage_collect_values=False)
+    interpreter = _WithoutHooks(gm, garbage_collect_values=False)
     interpreter.env = dict(known)
     for node in nodes:
         interpreter.env[node] = interpreter.run_node(node)
@@ -38,10 +47,9 @@ def constant_value(gm: GraphModule, value: fx.Node) -> Tensor | None:
     nodes = _ancestry(value)
     if nodes is None:
         return None
-    with torch.random.fork_rng([]):
-        before = torch.get_rng_state()
+    with private_draws() as draws:
         result = evaluate(gm, nodes, {})
-        return result.detach() if torch.equal(torch.get_rng_state(), before) else None
+    return None if draws.by_torch else result.detach()
 
 
 def drop_unread(gm: GraphModule, values: list[fx.Node]) -> None:

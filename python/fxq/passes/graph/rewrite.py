@@ -20,7 +20,7 @@ def call_new_module(
     gm: GraphModule, name: str, module: nn.Module, args: tuple[Any, ...], like: fx.Node
 ) -> fx.Node:
     """Adds a call at the graph's insertion point, whose result is like that of `like`."""
-    target = gm.add_private(name, module)
+    target = gm.add_private(name, module, meta_of(like).owner.module_path)
     node = gm.graph.create_node("call_module", target, args, name=name)
     return set_meta(node, NodeMeta(meta_of(like).scope, tensor=meta_of(like).tensor))
 
@@ -32,12 +32,17 @@ def replace_chain(
     graph, head = gm.graph, chain[0]
     with graph.inserting_before(at):
         node = call_new_module(gm, head.name, module, args, head)
-    result = meta_of(chain[-1]).tensor
-    set_meta(node, dataclasses.replace(meta_of(head), tensor=result, effect=Effect.PURE))
+    last = meta_of(chain[-1])
+    set_meta(
+        node,
+        dataclasses.replace(
+            meta_of(head), tensor=last.tensor, values=last.values, effect=Effect.PURE
+        ),
+    )
     for old in reversed(chain):
         old.replace_all_uses_with(node)  # inner values may have readers of their size
         gm.remove_call(old)
-    node.name = head.name
+    gm.take_name(node, head.name)
     return node
 
 
@@ -45,7 +50,7 @@ def add_node(
     graph: fx.Graph, op: str, target: Any, args: Args, kwargs: Kwargs, like: NodeMeta
 ) -> fx.Node:
     """Adds a node at the insertion point, in the scope and with the qconfig of `like`."""
-    meta = dataclasses.replace(like, called=None, effect=Effect.PURE, macs=0)
+    meta = dataclasses.replace(like, called=None, effect=Effect.PURE, macs=0, values=())
     return set_meta(graph.create_node(op, target, args, kwargs), meta)
 
 

@@ -15,7 +15,8 @@ from fxq.ir.ops import nodes_in, ops_of
 from fxq.passes.graph.aliasing import Aliasing
 from fxq.passes.plan.request import Request
 from fxq.paths import fetch
-from fxq.runtime.graph_module import GraphModule, graphs_in
+from fxq.runtime.graph_module import GraphModule, graphs_in, installed_graph
+from fxq.runtime.state import state_of
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ def marked_modules(model: nn.Module, request: Request) -> dict[nn.Module, Prepar
         custom = settings.custom
         if custom.input_quantized_indexes or custom.output_quantized_indexes:
             module = fetch(model, path)
+            view = installed_graph(module)
+            module = view if view is not None and state_of(view).rooms is not None else module
             if not isinstance(module, GraphModule) or (path and module not in called):
                 raise ConfigError(
                     f"{path or 'The model'!r} has int8 inputs or outputs, so it and its caller "

@@ -48,7 +48,9 @@ def observe_custom_modules(model: nn.Module, request: Request, training: bool) -
 
 def convert_custom_modules(model: nn.Module, config: ConvertCustomConfig) -> None:
     for path, observed in list(model.named_modules()):
-        if not (quant_type := state_of(observed).quant_type):
+        # A dynamic one needs no observers, so torch.ao's recipe gives it no observed class.
+        is_dynamic = type(observed) in config.observed_to_quantized_mapping.get("dynamic", {})
+        if not (quant_type := state_of(observed).quant_type or ("dynamic" if is_dynamic else "")):
             continue
         quantized: Any = config.observed_to_quantized_mapping.get(quant_type, {}).get(
             type(observed)

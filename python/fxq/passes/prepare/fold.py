@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxq.ir.input_guards import expect_rank
 from fxq.ir.metadata import meta_of
@@ -18,7 +18,7 @@ from fxq.passes.graph.match import Chain, Fusion, fuse
 from fxq.passes.graph.rewrite import add_guard, first_argument, home_of, replace_chain
 from fxq.paths import fetch
 from fxq.runtime.graph_module import GraphModule
-from fxq.runtime.state import plan_of
+from fxq.runtime.state import plan_of, state_of
 
 
 def _on_cpu(tensor: Tensor | None) -> Tensor | None:
@@ -61,6 +61,11 @@ def _folded_layer(owner: nn.Module, layer: Op, norm: Op) -> Any:
     return _stock_layer(owner, layer, weight * per_output(gain, weight), shift)
 
 
+def note_fold(gm: GraphModule, node: fx.Node, norm: Op) -> None:
+    if outline := state_of(gm).outline:
+        outline.norms[str(node.target)] = str(norm.state["running_mean"]).rpartition(".")[0]
+
+
 def fold_planned_norms(gm: GraphModule) -> None:
     """Folds the norms that the plan's steps contain, and takes them out of the plan."""
     plan = plan_of(gm)
@@ -79,6 +84,7 @@ def fold_planned_norms(gm: GraphModule) -> None:
                 add_guard(graph, expect_rank, (x, 2, label), meta.scope)
         step.weight.gain = gain_and_shift(gm, norm)[0].float()
         node = replace_chain(gm, chain, _folded_layer(gm, layer, norm), (x,), at=head)
+        note_fold(gm, node, norm)
         homes[node] = home_of(head, layer.state["weight"])
         renamed[step.nodes.pop(1)] = head.name
     for edge in plan.edges:

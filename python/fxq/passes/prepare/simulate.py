@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from fxq.ir.metadata import Effect, NodeMeta, describe, device_of, meta_of, set_
 from fxq.ir.ops import Op, known_op, norm_path, ops_of
 from fxq.ir.plan import Step
 from fxq.ir.weights import WeightUse
-from fxq.nn.qat import FakeQuantizeWeight, NormArguments, round_like, warn_of_bypass
+from fxq.nn.qat import FakeQuantizeWeight, NormArguments, round_like
 from fxq.observers.fake_quantize import ACTIVATIONS, FakeQuantize
 from fxq.observers.reading import learns_scale
 from fxq.ops.vocabulary import QPARAMS_KEEPING_KINDS, Kind, batch_norm_of
@@ -28,9 +27,9 @@ from fxq.passes.graph.rewrite import (
     first_argument,
     read_attribute,
 )
-from fxq.paths import fetch, join
-from fxq.runtime.graph_module import GraphModule, installed_graph
-from fxq.runtime.state import plan_of, scope_of, state_of
+from fxq.paths import fetch
+from fxq.runtime.graph_module import GraphModule
+from fxq.runtime.state import plan_of
 
 
 def _values(gm: GraphModule, arguments: Any) -> Any:
@@ -132,16 +131,6 @@ class _Simulation:
         fuse(self.owner, [Fusion([[Kind.ACTIVATION], [FakeQuantize]], applies, fold)])
 
 
-def _watch_for_bypasses(gm: GraphModule) -> None:
-    """The user's modules are still there beside an installed graph, for Python to call."""
-    called = {node.target for node in gm.graph.find_nodes(op="call_module")}
-    paths = {step.weight.path for step in plan_of(gm).steps if step.weight}
-    for path in {p.rpartition(".")[0] for p in paths if p} - {"", *called}:
-        if not installed_graph(layer := fetch(gm, path)):
-            where = repr(join(scope_of(gm).module_path, path))
-            layer.register_forward_pre_hook(partial(warn_of_bypass, where))
-
-
 def simulate_int8(gm: GraphModule) -> None:
     simulation = _Simulation(gm)
     simulation.fold_activations()
@@ -150,8 +139,6 @@ def simulate_int8(gm: GraphModule) -> None:
             simulation.round_weights(step, step.weight)
         else:
             simulation.round_again(step)
-    if state_of(gm).is_installed:
-        _watch_for_bypasses(gm)
     gm.tidy({})
 
 

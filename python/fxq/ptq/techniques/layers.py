@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from torch import Tensor, fx, nn
 
@@ -14,6 +13,7 @@ from fxq.ir.metadata import describe
 from fxq.ir.ops import known_op
 from fxq.ir.plan import Step
 from fxq.ir.weights import Route, WeightUse
+from fxq.locks import cached_property
 from fxq.observers.reading import Mode
 from fxq.ops.weight_calls import Role
 from fxq.passes.convert.weights import check_finite

@@ -1,0 +1,35 @@
+// Notices writes that move no version counter: through `.data`, or to an inference tensor.
+#pragma once
+
+#include <c10/core/TensorImpl.h>
+
+#include <vector>
+
+namespace fxq::ops {
+
+// Of all the bytes of a storage on the CPU.
+uint64_t checksum(const c10::StorageImpl& storage);
+
+// torch takes the copy-on-write mark off a storage before it lets anything write there. With no
+// second owner nothing is copied, so the mark is a free dirty bit.
+bool is_marked(const c10::StorageImpl& storage);
+
+// False for memory that torch does not own, such as a mapped file.
+bool try_to_mark(c10::StorageImpl& storage);
+
+// Tells whether any of some tensors has changed. Small ones are compared by their values.
+class TensorWatch {
+ public:
+  // Takes each tensor's `_cdata`.
+  explicit TensorWatch(const std::vector<uintptr_t>& tensors);
+
+  bool is_unchanged() const { return fingerprint() == fingerprint_; }
+
+ private:
+  uint64_t fingerprint() const;
+
+  std::vector<c10::intrusive_ptr<c10::TensorImpl>> tensors_;
+  uint64_t fingerprint_;
+};
+
+}  // namespace fxq::ops

@@ -1,0 +1,65 @@
+"""Pickles a user's class by its name, so that a graph still runs where that code is missing."""
+
+import contextlib
+import functools
+import importlib
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+from torch import nn
+
+from fxq.errors import InputError
+
+
+def _lookup(module: str, qualname: str) -> object:
+    with contextlib.suppress(ImportError, AttributeError):
+        return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+    return None
+
+
+@functools.cache
+def _stand_in(module: str, qualname: str, base: type) -> type:
+    def forward(*args: object, **kwargs: object) -> NoReturn:
+        raise InputError(
+            f"This call needs the code of {module}.{qualname}, which was not found when the model "
+            "was unpickled. Without that, it runs only as it was traced."
+        )
+
+    members = {"__module__": module, "__qualname__": qualname, "forward": forward}
+    return type(qualname.rpartition(".")[2], (base,), members)
+
+
+def find_class(module: str, qualname: str, base: type) -> "ByName":
+    """Pickles name this function, so it cannot move."""
+    found = _lookup(module, qualname)
+    return ByName(found if isinstance(found, type) else _stand_in(module, qualname, base))
+
+
+@dataclass(frozen=True)
+class ByName:
+    cls: Any
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        base = next(cls for cls in self.cls.__mro__ if cls.__module__.startswith("torch.nn."))
+        module, name = self.cls.__module__, self.cls.__qualname__
+        is_ambiguous = _lookup(module, name) not in (None, self.cls)  # as a class made by `type`
+        return find_class, (module, f"<locals>.{name}" if is_ambiguous else name, base)
+
+
+def restore_module(name: ByName) -> nn.Module:
+    """Makes an empty module for pickle to fill. Pickles name this function, so it cannot move."""
+    return object.__new__(name.cls)
+
+
+def _reduce(module: nn.Module, protocol: object) -> tuple[object, ...]:
+    return restore_module, (ByName(type(module)),), module.__getstate__()
+
+
+def pickle_by_name(module: nn.Module) -> None:
+    cls = type(module)
+    is_plain = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+    if is_plain and not cls.__module__.startswith(("torch.", "fxq.")):
+        vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
