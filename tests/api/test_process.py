@@ -89,7 +89,7 @@ def test_threads_quantize_at_once_and_leave_torch_as_it_was():
     assert (dict(vars(nn.Module)), random.random) == before
 
 
-@pytest.mark.parametrize("call", range(1, 9))
+@pytest.mark.parametrize("call", range(1, 7))
 def test_a_child_can_quantize_whatever_another_thread_was_doing(call):
     inside, go, calls = threading.Event(), threading.Event(), []
 

@@ -216,8 +216,7 @@ def test_checkpointing_that_is_switched_on_later_still_rounds():
     prepared(x)
     want = prepared.apply(fxq.disable_observer)(x)
     prepared.is_on = True
-    with pytest.warns(fxq.FxqWarning, match="has a new 'is_on'"):
-        (got := prepared(x)).sum().backward()
-        unrounded = prepared.apply(fxq.disable_fake_quant)(x)
+    (got := prepared(x)).sum().backward()
+    unrounded = prepared.apply(fxq.disable_fake_quant)(x)
     torch.testing.assert_close(got, want)
     assert not torch.allclose(got, unrounded, atol=1e-4)

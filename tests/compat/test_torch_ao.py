@@ -1,5 +1,7 @@
 """torch.ao's objects and the older Quantizer entry point."""
 
+import copy
+
 import pytest
 import torch
 from torch import fx, nn
@@ -258,7 +260,8 @@ def test_the_tutorials_names():
     mapping.set_object_type(nn.Embedding, fxq.float_qparams_weight_only_qconfig)
     first, second = (fxq.prepare_fx(model, mapping, (x,)) for _ in range(2))
     fxq.smooth(first, [x]), first(x)
-    assert not (state := fxq.get_observer_state_dict(first)).keys() & model.state_dict().keys()
+    state = fxq.get_observer_state_dict(first)
+    assert not state.keys() & model.state_dict().keys()
     fxq.load_observer_state_dict(second, state)
     assert_same((quantized := fxq.convert_fx(second))(x), fxq.convert_fx(first)(x))
     assert called(quantized) == ["WeightOnlyEmbedding", "Quantize", "Int8Linear", "Int8Linear"]

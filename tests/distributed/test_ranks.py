@@ -107,7 +107,8 @@ def test_quantize_merges_ranks_too(ranks, set_threads):
 
 def test_ranks_choose_the_same_modes_from_all_their_data(ranks):
     assert_same(*(rank["auto"] for rank in ranks))
-    assert "0.weight_int8" in ranks[0]["auto"] and "0.input_grid" not in ranks[0]["auto"]
+    first = {key.removeprefix("0._fxq._0.") for key in ranks[0]["auto"]}
+    assert "weight_int8" in first and "input_grid" not in first
 
 
 def test_a_failure_on_one_rank_is_raised_on_all(ranks):

@@ -16,7 +16,7 @@ from torch import nn
 import fxq
 from fxq.formats.tuning import Spilled
 from fxq.ptq.techniques import driver, gptq
-from fxq.runtime.state import plan_of
+from fxq.runtime.state import plan_of, state_of
 from helpers import (
     PER_TENSOR,
     assert_same,
@@ -314,7 +314,7 @@ def test_the_passes_give_what_quantize_does_in_every_form():
     for other in (quantized, torch.jit.script(quantized), *others):
         assert_same(other(x), want)
     assert sqnr(fxq.convert_to_reference_fx(prepared)(x), want) > 45
-    assert not any(s.weight.tuning for s in plan_of(quantized).steps if s.weight)
+    assert not any(s.weight.tuning for s in plan_of(state_of(quantized).view).steps if s.weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -207,6 +207,7 @@ def _as_model(context: Context, unit: Unit, preserved: Mapping[str, list[str]]) 
     state_of(model).fixed = frozenset(
         settings_of(unit.module).keys() & (unit.guards[0].reads or ())
     )
+    state_of(model).fixed |= state_of(unit.module).fixed
     return model
 
 

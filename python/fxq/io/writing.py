@@ -46,7 +46,8 @@ def _is_setting(module: nn.Module, value: object) -> bool:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {module: path for path, module in model.named_modules()}
         self.modules: list[Entry] = []
         self.tensors: dict[str, Tensor] = {}
         self._indexes: dict[nn.Module, int] = {}
@@ -74,11 +75,17 @@ class _Writer:
     def _value(self, value: object, name: str) -> object:
         def other(item: object) -> object:
             if isinstance(item, DequantizedWeight):
-                return {"weight": [self.add(item.layer, name), item.unfolds, item.is_flipped]}
+                return {
+                    "weight": [
+                        self.add(item.layer, self._paths.get(item.layer, name)),
+                        item.unfolds,
+                        item.is_flipped,
+                    ]
+                }
             if isinstance(item, FreedWeight):
                 return {"freed": encode([item.shape, item.dtype])}
             if isinstance(item, StoredBias):
-                return {"bias": [self.add(item.layer, name)]}
+                return {"bias": [self.add(item.layer, self._paths.get(item.layer, name))]}
             kind = "parameter" if isinstance(item, nn.Parameter) else "tensor"
             return {kind: self._stored(item, name)} if isinstance(item, Tensor) else None
 
@@ -169,7 +176,7 @@ def describe_summary(reports: list[LayerReport], notes: list[str], error: float 
 
 
 def describe_model(model: nn.Module, summary: Entry) -> tuple[Entry, dict[str, Tensor]]:
-    writer = _Writer()
+    writer = _Writer(model)
     writer.add(model, "")
     description = {
         "architecture": architecture_of(model),

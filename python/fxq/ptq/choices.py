@@ -11,6 +11,7 @@ from fxq._torch import StateDict, add_load_pre_hook
 from fxq.formats.tuning import Tuning, WeightQParams
 from fxq.ir.plan import Edge
 from fxq.ir.weights import WeightUse
+from fxq.observers.reading import unwrapped
 from fxq.observers.scaled import Scaled
 from fxq.paths import join
 from fxq.ptq.calibration import observer_slots
@@ -45,6 +46,10 @@ def _choices_of(use: WeightUse) -> dict[str, Tensor | None]:
     return found | {"qdata": tuning.chosen_qdata()}
 
 
+def _peaks(observer: nn.Module) -> Any:
+    return getattr(unwrapped(observer), "peaks", None)
+
+
 def _save(model: nn.Module, state: StateDict, prefix: str, _: object) -> None:
     if whole_plan(model).is_converted:
         return
@@ -55,6 +60,7 @@ def _save(model: nn.Module, state: StateDict, prefix: str, _: object) -> None:
             torch.tensor(edge.padding_seen, dtype=torch.float64) if any(edge.padding_seen) else None
         )
         found[at] = {"smoothing": edge.smoothing, "factors": factors, "padding": padding}
+        found[at]["faintest"] = getattr(_peaks(members[name]), "faintest", None)
     for at, choices in found.items():
         kept = {name: value for name, value in choices.items() if value is not None}
         # Copies, since uses share some, which safetensors would refuse.
@@ -90,6 +96,8 @@ def _load(model: nn.Module, state: StateDict, prefix: str, *_: object) -> None:
         observer = members[name]
         observer = observer.activation_post_process if isinstance(observer, Scaled) else observer
         members[name] = observer if factors is None else Scaled(observer, factors).eval()
+        if (peaks := _peaks(observer)) is not None:
+            peaks.faintest = take(at, "faintest")
 
 
 def keep_choices_in_state(model: nn.Module) -> None:

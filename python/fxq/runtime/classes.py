@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import importlib
+import sys
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 from torch import nn
 
 from fxq.errors import InputError
+
+_LOCAL = "<locals>"
 
 
 def _lookup(module: str, qualname: str) -> object:
@@ -25,13 +28,18 @@ def _stand_in(module: str, qualname: str, base: type) -> type:
             "was unpickled. Without that, it runs only as it was traced."
         )
 
-    members = {"__module__": module, "__qualname__": qualname, "forward": forward}
+    members = {
+        "__module__": module,
+        "__qualname__": qualname,
+        "forward": forward,
+        "_is_stand_in": True,
+    }
     return type(qualname.rpartition(".")[2], (base,), members)
 
 
 def find_class(module: str, qualname: str, base: type) -> "ByName":
     """Pickles name this function, so it cannot move."""
-    found = _lookup(module, qualname)
+    found = None if _LOCAL in qualname else _lookup(module, qualname)
     return ByName(found if isinstance(found, type) else _stand_in(module, qualname, base))
 
 
@@ -45,8 +53,11 @@ class ByName:
     def __reduce__(self) -> tuple[object, ...]:
         base = next(cls for cls in self.cls.__mro__ if cls.__module__.startswith("torch.nn."))
         module, name = self.cls.__module__, self.cls.__qualname__
-        is_ambiguous = _lookup(module, name) not in (None, self.cls)  # as a class made by `type`
-        return find_class, (module, f"<locals>.{name}" if is_ambiguous else name, base)
+        found = functools.reduce(
+            lambda at, k: getattr(at, k, None), name.split("."), sys.modules.get(module)
+        )
+        is_named = found is self.cls or _LOCAL in name or "_is_stand_in" in vars(self.cls)
+        return find_class, (module, name if is_named else f"{_LOCAL}.{name}", base)
 
 
 def restore_module(name: ByName) -> nn.Module:

@@ -12,6 +12,7 @@ from fxq.ir.outline import ModuleCall, Outline, Value
 from fxq.ir.plan import Plan
 from fxq.nn.quantized.edges import EntryPoint
 from fxq.nn.quantized.elementwise import Int8Lookup
+from fxq.nn.quantized.layers import LiveWeights
 from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.observers.fake_quantize import ACTIVATIONS
 from fxq.paths import PRIVATE, fetch
@@ -75,7 +76,8 @@ class Slicer:
         if node.op != "call_module":
             return None
         holder, rest = self.held(str(node.target))
-        return fetch(self.holders[holder], rest) if PRIVATE in rest else None
+        module = fetch(self.holders[holder], rest) if PRIVATE in rest else None
+        return module.layer if isinstance(module, LiveWeights) else module
 
     def _is_readable(self, node: fx.Node) -> bool:
         return not (self._is_scaled(node) or (node in self.int8 and not self.qparams_of(node)))
