@@ -53,8 +53,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("packed_count", fxq::ops::packed_count, "How many live weights have a packed form.");
   module.def("packed_methods", fxq::ops::packed_methods,
              "How the storage at this address is packed.");
-  module.def("snapshot", fxq::snapshot, "What these dicts and lists now hold.");
-  module.def("matches", fxq::matches, "Whether they still hold the very objects of a snapshot.");
+  pybind11::class_<fxq::Snapshot>(module, "Snapshot")
+      .def(pybind11::init<const pybind11::list&, pybind11::list>())
+      .def("matches", &fxq::Snapshot::matches);
 
   using fxq::ops::Program, fxq::ops::Step, fxq::ops::TensorWatch;
   pybind11::class_<TensorWatch>(module, "TensorWatch")

@@ -1,14 +1,15 @@
 // Tells whether any of many dicts and lists has changed, sooner than Python could look at one.
-// A snapshot is a plain list, so the garbage collector sees all that it holds.
 #pragma once
 
 #include <pybind11/pybind11.h>
+
+#include <vector>
 
 namespace fxq {
 
 // Calls see(object) for each key, value and item, and then for their container.
 template <typename See>
-void walk(const pybind11::list& containers, See see) {
+void walk(const std::vector<PyObject*>& containers, See see) {
   for (const pybind11::handle container : containers) {
     if (PyDict_Check(container.ptr())) {
       PyObject *key, *value;
@@ -25,20 +26,80 @@ void walk(const pybind11::list& containers, See see) {
   }
 }
 
-inline pybind11::list snapshot(const pybind11::list& containers) {
-  pybind11::list seen;
-  walk(containers, [&](PyObject* object) { seen.append(pybind11::handle(object)); });
-  return seen;
-}
+// A number that moves whenever one of some dicts is written to. Reading it touches no entry, which
+// matters once a model has swept the cache.
+class DictWrites {
+ public:
+#if PY_VERSION_HEX >= 0x030C0000
+  void add(PyObject* dict) {
+    static const int watcher = PyDict_AddWatcher([](PyDict_WatchEvent event, auto...) {
+      count_ += event != PyDict_EVENT_DEALLOCATED;
+      return 0;
+    });
+    if (watcher < 0 || PyDict_Watch(watcher, dict) < 0) PyErr_Clear(), is_blind_ = true;
+  }
 
-inline bool matches(const pybind11::list& containers, const pybind11::list& seen) {
-  const Py_ssize_t size = PyList_GET_SIZE(seen.ptr());
-  Py_ssize_t at = 0;
-  bool same = true;
-  walk(containers, [&](PyObject* object) {
-    same = same && at < size && PyList_GET_ITEM(seen.ptr(), at++) == object;
-  });
-  return same && at == size;
-}
+  uint64_t now() const { return is_blind_ ? ++count_ : count_; }
+
+ private:
+  static inline uint64_t count_ = 0;
+  bool is_blind_ = false;  // Python has room for only a few watchers
+#else
+  void add(PyObject* dict) { dicts_.push_back(reinterpret_cast<PyDictObject*>(dict)); }
+
+  uint64_t now() const {
+    uint64_t sum = 0;
+    for (const PyDictObject* dict : dicts_) sum += dict->ma_version_tag;
+    return sum;
+  }
+
+ private:
+  std::vector<PyDictObject*> dicts_;
+#endif
+};
+
+// It owns no reference, since the garbage collector could not see one. Its caller keeps `held`.
+class Snapshot {
+ public:
+  // Fills `held` with the containers and all that is in them.
+  Snapshot(const pybind11::list& containers, pybind11::list held) {
+    for (const pybind11::handle container : containers) {
+      (PyDict_Check(container.ptr()) ? dicts_ : lists_).containers.push_back(container.ptr());
+      if (PyDict_Check(container.ptr())) writes_.add(container.ptr());
+    }
+    for (Group* group : {&dicts_, &lists_}) {
+      walk(group->containers, [&](PyObject* object) {
+        held.append(pybind11::handle(object));
+        group->seen.push_back(object);
+      });
+    }
+    checked_at_ = writes_.now();
+  }
+
+  // Whether the containers hold the very objects that they did.
+  bool matches() {
+    const uint64_t now = writes_.now();
+    if (!lists_.matches() || (now != checked_at_ && !dicts_.matches())) return false;
+    checked_at_ = now;
+    return true;
+  }
+
+ private:
+  struct Group {
+    std::vector<PyObject*> containers, seen;
+
+    bool matches() const {
+      size_t at = 0;
+      bool same = true;
+      walk(containers,
+           [&](PyObject* object) { same = same && at < seen.size() && seen[at++] == object; });
+      return same && at == seen.size();
+    }
+  };
+
+  Group dicts_, lists_;
+  DictWrites writes_;
+  uint64_t checked_at_;
+};
 
 }  // namespace fxq

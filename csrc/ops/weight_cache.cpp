@@ -48,7 +48,8 @@ class Cache {
     return checksum(storage);
   }
 
-  std::shared_ptr<const Packed> find(const c10::Storage& storage, const Key& key, uint64_t version) {
+  std::shared_ptr<const Packed> find(const c10::Storage& storage, const Key& key,
+                                     uint64_t version) {
     const std::lock_guard lock(mutex_of(Lock::kWeights));
     const auto slot = slots_.find(storage.unsafeGetStorageImpl());
     if (slot == slots_.end()) return nullptr;

@@ -2,17 +2,32 @@
 
 #include <c10/core/impl/COW.h>
 
-#include <array>
 #include <cstring>
 
 namespace fxq::ops {
 namespace {
 
 constexpr size_t kSmall = 64 << 10;  // bytes
+constexpr size_t kAhead = 4;
 
 uint64_t mixed(uint64_t hash, uint64_t word) {
   hash = (hash ^ word) * 0x9E3779B97F4A7C15;
   return hash ^ (hash >> 32);
+}
+
+const c10::StorageImpl* storage_of(const c10::TensorImpl& tensor) {
+  return tensor.unsafe_storage().unsafeGetStorageImpl();
+}
+
+bool is_compared(const c10::TensorImpl& tensor) {
+  const c10::StorageImpl* storage = storage_of(tensor);
+  return storage && storage->device_type() == c10::kCPU && storage->nbytes() <= kSmall;
+}
+
+void prefetch_values(const c10::TensorImpl& tensor) {
+  if (!is_compared(tensor)) return;
+  const auto* bytes = static_cast<const char*>(storage_of(tensor)->data());
+  for (size_t at = 0; at < storage_of(tensor)->nbytes(); at += 64) __builtin_prefetch(bytes + at);
 }
 
 }  // namespace
@@ -21,16 +36,14 @@ uint64_t checksum(const c10::StorageImpl& storage) {
   const auto* bytes = static_cast<const unsigned char*>(storage.data());
   const size_t size = storage.nbytes();
   // Fletcher's two sums, in lanes. The second tells the order of the words.
-  std::array<uint64_t, 4> sums{}, weighted{}, words;
+  using Lanes = uint64_t __attribute__((vector_size(16)));
+  Lanes sums{}, weighted{}, words;
   size_t at = 0;
   for (; at + sizeof words <= size; at += sizeof words) {
-    std::memcpy(words.data(), bytes + at, sizeof words);
-    for (size_t i = 0; i < words.size(); ++i) {
-      weighted[i] += sums[i] += words[i] ^ (words[i] >> 29);  // or two sign bits would cancel
-    }
+    std::memcpy(&words, bytes + at, sizeof words);
+    weighted += sums += words ^ (words >> 29);  // or two sign bits would cancel
   }
-  uint64_t hash = size;
-  for (size_t i = 0; i < words.size(); ++i) hash = mixed(mixed(hash, sums[i]), weighted[i]);
+  uint64_t hash = mixed(mixed(sums[0], weighted[0]), mixed(sums[1] + size, weighted[1]));
   for (; at < size; ++at) hash = mixed(hash, bytes[at]);
   return hash;
 }
@@ -52,11 +65,16 @@ TensorWatch::TensorWatch(const std::vector<uintptr_t>& tensors) {
 }
 
 uint64_t TensorWatch::fingerprint() const {
+  // They lie scattered, and the model has swept them from the cache. So fetch many at a time.
+  for (const auto& tensor : tensors_) __builtin_prefetch(tensor.get());
+  for (const auto& tensor : tensors_) __builtin_prefetch(storage_of(*tensor));
   uint64_t hash = 0;
-  for (const auto& tensor : tensors_) {
-    const c10::StorageImpl* storage = tensor->unsafe_storage().unsafeGetStorageImpl();
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (i + kAhead < tensors_.size()) prefetch_values(*tensors_[i + kAhead]);
+    const auto& tensor = tensors_[i];
+    const c10::StorageImpl* storage = storage_of(*tensor);
     hash = mixed(hash, reinterpret_cast<uintptr_t>(storage));
-    if (storage && tensor->is_cpu() && storage->nbytes() <= kSmall) {
+    if (is_compared(*tensor)) {
       hash = mixed(hash, checksum(*storage));
     } else if (tensor->version_counter().enabled()) {
       hash = mixed(hash, tensor->version_counter().current_version());

@@ -36,10 +36,17 @@ from fxq import _C  # noqa: E402
 LARGE_LAYER = _C.LARGE_LAYER  # from this many weights on, every engine leaves a linear to `native`
 active_instruction_set = _C.instruction_set
 release_freed_memory = _C.release_freed_memory
-snapshot, matches = _C.snapshot, _C.matches
 Step = _C.Step
 TensorWatch = _C.TensorWatch
 Program = _C.Program
+
+
+class Contents:
+    """Notes what some dicts and lists hold. `is_unchanged()` tells if it is the same objects."""
+
+    def __init__(self, containers: list[object]) -> None:
+        self._held: list[object] = []
+        self.is_unchanged = _C.Snapshot(containers, self._held).matches
 
 
 def engines() -> list[str]:

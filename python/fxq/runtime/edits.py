@@ -5,7 +5,7 @@ the model's calls, layers must do without them.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -101,12 +101,14 @@ class Watch:
 
     def __init__(self, guards: list[ModuleGuard], outline: Outline | None) -> None:
         self._guards, self._outline, self.trust = guards, outline, Trust()
-        self._known: tuple[Any, Any, native.TensorWatch, Edits] | None = None  # swapped at once
+        self._known: tuple[native.Contents, native.TensorWatch, Edits] | None = (
+            None  # swapped at once
+        )
 
     def edits(self) -> Edits:
         known, guards = self._known, self._guards
-        if known and native.matches(known[0], known[1]) and known[2].is_unchanged():
-            return known[3]
+        if known and known[0].is_unchanged() and known[1].is_unchanged():
+            return known[2]
         edits = edits_of(guards)
         doubted = guards if edits != Edits() else []
         if (outline := self._outline) is not None:
@@ -114,5 +116,5 @@ class Watch:
             self.trust.until = min(doubts, default=math.inf)
         containers = [*GLOBAL_HOOKS, *(found for guard in guards for found in guard.containers())]
         baked = [address_of(tensor) for guard in guards for tensor in guard.baked_tensors()]
-        self._known = containers, native.snapshot(containers), native.TensorWatch(baked), edits
+        self._known = native.Contents(containers), native.TensorWatch(baked), edits
         return edits

@@ -155,15 +155,15 @@ class Executor:
     """One graph's, until it is recompiled."""
 
     def __init__(self) -> None:
-        # The forward, the containers that it rests on and their snapshot. Threads swap all at once.
-        self._state: tuple[Any, list[Any], list[object]] | None = None
+        # The forward, and the containers that it rests on. Threads swap both at once.
+        self._state: tuple[Any, native.Contents] | None = None
         self._calls = self._due = 0
 
     def forward_of(self, root: Any) -> Callable[..., object] | None:
         """What can stand for a call of `root` just now, if anything."""
         if torch.compiler.is_compiling() or is_watched() or torch.is_autocast_enabled("cpu"):
             return None
-        if (state := self._state) is not None and native.matches(state[1], state[2]):
+        if (state := self._state) is not None and state[1].is_unchanged():
             return state[0]
         # A model that keeps changing waits ever longer, so that it does not pay on every call.
         self._state, self._calls = None, self._calls + 1
@@ -173,7 +173,7 @@ class Executor:
         self._state = state = self._made_for(root)
         return state[0]
 
-    def _made_for(self, root: Any) -> tuple[Any, list[object], list[object]]:
+    def _made_for(self, root: Any) -> tuple[Any, native.Contents]:
         paths = {n: _along(root, str(n.target)) for n in root.graph.find_nodes(op="call_module")}
         paths = {
             n: path
@@ -181,13 +181,13 @@ class Executor:
             if _is_int8(path[-1]) or type(path[-1]) is nn.Flatten
         }
         if not any(_is_int8(path[-1]) for path in paths.values()):
-            return None, [], []
+            return None, native.Contents([])
         skipped = [root, *(path[-1] for path in paths.values())]
         found = [*GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
         found += (children_of(parent) for path in paths.values() for parent in path[:-1])
         containers = list({id(container): container for container in found}.values())
-        snapshot = native.snapshot(containers)
+        contents = native.Contents(containers)
         if any(GLOBAL_HOOKS) or not _is_as_made(root):
-            return None, containers, snapshot
+            return None, contents
         modules = {node: path[-1] for node, path in paths.items() if _can_be_skipped(path[-1])}
-        return _forward_of(root.graph, modules), containers, snapshot
+        return _forward_of(root.graph, modules), contents
