@@ -12,7 +12,7 @@ from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint
 
 import fxq
-from helpers import VECTOR, assert_same, batch, chain, linear, module, sqnr
+from helpers import VECTOR, assert_same, batch, chain, conv, linear, module, norm, sqnr
 from trainable import QCONFIGS, gradients, prepared_net, ranges_of, state_of, train
 
 every_qconfig = pytest.mark.parametrize("kind", QCONFIGS)
@@ -220,3 +220,10 @@ def test_checkpointing_that_is_switched_on_later_still_rounds():
     unrounded = prepared.apply(fxq.disable_fake_quant)(x)
     torch.testing.assert_close(got, want)
     assert not torch.allclose(got, unrounded, atol=1e-4)
+
+
+def test_update_bn_leaves_frozen_statistics_as_they_are():
+    prepared = fxq.prepare_qat_fx(chain(conv(), norm()), {"": fxq.default_qat_qconfig}, (batch(),))
+    before = prepared.apply(fxq.freeze_bn_stats)[1].running_var.clone()
+    torch.optim.swa_utils.update_bn([batch()], prepared)
+    assert torch.equal(prepared[1].running_var, before)

@@ -102,7 +102,10 @@ def with_ddp():
 
 def with_fsdp(kind):
     whole = prepared_net(kind)
-    sharded = run(fully_shard(copy.deepcopy(whole)), after=fxq.sync_ranges)
+    sharded = copy.deepcopy(whole)
+    for block in (sharded.stem, sharded.conv, sharded.fc, sharded):
+        fully_shard(block)
+    run(sharded, after=fxq.sync_ranges)
     try:
         fxq.convert_fx(sharded)
     except fxq.FxqError as error:

@@ -21,8 +21,9 @@ from fxq.observers.switches import start_ranges_together
 from fxq.passes import pipeline
 from fxq.passes.prepare.fold import fold_all_norms
 from fxq.ptq.choices import keep_choices_in_state
-from fxq.runtime.graph_module import graphs_in, recompiled
+from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.scripting import allow_scripting, refuse_scripting
+from fxq.runtime.settling import recompiled
 from fxq.runtime.training import accept_float_states, add_norm_switches, follow_torch_ao_switches
 from fxq.tracking.calls import example_call
 

@@ -32,14 +32,10 @@ from fxq.nn.quantized.tensor_subclass import DequantizedWeight, FreedWeight, Sto
 from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.observers.reading import Mode
 from fxq.paths import where
-from fxq.runtime.graph_module import (
-    GraphModule,
-    Namespace,
-    install,
-    recompiled,
-    uninstall,
-)
+from fxq.runtime.graph_module import GraphModule, install, uninstall
 from fxq.runtime.guards import guards_of
+from fxq.runtime.namespace import Namespace
+from fxq.runtime.settling import recompiled
 from fxq.runtime.state import attach_state, scope_of, state_of
 
 _RESERVED = frozenset(dir(nn.Module()))

@@ -26,8 +26,9 @@ from fxq.ir.metadata import TensorMeta
 from fxq.ir.plan import LayerReport
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight, FreedWeight, StoredBias
 from fxq.paths import join, where
-from fxq.runtime.graph_module import GraphModule, Namespace, installed_graph, used_paths
+from fxq.runtime.graph_module import GraphModule, installed_graph, used_paths
 from fxq.runtime.guards import is_plain
+from fxq.runtime.namespace import Namespace
 from fxq.runtime.state import state_of
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))

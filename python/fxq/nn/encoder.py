@@ -65,7 +65,7 @@ def _beneath(cls: type) -> Any:
 
 
 def stop_nesting(encoder: Any) -> None:
-    is_stock = type(encoder) is nn.TransformerEncoder
-    encoder.__class__ = TransformerEncoder if is_stock else _beneath(type(encoder))
+    cls: Any = type(encoder)
+    encoder.__class__ = TransformerEncoder if cls is nn.TransformerEncoder else _beneath(cls)
     encoder.use_nested_tensor = False
     encoder._was_frozen = not any(p.requires_grad for p in encoder.layers[0].parameters())

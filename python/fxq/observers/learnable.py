@@ -20,7 +20,14 @@ from fxq.ops.clipping import best_fraction
 from fxq.ops.neutral.ranges import choose_qparams
 
 
-def ratio_of(log_ratio: Tensor) -> Tensor:
+def ratio_of(log_ratio: Any) -> Tensor:
+    if hasattr(log_ratio, "device_mesh"):
+        # FSDP has sharded it with a block that is not running, as at the border between two.
+        from torch.distributed.tensor import Partial
+
+        log_ratio = log_ratio.full_tensor(
+            grad_placements=[Partial("avg")] * log_ratio.device_mesh.ndim
+        )
     return log_ratio.float().clamp(-20, 20).exp()
 
 

@@ -31,7 +31,8 @@ from fxq.passes.prepare.custom_modules import observe_custom_modules
 from fxq.passes.prepare.fold import fold_planned_norms
 from fxq.passes.prepare.observe import cover_repeated_calls, insert_observers
 from fxq.passes.prepare.simulate import simulate_int8, stop_simulating
-from fxq.runtime.graph_module import GraphModule, graphs_in, recompiled
+from fxq.runtime.graph_module import GraphModule, graphs_in
+from fxq.runtime.settling import recompiled
 from fxq.runtime.state import attach_state, whole_plan
 from fxq.tracking.calls import Example
 

@@ -13,115 +13,36 @@ import functools
 import inspect
 import itertools
 import re
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import fx, nn
-from torch.utils.hooks import RemovableHandle
 
 from fxq._torch import (
     GENERATED,
     MEMBERS,
-    BatchNorm,
     buffers_of,
     children_of,
-    load_hooks_of,
-    parameters_of,
     transient_of,
 )
-from fxq.errors import ConfigError, InputError
+from fxq.errors import ConfigError
 from fxq.ir.metadata import Scope
-from fxq.ir.outline import Outline
-from fxq.nn.quantized.base import Int8Module
 from fxq.paths import PRIVATE, fetch, join
 from fxq.runtime.edits import edits_of
 from fxq.runtime.executor import Executor
-from fxq.runtime.guards import ModuleGuard, is_plain
-from fxq.runtime.parts import Part, describe_edits, install_parts, run_part
+from fxq.runtime.guards import ModuleGuard
+from fxq.runtime.namespace import Namespace, Traced, prune_members
+from fxq.runtime.parts import Part, describe_edits, run_part
 from fxq.runtime.serialize import from_records, to_records
 from fxq.runtime.state import ATTRIBUTE, State, attach_state, scope_of, state_of
-from fxq.runtime.whole import become_whole, users_class
+from fxq.runtime.whole import users_class
 
 _REVERSAL = re.compile(r"\[slice\((?:None|([-\w]+)), (?:None|([-\w]+)), (-\d+)\)\]")
 ScopeAt = Callable[[str], Scope | None]
 
 
-_TO_KEEP_IT = "Do that to the float model, or quantize it again from its own class."
-
-
-class _Traced(nn.Module):
-    """Stands where a module of the user's was."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name in (children := self.__dict__.get(MEMBERS[0], ())):
-            return children[name]
-        scope, is_public = state_of(self).scope, not name.startswith("_")
-        try:
-            return super().__getattr__(name)
-        except AttributeError as error:
-            if not (is_public and scope and hasattr(scope.module_type, name)):
-                raise
-            raise AttributeError(
-                f"This {scope.module_type.__name__} has become a graph of its forward, and has no "
-                f"{name!r}. {_TO_KEEP_IT}"
-            ) from error
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        state, child = vars(self).get(ATTRIBUTE), vars(self).get(MEMBERS[0], {}).get(name)
-        is_setting = (
-            isinstance(self, Namespace)
-            and bool(state and state.scope)
-            and is_plain(value)
-            and name != "training"
-            and name[0] != "_"
-        )
-        if state and (
-            is_setting
-            or name in state.fixed
-            or (
-                name[0] != "_"
-                and child is not None
-                and (isinstance(self, Namespace) or isinstance(child, Namespace | Int8Module))
-            )
-        ):
-            raise InputError(f"{name!r} is part of a graph, and cannot change. {_TO_KEEP_IT}")
-        super().__setattr__(name, value)
-
-    def __getitem__(self, key: int | str) -> nn.Module:
-        """Keeps `model.layer1[0]` working where a container has been traced."""
-        items = {name: child for name, child in self.named_children() if name != PRIVATE}
-        if isinstance(key, int) and key < 0:
-            return list(items.values())[key]
-        if str(key) not in items:
-            raise IndexError(f"There is no module {key!r} here. It may be fused into another.")
-        return items[str(key)]
-
-
-class Namespace(_Traced):
-    """Holds the children of a module whose `forward` has become part of a graph."""
-
-    def __init__(self, scope: Scope | None = None) -> None:
-        super().__init__()
-        attach_state(self).scope = scope
-        self.training = False
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        scope = state_of(self).scope
-        where = repr(scope.module_path) if scope else "This module"
-        raise InputError(f"{where} is part of its model's graph, and has no forward. {_TO_KEEP_IT}")
-
-    def _refuse_hook(self, *args: object, **kwargs: object) -> Any:
-        if state_of(self).scope:
-            self()
-        return RemovableHandle(OrderedDict())  # ours stands for no module, so nothing is missed
-
-    register_forward_hook = register_forward_pre_hook = _refuse_hook
-    register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
-
-
-class GraphModule(fx.GraphModule, _Traced):
+class GraphModule(fx.GraphModule, Traced):
     if TYPE_CHECKING:  # TorchScript would try to compile the class
         _fxq_state: State
 
@@ -289,7 +210,7 @@ class GraphModule(fx.GraphModule, _Traced):
                 children_of(fetch(self, parent))[name] = self._pop(str(node.target))
                 node.target = path
         if not self._fxq_state.is_installed:
-            _prune(self, "", needed, {*used_paths(self.graph), *self._fxq_state.preserved})
+            prune_members(self, "", needed, {*used_paths(self.graph), *self._fxq_state.preserved})
 
     def recompile(self) -> Any:
         self.graph.on_generate_code(lambda _: _with_literal_reversals)
@@ -328,41 +249,6 @@ class GraphModule(fx.GraphModule, _Traced):
 def _with_literal_reversals(lines: list[str]) -> list[str]:
     """Rewrites fx's `parts[slice(None, None, -1)]`, for which TorchScript gives wrong items."""
     return [_REVERSAL.sub(r"[\1:\2:\3]", line) for line in lines]
-
-
-def _prune(owner: nn.Module, prefix: str, needed: set[str], whole: set[str]) -> None:
-    """Drops the members that are not `needed`: the paths in `whole`, and all that lead to them."""
-    for members in (children_of(owner), parameters_of(owner), buffers_of(owner)):
-        for name, member in list(members.items()):
-            path = join(prefix, name)
-            if path not in needed:
-                del members[name]
-            elif isinstance(member, Namespace):
-                _prune(member, path, needed, whole)
-            elif path not in whole and _may_be_emptied(member):
-                children_of(owner)[name] = _with_only(
-                    member, lambda inner, at=path: join(at, inner) in needed
-                )
-
-
-def _may_be_emptied(member: object) -> TypeGuard[nn.Module]:
-    is_norm = isinstance(member, BatchNorm)  # which may hold its activation
-    return is_norm or (isinstance(member, nn.Module) and not children_of(member))
-
-
-def _with_only(module: nn.Module, is_needed: Callable[..., bool]) -> nn.Module:
-    """Keeps, of a layer that is no longer called, the tensors and children that are still used."""
-    parameters = dict(module.named_parameters(recurse=False))
-    if all(map(is_needed, parameters)) and not children_of(module):
-        return module
-    rest = Namespace()
-    children_of(rest).update(
-        {name: m for name, m in children_of(module).items() if is_needed(name)}
-    )
-    for name, value in {**parameters, **dict(module.named_buffers(recurse=False))}.items():
-        if is_needed(name):
-            setattr(rest, name, value if name in parameters else nn.Buffer(value))
-    return rest
 
 
 def _has_room(module: nn.Module) -> bool:
@@ -441,41 +327,6 @@ def check_unchanged(model: nn.Module, verb: str) -> None:
     for _, graph in graphs_in(model):
         if failure := graph.failure():
             raise ConfigError(f"{failure} since it was quantized, so the model cannot be {verb}.")
-
-
-def _accept_loaded(host: nn.Module, keys: Any) -> None:
-    """A whole state holds a folded norm's tensors, and also the layer that they went into."""
-    if (view := installed_graph(host)) and not any(PRIVATE in key for key in keys.missing_keys):
-        for guard in state_of(view).guards:
-            guard.accept_tensors()
-        state_of(view).runners = {}
-
-
-def _settle(view: GraphModule, is_training: bool) -> None:
-    state, paths = state_of(view), set(used_paths(view.graph))
-    outline, host = state.outline or Outline(), state.guards[0].module
-    outline.follow(view.graph)
-    calls = (n for n in view.graph.find_nodes(op="call_module") if n.name not in outline.int8)
-    left, traced = Counter(n.target for n in calls), Counter(call.path for call in outline.calls)
-    for guard in state.guards:
-        guard.settle(left[guard.path] >= max(1, traced[guard.path]), None if is_training else paths)
-    if (
-        any(guard.baked for guard in state.guards)
-        and _accept_loaded not in load_hooks_of(host).values()
-    ):
-        host.register_load_state_dict_post_hook(_accept_loaded)
-    install_parts(view)
-    if state.rooms is not None:
-        become_whole(host, view)
-
-
-def recompiled(model: nn.Module, is_training: bool = False) -> nn.Module:
-    """The last step of any series of passes."""
-    for _, graph in list(graphs_in(model)):
-        graph.recompile()
-        if state_of(graph).guards:
-            _settle(graph, is_training)
-    return model
 
 
 def has_own_forward(module: nn.Module) -> bool:

@@ -140,8 +140,8 @@ class _Runner:
         if key not in self.slices or (found is not None and not found.is_current()):
             found = None
             with contextlib.suppress(InseparableError), torch.inference_mode(False):
-                slicer = slicer_of(self.view)
-                found = slicer and Cut(slicer, self.call, *key, self.whole.trust).make()
+                if slicer := slicer_of(self.view):
+                    found = Cut(slicer, self.call, *key, self.whole.trust).make()
             self.slices = {**dict(list(self.slices.items())[-_MOST_SLICES:]), key: found}
         return edits, found
 

@@ -118,9 +118,10 @@ class Slicer:
         return self.producers[value.name]
 
     def ancestors(self, call: ModuleCall) -> list[ModuleCall]:
-        return (
-            [] if call.parent < 0 else [parent := self.calls[call.parent], *self.ancestors(parent)]
-        )
+        found = []
+        while call.parent >= 0:
+            found.append(call := self.calls[call.parent])
+        return found
 
     def inside(self, call: ModuleCall) -> set[fx.Node]:
         """The nodes that lead from a call's arguments to its result."""
@@ -143,7 +144,7 @@ class Slicer:
             )
         except InseparableError:
             nodes, has_part = set(), False
-        found = {}
+        found: dict[fx.Node, fx.Node] = {}
         for observer in (user for node in given if node for user in node.users):
             if observer in self.observers and (observer in nodes or not nodes):
                 source = observer.all_input_nodes[0]

@@ -61,11 +61,17 @@ def _remember_mode(norm: nn.Module, mode: bool = True) -> nn.Module:
     return norm
 
 
+def _keep_stats() -> None:
+    """`update_bn` resets every norm, and would not refill one that is frozen."""
+
+
 def freeze_bn_stats(module: nn.Module) -> None:
     """Makes batch norms use their running statistics and keep them, even after `train()`."""
     if isinstance(module, BatchNorm) and not _is_frozen(module):
         _remember_mode(module, module.training)
-        vars(module).update(training=False, train=partial(_remember_mode, module))
+        vars(module).update(
+            training=False, train=partial(_remember_mode, module), reset_running_stats=_keep_stats
+        )
     _record_freezing(module)
 
 
@@ -73,6 +79,7 @@ def update_bn_stats(module: nn.Module) -> None:
     """Undoes `freeze_bn_stats`."""
     if (mode := state_of(module).thawed_mode) is not None:
         del vars(module)["train"]
+        vars(module).pop("reset_running_stats", None)
         module.training, state_of(module).thawed_mode = mode, None
     _record_freezing(module)
 

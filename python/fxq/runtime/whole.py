@@ -90,4 +90,4 @@ def become_whole(model: nn.Module, view: fx.GraphModule) -> None:
     for module in (module for module in model.modules() if module not in needed):
         pickle_by_name(module)
     vars(model).update({k: v for k, v in vars(view).items() if k.startswith("_fxq_constant")})
-    object.__setattr__(model, "__class__", _whole_class(type(model)))
+    object.__setattr__(model, "__class__", _whole_class(users_class(model)))

@@ -123,7 +123,10 @@ _MOVED: dict[str, dict[str, str]] = {
         "_restore_scope:restore_scope"
     },
     "fxq.nn.finishing": {"fxq.nn.quantized.weighted": "refuse_save_pretrained"},
-    "fxq.nn.graph_module": {"fxq.runtime.graph_module": "GraphModule Namespace"},
+    "fxq.nn.graph_module": {
+        "fxq.runtime.graph_module": "GraphModule",
+        "fxq.runtime.namespace": "Namespace",
+    },
     "fxq.nn.guards": {
         "fxq.ir.input_guards": "expect_tensor expect_given expect_rank expect_dtype expect_codes "
         "expect_constant expect_type expect_length expect_keywords"
