@@ -7,7 +7,8 @@
 
 namespace fxq {
 
-// Calls see(object) for each key, value and item, and then for their container.
+// Calls see(object) for each key, value and item, and then for their container. A class holds its
+// `forward`, and any other object its class.
 template <typename See>
 void walk(const std::vector<PyObject*>& containers, See see) {
   for (const pybind11::handle container : containers) {
@@ -19,8 +20,13 @@ void walk(const std::vector<PyObject*>& containers, See see) {
       for (Py_ssize_t at = 0; at < PyList_GET_SIZE(container.ptr()); ++at) {
         see(PyList_GET_ITEM(container.ptr(), at));
       }
+    } else if (PyAnySet_Check(container.ptr())) {
+      for (const pybind11::handle item : container) see(item.ptr());
+    } else if (PyType_Check(container.ptr())) {
+      static PyObject* const name = PyUnicode_InternFromString("forward");
+      see(container.attr(name).ptr());
     } else {
-      throw pybind11::type_error("a snapshot is of dicts and lists");
+      see(reinterpret_cast<PyObject*>(Py_TYPE(container.ptr())));
     }
     see(container.ptr());
   }

@@ -34,18 +34,26 @@ struct Slot {
   // Also keeps the storage's address from being given to another while it is a key of the map.
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   std::vector<Entry> entries;
+  uint64_t marking = 0;
 };
 
 class Cache {
  public:
-  // A number that an entry must have been made with. Marking a storage drops its entries.
-  uint64_t version_of(c10::StorageImpl& storage) {
+  // A number that changes when the storage may have been written to.
+  uint64_t state_of(const c10::Storage& storage) {
+    c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
     {
       const std::lock_guard lock(mutex_of(Lock::kWeights));
-      if (is_marked(storage)) return 0;
-      if (try_to_mark(storage)) return slots_.erase(&storage), 0;
+      const auto found = slots_.find(&impl);
+      if (found != slots_.end() && found->second.marking && is_marked(impl)) {
+        return found->second.marking;
+      }
+      if (is_marked(impl) || try_to_mark(impl)) {
+        const Slot fresh{storage.getWeakStorageImpl(), {}, ++markings_ << 32};
+        return slots_.insert_or_assign(&impl, fresh).first->second.marking;
+      }
     }
-    return checksum(storage);
+    return checksum(impl);
   }
 
   std::shared_ptr<const Packed> find(const c10::Storage& storage, const Key& key,
@@ -94,6 +102,7 @@ class Cache {
   }
 
   std::unordered_map<const c10::StorageImpl*, Slot> slots_;
+  uint64_t markings_ = 0;
 };
 
 // Never destroyed: modules may forget their weights while the interpreter shuts down.
@@ -166,7 +175,9 @@ std::shared_ptr<const Packed> packed_for(const Check& check, const Tensor& weigh
                 shape.groups,
                 engine->choose(shape, windows),
                 &kernels::active()};
-  const uint64_t version = cache().version_of(*weight.storage().unsafeGetStorageImpl());
+  // The counter moves after a write, and so also tells of one that was under way while packing.
+  const uint64_t version =
+      cache().state_of(weight.storage()) + (weight.is_inference() ? 0 : weight._version());
   if (auto packed = cache().find(weight.storage(), key, version)) return packed;
   // Packing runs outside the lock. Threads that race here each pack, and get equal results.
   auto packed = pack(check, weight, shape, key);

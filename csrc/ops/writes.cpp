@@ -41,19 +41,23 @@ uint64_t checksum(const c10::StorageImpl& storage) {
   size_t at = 0;
   for (; at + sizeof words <= size; at += sizeof words) {
     std::memcpy(&words, bytes + at, sizeof words);
-    weighted += sums += words ^ (words >> 29);  // or two sign bits would cancel
+    // Without the shift and the product, flips of sign could cancel.
+    weighted += sums += (words ^ (words >> 29)) + (words & 0xFFFFFFFF) * (words >> 32);
   }
-  uint64_t hash = mixed(mixed(sums[0], weighted[0]), mixed(sums[1] + size, weighted[1]));
+  uint64_t hash = size;
+  for (const uint64_t part : {sums[0], sums[1], weighted[0], weighted[1]}) hash = mixed(hash, part);
   for (; at < size; ++at) hash = mixed(hash, bytes[at]);
   return hash;
 }
 
 bool is_marked(const c10::StorageImpl& storage) {
-  return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+  return storage.has_materializer() && c10::impl::cow::has_simple_data_ptr(storage);
 }
 
 bool try_to_mark(c10::StorageImpl& storage) {
-  return bool(c10::impl::cow::lazy_clone_storage(storage));
+  if (storage.has_materializer() || !c10::impl::cow::has_simple_data_ptr(storage)) return false;
+  storage.set_materializer([](c10::StorageImpl*) {});
+  return true;
 }
 
 TensorWatch::TensorWatch(const std::vector<uintptr_t>& tensors) {

@@ -10,11 +10,12 @@ namespace fxq::ops {
 // Of all the bytes of a storage on the CPU.
 uint64_t checksum(const c10::StorageImpl& storage);
 
-// torch takes the copy-on-write mark off a storage before it lets anything write there. With no
-// second owner nothing is copied, so the mark is a free dirty bit.
+// torch runs a storage's materializer, and drops it, before it lets anything write there. So one
+// that does nothing is a dirty bit. Copy-on-write would be one too, but it swaps the storage's
+// owner under other threads.
 bool is_marked(const c10::StorageImpl& storage);
 
-// False for memory that torch does not own, such as a mapped file.
+// False for memory that can change without torch, such as a mapped file, and for a lazy clone.
 bool try_to_mark(c10::StorageImpl& storage);
 
 // Tells whether any of some tensors has changed. Small ones are compared by their values.

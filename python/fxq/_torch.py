@@ -1,6 +1,7 @@
 """Every private name of torch that fxq uses, so that a new release can break only this file."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ wrapped_functions = _symbolic_trace._wrapped_fns_to_patch  # those marked with `
 next_autograd_number = torch.autograd._get_sequence_nr
 
 CALL = "_call_impl"  # the method of `nn.Module` that every call goes through
+LINE_NUMBERS = ("_lineno_map", "_prologue_start")  # which the compiler asks any GraphModule for
+RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 REPLICATE = "_replicate_for_data_parallel"
 CHECKPOINTED = "_checkpoint_wrapped_module"  # the child of `checkpoint_wrapper`'s result
 GRAD_SWITCH = "_set_grad_enabled"
@@ -56,6 +59,7 @@ load_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda m: m._load_st
 load_pre_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda m: (
     m._load_state_dict_pre_hooks
 )
+state_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda module: module._state_dict_hooks
 transient_of: Callable[[nn.Module], set[str]] = lambda module: module._non_persistent_buffers_set
 
 
@@ -138,6 +142,22 @@ def is_watched() -> bool:
     stacks = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
     is_traced = torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active()
     return bool(stacks or is_traced or nn.Module.__call__ is not _MODULE_CALL)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Hides a computation from every tracer."""
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        with _python_dispatch._disable_current_modes(), without_torch_function():
+            yield
+    finally:
+        torch._C._set_tracing_state(tracing)
+
+
+def is_in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_in_backward() -> bool:

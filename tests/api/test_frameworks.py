@@ -123,14 +123,22 @@ def test_a_sentence_transformer_encodes_and_refuses_to_save_noise(tmp_path):
     assert_same(fxq.load(tmp_path / "file", model).encode(texts, convert_to_tensor=True), got)
 
 
-def test_no_save_pretrained_writes_int8_layers(tmp_path):
+def test_no_save_gives_a_checkpoint_that_reloads_as_noise(tmp_path):
+    from accelerate import Accelerator
+
     model, ids = bert().eval(), torch.randint(50, (8, 6))
     quantized, grafted = fxq.quantize(model, [ids], "dynamic"), copy.deepcopy(model)
     grafted.classifier = fxq.quantize(model.classifier, [batch((32,))])
-    for each in (quantized, quantized.bert, grafted):
+    for each in (quantized, quantized.bert):
         with pytest.raises(fxq.FileError, match="random ones"):
             each.save_pretrained(tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
+    grafted.save_pretrained(tmp_path / "grafted")
+    model.config.save_pretrained(tmp_path / "accelerate")
+    Accelerator(cpu=True).save_model(quantized, tmp_path / "accelerate")
+    for name in ("grafted", "accelerate"):
+        with pytest.raises(RuntimeError, match="mismatch"):
+            type(model).from_pretrained(tmp_path / name)
 
 
 def test_load_restores_or_checks_the_configs(tmp_path):

@@ -149,3 +149,12 @@ def test_a_jit_trace_takes_other_lengths(cls):
     model, x = module(lambda self, x: self.rnn(x)[0], rnn=cls(16, 16)), torch.randn(5, 2, 16)
     quantized = fxq.quantize(model, [x], "dynamic")
     assert_same(torch.jit.trace(quantized, x)(other := torch.randn(7, 3, 16)), quantized(other))
+
+
+def test_its_dropout_follows_the_mode():
+    x = torch.randn(5, 2, 16)
+    quantized = fxq.quantize(
+        module(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(16, 16, 2, dropout=0.5)), [x]
+    )
+    assert_same(quantized(x), quantized(x))
+    assert not torch.equal(quantized.train()(x), quantized(x))

@@ -4,7 +4,9 @@ import copy
 import io
 import subprocess
 import sys
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -359,3 +361,119 @@ def test_a_pickle_has_its_classes_where_they_exist():
     opened = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert isinstance(opened, Net) and type(opened.blocks[0]) is Residual
     assert_same(opened.features(x), quantized.features(x))
+
+
+def scaling(factor):
+    return lambda x: x * factor
+
+
+ATTRIBUTES = {
+    "partial": (
+        partial(torch.mul, other=1),
+        lambda m: setattr(m, "a", partial(torch.mul, other=-1)),
+        lambda a, y: a(y),
+    ),
+    "closure": (scaling(1), lambda m: setattr(m, "a", scaling(-1)), lambda a, y: a(y)),
+    "set": ({0}, lambda m: m.a.add(1), lambda a, y: -y if 1 in a else y),
+    "array": (np.ones(2), lambda m: m.a.fill(-1), lambda a, y: y * float(a[0])),
+    "listed tensor": (
+        [torch.ones(16)],
+        lambda m: m.a.__setitem__(0, -m.a[0]),
+        lambda a, y: y * a[0],
+    ),
+    "class": (
+        1,
+        lambda m: setattr(type(m), "forward", lambda self, x: -self.fc(x)),
+        lambda a, y: y,
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ATTRIBUTES)
+def test_any_kind_of_attribute_takes_effect(kind):
+    value, edit, use = ATTRIBUTES[kind]
+    block = module(lambda self, x: use(self.a, self.fc(x)), fc=linear(), a=copy.deepcopy(value))
+    quantized = fxq.quantize(chain(block), [x := batch(VECTOR)])
+    before = quantized(x)
+    edit(quantized[0])
+    assert_quantized_like(quantized(x), -before + 1e-4)
+
+
+def test_a_float_layer_that_changes_does_not_make_the_next_one_clip():
+    model, x = chain(linear(), nn.LayerNorm(16), linear()), batch(VECTOR, 64)
+    quantized = fxq.quantize(model, [x], "static")
+    for each in (model, quantized):
+        each[1].weight.data.mul_(1.6)
+    assert_quantized_like(quantized(x), model(x), 30)
+
+
+def test_a_hook_on_dropout_does_not_stop_calibration():
+    model, x, seen = Net().eval(), batch(size=64), []
+    plain, hooked = (
+        fxq.prepare_fx(
+            model, {"": fxq.QConfig(fxq.MinMaxObserver, fxq.default_weight_observer)}, (x,)
+        )
+        for _ in range(2)
+    )
+    for layer in (hooked.drop, hooked.head):
+        layer.register_forward_hook(lambda *_: seen.append(1))
+    plain(x), hooked(x)
+    assert len(seen) == 2
+    torch.testing.assert_close(*map(fxq.get_observer_state_dict, (hooked, plain)))
+
+
+def test_a_state_dict_keeps_an_edit_of_a_folded_norm():
+    (model, quantized), x = quantized_net(), batch()
+    other = copy.deepcopy(quantized)
+    for each in (model, quantized):
+        each.blocks[0].a_norm.bias.data += 1
+    other.load_state_dict(quantized.state_dict())
+    assert_quantized_like(other(x), model(x))
+
+
+def test_a_float_checkpoint_is_refused_by_a_converted_model_and_restarts_ranges_in_training():
+    (_, quantized), x, other = quantized_net(), batch(), Net().eval()
+    before = quantized(x)
+    with pytest.raises(fxq.InputError, match="has a float 'stem.weight'"):
+        quantized.load_state_dict(other.state_dict(), strict=False)
+    assert_same(quantized(x), before)
+    (prepared := for_training())(x / 100)
+    prepared.load_state_dict(other.state_dict())
+    assert sqnr(prepared.eval()(x), other(x)) > 30
+
+
+def test_a_hook_sees_the_channels_that_a_norm_erases():
+    model, x = chain(conv(), norm(), conv()), batch()
+    model[1].weight.data[:2] = 0
+    assert_quantized_like(reloaded(fxq.quantize(model, [x]), model)[0](x), model[0](x))
+
+
+def test_a_hook_on_an_activation_leaves_the_argument_that_it_changed_in_place():
+    def forward(self, x):
+        y = self.a(x)
+        return self.b(self.act(y) + 2 * y)
+
+    model, x = module(forward, a=linear(), act=nn.ReLU(inplace=True), b=linear()), batch(VECTOR)
+    quantized = fxq.quantize(model, [x])
+    for each in (model, quantized):
+        each.act.register_forward_hook(lambda _, args, y: -y)
+    assert_quantized_like(quantized(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_an_export_has_the_edits():
+    (model, quantized), x = quantized_net(), batch()
+    for each in (model, quantized):
+        each.blocks[1].register_forward_hook(lambda _, args, y: y.flip(1))
+        each.head = nn.Identity()
+    assert_quantized_like(torch.export.export(quantized, (x,)).module()(x), model(x))
+    assert_quantized_like(torch.jit.trace(quantized, x)(x), model(x))
+
+
+def test_what_would_be_lost_raises():
+    model, x = attending(), batch((5, 16))
+    quantized = fxq.quantize(model, [x])
+    with pytest.raises(fxq.InputError, match="read-only"):
+        quantized.attention.in_proj_weight.zero_()
+    with pytest.raises(fxq.InputError, match="Forward-mode"):
+        torch.func.jvp(quantized, (x,), (x,))

@@ -10,10 +10,9 @@ from fxq.config.custom import ConvertCustomConfig, dict_form
 from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.distributed.training import share_ranges_under_ddp
 from fxq.errors import ConfigError, check_choice
+from fxq.io.foreign import keep_apart_from_float
 from fxq.io.migrations.modules import warn_of_bypass
 from fxq.io.migrations.state_dicts import accept_old_state_dicts
-from fxq.nn.quantized.base import Int8Module
-from fxq.nn.quantized.weighted import refuse_save_pretrained
 from fxq.observers.steps import end_step, start_step
 from fxq.ops.native import engines
 from fxq.passes import pipeline
@@ -29,16 +28,10 @@ from fxq.runtime.state import state_of
 from fxq.runtime.training import remove_training_aids
 
 
-def _has_int8(module: nn.Module) -> bool:
-    return any(isinstance(inner, Int8Module) for inner in module.modules())
-
-
 def finished(model: nn.Module) -> nn.Module:
     """Freezes a converted or loaded model, and readies it for scripting and for old states."""
-    for module in model.modules():
-        if hasattr(module, "save_pretrained") and (module is model or _has_int8(module)):
-            vars(module)["save_pretrained"] = refuse_save_pretrained
-    return allow_scripting(accept_old_state_dicts(model).requires_grad_(False))
+    keep_apart_from_float(accept_old_state_dicts(model))
+    return allow_scripting(model.requires_grad_(False))
 
 
 def chosen_engine(engine: str | None) -> str:

@@ -67,6 +67,7 @@ def _view(host: nn.Module, graph: fx.Graph, scope: Scope, entry: Entry) -> Graph
     view = GraphModule.view_of(guards := guards_of(host, inlined, reads), graph, scope)
     if "outline" in entry:
         outline = build_outline(entry["outline"], {guard.path for guard in guards})
+        require({*(entry["rooms"] or ())} <= {g.path for g in guards}, "a room is no module")
         state_of(view).outline, state_of(view).rooms = outline, entry["rooms"]
     return view
 

@@ -13,6 +13,7 @@ from fxq._torch import (
     parameters_of,
     set_members,
 )
+from fxq.nn.quantized.tensor_subclass import read_only
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
@@ -63,14 +64,14 @@ class Attention(nn.MultiheadAttention):
         if "in_proj_weight" in parameters_of(self):
             return parameters_of(self)["in_proj_weight"]
         weights = [self.q_proj.weight, self.k_proj.weight, self.v_proj.weight]
-        return torch.cat(weights) if self.kdim == self.vdim == self.embed_dim else None
+        return read_only(torch.cat(weights)) if self.kdim == self.vdim == self.embed_dim else None
 
     @property
     def in_proj_bias(self) -> Tensor | None:  # type: ignore[override]
         if "in_proj_bias" in parameters_of(self):
             return parameters_of(self)["in_proj_bias"]
         biases: list[Any] = [self.q_proj.bias, self.k_proj.bias, self.v_proj.bias]
-        return None if biases[0] is None else torch.cat(biases)
+        return None if biases[0] is None else read_only(torch.cat(biases))
 
     def __getattr__(self, name: str) -> Any:
         layer, _, kind = name.rpartition("_")

@@ -42,7 +42,7 @@ Program = _C.Program
 
 
 class Contents:
-    """Notes what some dicts and lists hold. `is_unchanged()` tells if it is the same objects."""
+    """Notes what some containers hold. `is_unchanged()` tells if it is the same objects."""
 
     def __init__(self, containers: list[object]) -> None:
         self._held: list[object] = []

@@ -12,6 +12,7 @@ from torch import nn
 from fxq.errors import InputError
 
 _LOCAL = "<locals>"
+MISSING_FORWARD = "_stand_in.<locals>.forward"  # the name of that of a class that was not found
 
 
 def _lookup(module: str, qualname: str) -> object:

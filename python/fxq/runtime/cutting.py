@@ -3,6 +3,7 @@
 Modules inside it that have hooks are cut out in turn, and are called as Python would call them.
 """
 
+import inspect
 import math
 import operator
 from collections.abc import Collection
@@ -11,16 +12,28 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxq._torch import forward_from_source
+from fxq._torch import Args, Kwargs, children_of, forward_from_source
 from fxq.ir.input_guards import GUARDS
 from fxq.ir.outline import ModuleCall, Value, values_in
 from fxq.nn.quantized.base import FloatFormat, FloatWriter, refuse_gradient
 from fxq.nn.quantized.bounds import bounds_for
 from fxq.nn.quantized.edges import Dequantize, Quantize, RangeCheck
-from fxq.paths import join
+from fxq.paths import PRIVATE, join
 from fxq.runtime.edits import Trust
 from fxq.runtime.executor import Executor
 from fxq.runtime.slicing import InseparableError, Slicer, has_placeholder, leading_to
+
+
+class _WithoutHooks(fx.Interpreter):
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        module = self.fetch_attr(target)
+        if PRIVATE in target:
+            return module(*args, **kwargs)
+        if not type(module).__module__.startswith("torch.nn.") or children_of(module).keys() - {
+            PRIVATE
+        }:
+            raise InseparableError
+        return type(module).forward(module, *args, **kwargs)
 
 
 class Slice(nn.Module):
@@ -41,6 +54,14 @@ class Slice(nn.Module):
 
     def run(self, *args: object, **kwargs: object) -> object:
         return (self.executor.forward_of(self) or self.function)(self, *args, **kwargs)
+
+    def observe(self, args: Args, kwargs: Kwargs) -> None:
+        """Runs for its observers' sake, beside the real call, so no code of the user's may."""
+        bound = inspect.signature(self.function).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        inputs = self.graph.find_nodes(op="placeholder")
+        values = {node: bound.arguments[str(node.target).lstrip("*")] for node in inputs}
+        _WithoutHooks(self, graph=self.graph).run(initial_env=values)
 
 
 class Doubted(nn.Module):
@@ -116,8 +137,9 @@ class Cut:
                 return call
         raise InseparableError
 
-    def _target(self, path: str) -> str:
-        holder, rest = self.slicer.held(path)
+    def _target(self, path: str, as_it_is_now: bool = False) -> str:
+        is_traced = path in self.slicer.holders and not as_it_is_now
+        holder, rest = (path, "") if is_traced else self.slicer.held(path)
         if holder not in self.names:
             self.names[holder] = f"holder_{len(self.names)}"
             self.slice.add_module(self.names[holder], self.slicer.holders[holder])
@@ -179,7 +201,7 @@ class Cut:
                 self._emit(next(c for c in self.called if value in c.outputs()))
                 passed[value.name] = self.results[value.name]
         args, kwargs = _filled(call.arguments, lambda value: passed[value.name])
-        node = graph.call_module(self._target(call.path), args, kwargs)
+        node = graph.call_module(self._target(call.path, as_it_is_now=True), args, kwargs)
         self.position = max(self.position, self.slicer.outline.span(call.path).stop)
         for keys, value in values_in(call.result):
             item = reduce(

@@ -7,6 +7,7 @@ the model's calls, layers must do without them.
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -114,7 +115,13 @@ class Watch:
         if (outline := self._outline) is not None:
             doubts = [_first_doubt(guard, outline, self.trust) for guard in doubted]
             self.trust.until = min(doubts, default=math.inf)
-        containers = [*GLOBAL_HOOKS, *(found for guard in guards for found in guard.containers())]
-        baked = [address_of(tensor) for guard in guards for tensor in guard.baked_tensors()]
+        found = {id(each): each for guard in guards for each in guard.containers()}.values()
+        containers = [*GLOBAL_HOOKS, *found]
+        arrays = (a for a in found if isinstance(a, np.ndarray) and a.dtype.kind in "biuf")
+        tensors = [
+            torch.from_numpy(a) for a in arrays if a.flags.c_contiguous and a.flags.writeable
+        ]
+        tensors += (tensor for guard in guards for tensor in guard.baked_tensors())
+        baked = list(map(address_of, tensors))
         self._known = native.Contents(containers), native.TensorWatch(baked), edits
         return edits

@@ -8,8 +8,10 @@ import inspect
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,20 +19,29 @@ from fxq._torch import (
     GLOBAL_HOOKS,
     HOOKS,
     MEMBERS,
+    RNN_CACHES,
     BatchNorm,
+    Function,
     buffers_of,
     children_of,
     parameters_of,
+    without_modes,
 )
 from fxq.nn.quantized.tensor_subclass import WeightSubclass
 from fxq.paths import PRIVATE, join
+from fxq.runtime.classes import MISSING_FORWARD
 from fxq.stored import Stored
 
 _PLAIN = (type(None), bool, int, float, str)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _DEPTH = 3  # how far into an attribute, such as a config, to look
+PYTHON_FORWARD = "_fxq_python_forward"  # on a class whose `forward` is ours
 _ABSENT, _COMPUTED = object(), object()
+
+
+def python_forward(module: nn.Module) -> Function:
+    return getattr(type(module), PYTHON_FORWARD, type(module).forward)
 
 
 def is_plain(value: object) -> bool:
@@ -40,7 +51,12 @@ def is_plain(value: object) -> bool:
 def _is_setting(module: nn.Module, name: str) -> bool:
     # Graphs that train a norm read its momentum as they run.
     is_live = name == "momentum" and isinstance(module, BatchNorm)
-    is_ours = name.startswith((PRIVATE, "__")) or name in ("forward", "train", "stats_frozen")
+    is_ours = name.startswith((PRIVATE, "__")) or name in (
+        "forward",
+        "train",
+        "stats_frozen",
+        *RNN_CACHES,
+    )
     return not (is_live or is_ours or name in _BOOKKEEPING)
 
 
@@ -53,31 +69,59 @@ def _parts_of(value: object) -> Any:
     """The dict or the sequence that holds what is in a value, if there is one."""
     if isinstance(value, dict | list | tuple):
         return value
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
     is_opaque = isinstance(value, Tensor | nn.Module | type) or inspect.isroutine(value)
     parts = None if is_opaque or inspect.ismodule(value) else getattr(value, "__dict__", None)
     return parts if type(parts) is dict else None
+
+
+def _name_of(function: Any) -> str:
+    """That of its code, which `functools.wraps` does not disguise."""
+    code = getattr(function, "__code__", None)
+    return code.co_qualname if code else getattr(function, "__qualname__", "")
+
+
+def _function_digest(function: Any, depth: int) -> object:
+    """A name is enough for what pickle can store, whose code differs between Pythons."""
+    if "<" not in (name := _name_of(function)) or not inspect.isfunction(function):
+        return [name, str(getattr(function, "__module__", ""))]
+    code, cells = function.__code__, inspect.getclosurevars(function).nonlocals
+    taken = (*filter(is_plain, code.co_consts), function.__defaults__, *cells.values())
+    return [
+        name,
+        code.co_code,
+        code.co_names,
+        [_digest(item, depth - 1) for item in taken if depth > 0],
+    ]
 
 
 def _digest(value: Any, depth: int = _DEPTH) -> object:
     """Plain data that changes when what a trace could have taken from `value` does."""
     if is_plain(value):
         return value if value == value else "nan"
-    if value is _ABSENT:
-        return ["absent"]
     if isinstance(value, Tensor):
-        return ["tensor", () if value.is_nested else tuple(value.shape)]
-    if (parts := _parts_of(value)) is not None and depth:
+        # A graph reads a module's own tensor by name, and holds on to any other.
+        is_held = depth < _DEPTH and type(value) is Tensor and value.layout == torch.strided
+        return [
+            "tensor",
+            () if value.is_nested else tuple(value.shape),
+            is_held and _checksum([value]),
+        ]
+    if (parts := _parts_of(value)) is not None and depth > 0:
         items = parts.items() if isinstance(parts, dict) else enumerate(parts)
         return {str(key): _digest(item, depth - 1) for key, item in items}
     if isinstance(value, set | frozenset):
         return sorted(repr(item) for item in value if is_plain(item))
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return [value.shape, zlib.crc32(value.tobytes())]
     if hasattr(value, "__qualname__"):
-        return [value.__qualname__, getattr(getattr(value, "__code__", None), "co_code", b"")]
-    is_named = isinstance(value, torch.dtype | torch.device) or hasattr(value, "dtype")
-    return [repr(value) if is_named else type(value).__name__]
+        return _function_digest(value, depth)
+    return [repr(value) if isinstance(value, torch.dtype | torch.device) else type(value).__name__]
 
 
 def _containers_in(value: object, depth: int = _DEPTH) -> Iterator[object]:
+    yield from [value] if isinstance(value, set | np.ndarray) else []
     if depth and (parts := _parts_of(value)) is not None:
         yield from [] if isinstance(parts, tuple) else [parts]
         for item in parts.values() if isinstance(parts, dict) else parts:
@@ -111,6 +155,7 @@ def is_the_users(function: object) -> bool:
     )
 
 
+@without_modes()
 def _checksum(tensors: Iterable[Tensor]) -> int:
     """Of the values in bfloat16, which casting the model to most other types leaves as they are."""
     total = 0
@@ -132,11 +177,14 @@ class ModuleGuard(Stored):
     reads: dict[str, int] | None = None  # by the trace, and when; None for all plain attributes
     baked: tuple[str, ...] = ()  # the tensors whose values have gone into a module of ours
     checksums: tuple[int, ...] = ()
+    originals: tuple[Tensor, ...] = ()  # those tensors, which torch.export swaps for fakes
+    forward: str = ""  # the name of its class's
 
     def __post_init__(self) -> None:
         is_listed = isinstance(self.module, _CONTAINERS) or "children" in (self.reads or ())
         self.items = _items(self.module) if is_listed else None
         self.tensors: dict[str, object] = {}
+        self.forward = _name_of(python_forward(self.module))
         self._take_settings()
 
     def _take_settings(self) -> None:
@@ -172,11 +220,13 @@ class ModuleGuard(Stored):
         self.accept_tensors()
 
     def baked_tensors(self) -> list[Tensor]:
+        if torch.compiler.is_exporting():
+            return list(self.originals)
         found = (_own(self.module, name) for name in self.baked)
         return [t for t in found if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided]  # type: ignore[attr-defined,misc]
 
     def accept_tensors(self) -> None:
-        tensors = self.baked_tensors()
+        self.originals = tuple(tensors := self.baked_tensors())
         self.checksums = (_checksum(tensors), _checksum(t.detach().half() for t in tensors))
 
     def containers(self) -> list[object]:
@@ -185,7 +235,13 @@ class ModuleGuard(Stored):
             return []
         state = vars(self.module)
         inner = (found for name in self.settings for found in _containers_in(state.get(name)))
-        return [state, *(state[name] for name in (*MEMBERS, *HOOKS)), *inner]
+        return [
+            self.module,
+            type(self.module),
+            state,
+            *(state[name] for name in (*MEMBERS, *HOOKS)),
+            *inner,
+        ]
 
     def is_hooked(self) -> bool:
         """Whether the user has code that must run when the module is called."""
@@ -209,14 +265,19 @@ class ModuleGuard(Stored):
         if self.is_live:
             return
         module = self.module
-        now = {name: _own(module, name) for name in self.settings}
-        new = [k for k, v in now.items() if v is not _COMPUTED and _digest(v) != self.settings[k]]
+        with without_modes():
+            now = {name: _own(module, name) for name in self.settings}
+            new = [
+                k for k, v in now.items() if v is not _COMPUTED and _digest(v) != self.settings[k]
+            ]
         new += sorted(n for n in self.defaults if n in vars(module) or n in children_of(module))
         new += (name for name, is_wrapped in self.replaced() if not is_wrapped)
         new += (k for k, tensor in self.tensors.items() if getattr(module, k, None) is not tensor)
         yield from (
             (k, "is in another mode" if k == "training" else f"has a new {k!r}") for k in new
         )
+        if self.forward and _name_of(python_forward(module)) not in (self.forward, MISSING_FORWARD):
+            yield "", "has a new class or forward"
         if self.items is not None and self.items != _items(module):
             yield "", "has other items"
         if self.has_new_values():

@@ -13,7 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxq._torch import Args, Function, Kwargs, assume_constant, buffers_of, is_in_backward
+from fxq._torch import (
+    Args,
+    Function,
+    Kwargs,
+    assume_constant,
+    buffers_of,
+    is_in_backward,
+    is_in_forward_ad,
+    tree_map_only,
+)
 from fxq.errors import InputError, warn
 from fxq.ir.input_guards import GUARDS
 from fxq.ir.outline import ModuleCall, Value
@@ -22,16 +31,11 @@ from fxq.locks import cached_property
 from fxq.paths import join, where
 from fxq.runtime.cutting import Cut, Slice
 from fxq.runtime.edits import Edits, Watch
-from fxq.runtime.guards import settings_of
+from fxq.runtime.guards import is_plain, python_forward
 from fxq.runtime.slicing import InseparableError, Slicer
 from fxq.runtime.state import scope_of, state_of
 
 _MOST_SLICES = 16  # of one part, each for another set of hooked modules
-PYTHON_FORWARD = "_fxq_python_forward"  # on a class whose `forward` is ours
-
-
-def python_forward(module: nn.Module) -> Function:
-    return getattr(type(module), PYTHON_FORWARD, type(module).forward)
 
 
 def slicer_of(view: fx.GraphModule) -> Slicer | None:
@@ -104,6 +108,10 @@ class _Runner:
         self.watch = Watch(self.guards, state.outline if self.is_lowered and not path else None)
         self.whole: Watch = _runner(view, "").watch if path else self.watch
         self.slices = dict[object, Slice | None]()
+        steps = state.plan.steps if state.plan else []
+        is_training = any(step.weight and step.weight.fake_quantizer for step in steps)
+        self.has_steps = self.is_lowered or is_training
+        self.is_calibrating = not self.has_steps and bool(state.plan and state.plan.edges)
         # Python code would take the uint8 that crosses such a border for numbers.
         names = (name for module in self.module.modules() for name in buffers_of(module))
         self.has_ports = any(name.startswith(("input_grid_", "output_grid_")) for name in names)
@@ -162,6 +170,30 @@ class _Runner:
             warn(f"{reason}, so the code around it runs in Python, which is slower.")
         return self._marked(False, python_forward(self.module), (self.module, *args), kwargs)
 
+    def _observed_in_python(self, edits: Edits, args: Args, kwargs: Kwargs) -> object:
+        """In calibration, layers hold no observers. So the graph runs too, for its ranges alone."""
+        slicer, values = slicer_of(self.view), dict[str, object]()
+        is_replaced = any(not wrapped for guard in self.guards for _, wrapped in guard.replaced())
+        if (
+            slicer
+            and not is_replaced
+            and (not self.path or _takes(slicer, self.call.arguments, (args, kwargs), values))
+        ):
+            try:
+                piece = Cut(slicer, self.call, (), self.is_alone, self.whole.trust).make()
+                given = (tuple(values.values()), {}) if self.path else (args, kwargs)
+                piece.observe(*tree_map_only(Tensor, Tensor.clone, given))
+            except InseparableError:
+                raise InputError(
+                    f"{describe_edits(self.view, edits)}, which keeps calibration from reaching "
+                    "its observers. Calibrate without that, or make that change before prepare."
+                ) from None
+        before, self.state.is_observed = self.state.is_observed, True
+        try:
+            return self._in_python(edits.change and describe_edits(self.view, edits), args, kwargs)
+        finally:
+            self.state.is_observed = before
+
     def run(self, args: Args, kwargs: Kwargs) -> object:
         if torch.compiler.is_compiling():
             edits, piece = self.settled
@@ -169,6 +201,8 @@ class _Runner:
                 assert getattr(module, name) == value  # which makes the compiler guard on it
         else:
             edits, piece = self.settle()
+        if is_in_forward_ad() and self.has_steps:
+            raise InputError("Forward-mode derivatives, as of torch.func.jvp, pass no rounding.")
         if self.is_lowered and _wants_gradient(args, kwargs) and not self.has_ports:
             return self._in_python(None, args, kwargs)
         if piece is not None and self.path:
@@ -181,8 +215,14 @@ class _Runner:
                     return self.view.run(*args, **kwargs)
                 return self._marked(True, piece.run, args, kwargs)
             except InputError:
-                if self.has_ports or _passes_input_guards(self.view, args, kwargs):
+                if (
+                    self.has_ports
+                    or self.is_calibrating
+                    or _passes_input_guards(self.view, args, kwargs)
+                ):
                     raise
+        if self.is_calibrating and not (self.path and self.state.is_observed):
+            return self._observed_in_python(edits, args, kwargs)
         is_slower = edits.change is not None or self.has_ports
         return self._in_python(
             describe_edits(self.view, edits) if is_slower else None, args, kwargs
@@ -201,11 +241,15 @@ def _settle_for_compiler(view: nn.Module, path: str) -> None:
         _runner(view, guard.path)
     state.is_running_a_slice = bool(path) and _runner(view, "").settled[1] is not None
     runner.settled, state.is_running_a_slice = runner.settle(), False
-    own = (g for g in runner.guards if not type(g.module).__module__.startswith("torch."))
     found = (
-        (g.module, k, v) for g in own for k, v in settings_of(g.module).items() if k in g.settings
+        (g.module, k, vars(g.module).get(k, ...))
+        for g in runner.guards
+        if not g.is_live
+        for k in g.settings
     )
-    runner.numbers = [(module, name, value) for module, name, value in found if value == value]
+    runner.numbers = [
+        (module, name, value) for module, name, value in found if is_plain(value) and value == value
+    ]
 
 
 assume_constant(_settle_for_compiler)

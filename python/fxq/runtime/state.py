@@ -16,7 +16,14 @@ from fxq.runtime.guards import ModuleGuard
 from fxq.stored import Stored
 
 ATTRIBUTE = "_fxq_state"
-_WORKED_OUT = ("executor", "slicer", "runners", "is_running_a_slice")
+_WORKED_OUT = (
+    "executor",
+    "slicer",
+    "runners",
+    "is_running_a_slice",
+    "is_observed",
+    "loaded_checksums",
+)
 # A user's class is unpickled with no call to fxq, so an older release's attributes are found late.
 upgrades: list[Callable[[nn.Module], None]] = []
 
@@ -44,9 +51,11 @@ class State(Stored):
     executor: Executor | None = None
     slicer: Any = None
     is_running_a_slice: bool = False
+    is_observed: bool = False  # the Python code that is running needs no observers
     runners: dict[str, Any] = field(default_factory=dict)
 
     view: Any = None  # on the host of a graph, whose `forward` others may wrap
+    loaded_checksums: list[list[int]] | None = None  # there too, while a state_dict loads
 
     quant_type: str = ""  # on an observed custom module
     saw_data: bool = False  # on a user's own observer

@@ -1,14 +1,17 @@
 """Switches for quantization-aware training, each for use as `prepared.apply(switch)`."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fxq._torch import (
     BatchNorm,
+    StateDict,
     add_load_pre_hook,
     buffers_of,
     hooks_of,
@@ -104,21 +107,25 @@ def follow_torch_ao_switches(model: nn.Module) -> None:
             vars(module)["apply"] = partial(_apply_switch, module)
 
 
-def _take_float_state(model: nn.Module, state: dict[str, object], prefix: str, *_: object) -> None:
-    """A float model's checkpoint has no ranges or switches, and leaves them as they are."""
-    if not any(key.startswith(prefix) and PRIVATE in key for key in state):
-        own = model.state_dict(prefix=prefix)
-        state.update(
-            {
-                k: v
-                for k, v in own.items()
-                if k not in state and (PRIVATE in k or k.endswith(FROZEN))
-            }
-        )
+def _take_float_state(
+    model: nn.Module, fresh: StateDict, state: StateDict, prefix: str, *_: object
+) -> None:
+    """A float checkpoint has no switches or ranges. With other weights, ranges start anew."""
+    if any(key.startswith(prefix) and PRIVATE in key for key in state):
+        return
+    own = model.state_dict()
+    pairs = ((value, state[prefix + key]) for key, value in own.items() if prefix + key in state)
+    is_same = all(
+        type(a) is type(b) is Tensor and not a.is_meta and torch.equal(a, b.to(a)) for a, b in pairs
+    )
+    ours = {k: v for k, v in own.items() if PRIVATE in k or k.endswith(FROZEN)}
+    ours |= {} if is_same else {k: v for k, v in fresh.items() if type(ours.get(k)) is Tensor}
+    state.update({prefix + k: v for k, v in ours.items() if prefix + k not in state})
 
 
 def accept_float_states(model: nn.Module) -> None:
-    add_load_pre_hook(model, partial(_take_float_state, model))
+    ranges = {k: v for k, v in model.state_dict().items() if PRIVATE in k and "_enabled" not in k}
+    add_load_pre_hook(model, partial(_take_float_state, model, copy.deepcopy(ranges)))
 
 
 def add_norm_switches(model: nn.Module) -> None:

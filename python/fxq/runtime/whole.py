@@ -1,16 +1,18 @@
 """Makes a model that has traced whole a `torch.fx.GraphModule`, as well as one of its own class."""
 
 import copy
-import functools
 import inspect
+import weakref
 from typing import Any
 
+import torch
 from torch import fx, nn
 
-from fxq._torch import REPLICATE, buffers_of, children_of, set_members
+from fxq._torch import LINE_NUMBERS, REPLICATE, buffers_of, children_of, set_members
 from fxq.paths import fetch
 from fxq.runtime.classes import ByName, pickle_by_name
-from fxq.runtime.parts import PYTHON_FORWARD, run_part
+from fxq.runtime.guards import PYTHON_FORWARD
+from fxq.runtime.parts import run_part
 from fxq.runtime.state import state_of
 
 _OF_THE_GRAPH = (
@@ -23,6 +25,7 @@ _OF_THE_GRAPH = (
     "output_qparams",
 )
 _USERS_CLASS = "_fxq_users_class"
+_CLASSES = weakref.WeakValueDictionary[type, type]()
 
 
 def _delegated(name: str) -> property:
@@ -46,8 +49,30 @@ def _copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
 
 
-@functools.cache
+def _graph_of(model: nn.Module) -> fx.Graph:
+    """torch.export interprets a GraphModule's graph, and would so miss any edit."""
+    view: Any = state_of(model).view
+    if not (torch.compiler.is_exporting() and view.failure()):
+        return view.graph
+    graph = fx.Graph()
+    inputs = [graph.node_copy(node) for node in view.graph.find_nodes(op="placeholder")]
+
+    def edited(*values: object) -> object:
+        call = inspect.signature(view.forward).bind_partial()
+        call.arguments.update(
+            zip((str(node.target).lstrip("*") for node in inputs), values, strict=True)
+        )
+        return run_part(view, "", call.args, call.kwargs)
+
+    graph.output(graph.call_function(edited, tuple(inputs)))
+    return graph
+
+
 def _whole_class(cls: Any) -> Any:
+    return _CLASSES.get(cls) or _CLASSES.setdefault(cls, _new_class(cls))
+
+
+def _new_class(cls: Any) -> Any:
     def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         view: Any = state_of(self).view
         if state_of(view).guards[0].module is not self and not view.failure():
@@ -69,6 +94,8 @@ def _whole_class(cls: Any) -> Any:
         REPLICATE: _replica,
         **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
         **{name: _delegated(name) for name in _OF_THE_GRAPH},
+        "graph": _delegated("graph").getter(_graph_of),
+        **dict.fromkeys(LINE_NUMBERS),
     }
     return type(cls)(cls.__name__, (cls, fx.GraphModule), members)
 

@@ -51,6 +51,7 @@ class Outliner:
     def __init__(self, tracer: BaseTracer) -> None:
         self.calls, self._open = [ModuleCall("", -1)], [0]
         self._tracer = tracer
+        self._overwritten: dict[int, tuple[ValueProxy, ModuleCall]] = {}
         self._reads = {paused: defaultdict[int, dict[str, int]](dict) for paused in (False, True)}
 
     def around(self, path: str, args: Args, kwargs: Kwargs, trace: Callable[[], Any]) -> object:
@@ -71,8 +72,18 @@ class Outliner:
             # A proxy moves on to the node that changed it in place.
             changed = {p.node for p, node in zip(given, before, strict=True) if p.node is not node}
             is_described = call.arguments is not None and changed <= nodes
+            self._overwritten |= {
+                id(p): (p, call)
+                for p in given
+                if p.node in changed and not any(p is r for r in results)
+            }
             call.is_separable = is_described and _leaves_no_trace(last, graph, nodes)
         return result
+
+    def note_use(self, proxy: ValueProxy) -> None:
+        """An argument that a call changed in place is its result, until a hook returns another."""
+        if (found := self._overwritten.pop(id(proxy), None)) is not None:
+            found[1].is_separable = False
 
     def roll_back(self, count: int) -> None:
         del self.calls[count:]

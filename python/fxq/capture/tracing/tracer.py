@@ -193,6 +193,8 @@ class Tracer(BaseTracer):
         return proxy
 
     def create_arg(self, a: object) -> Any:
+        if isinstance(a, ValueProxy):
+            self.outliner.note_use(a)
         if isinstance(a, ValueProxy | fx.Node):
             return a.node if isinstance(a, ValueProxy) else a
         if isinstance(a, Tensor):

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxq._torch import StateDict
 from fxq.ir.outline import Outline
@@ -38,13 +38,34 @@ def _old_place(
     return place if keys - {"weight", "bias"} else None
 
 
+def _weight(folded: StateDict) -> Tensor:
+    if "weight" in folded:
+        return folded["weight"].flatten(1)
+    scale = folded["weight_scale"] / folded.get("output_gain", 1)
+    return folded["weight_int8"].flatten(1) * scale.unsqueeze(1)
+
+
+def _gain_over_first(state: StateDict, folded: StateDict, path: str, outline: Outline) -> Tensor:
+    """A layer that is called before several norms has the weight of the first fold."""
+    first = next(
+        at for at in outline.norms if outline.replaced.get(at) == outline.replaced.get(path)
+    )
+    if first == path or "gain" in folded:
+        return torch.ones_like(folded.get("shift", folded.get("bias", torch.ones(()))))
+    own, base = _weight(folded), _weight(_under(state, first))
+    return ((own * base).sum(1) / base.square().sum(1)).nan_to_num(0)
+
+
 def _unfold(state: StateDict, own: StateDict, model: Any, path: str, outline: Outline) -> None:
     """Makes up a norm and a layer that do together what the folded one does, for Python to run."""
     folded, norm, layer = _under(state, path), outline.norms[path], outline.replaced.get(path)
     if (shift := folded.get("shift", folded.get("bias"))) is None:
         return
     shift, ones = shift / folded.get("output_gain", 1), torch.ones_like(shift)
-    gain, eps = folded.get("gain", ones), getattr(model.get_submodule(norm), "eps", 1e-5)
+    gain, eps = (
+        folded.get("gain", _gain_over_first(state, folded, path, outline)),
+        getattr(model.get_submodule(norm), "eps", 1e-5),
+    )
     made = {"running_mean": 0 * ones, "running_var": ones - eps, "weight": gain, "bias": shift}
     if join(norm, "weight") not in own:
         made |= {"running_mean": -shift / gain, "running_var": gain**-2 - eps}
@@ -76,7 +97,11 @@ def unflatten(model: nn.Module, given: StateDict, prefix: str) -> None:
     for path in (path for path in moved if path in outline.norms):
         _unfold(state, own, model, path, outline)
     starts = (f"{PRIVATE}_", *(f"{path}." for path in used))
-    state |= {k: v for k, v in own.items() if k not in state and not f"{k}.".startswith(starts)}
+    state |= {
+        k: v
+        for k, v in own.items()
+        if k not in state and not f"{k}.".startswith(starts) and k.rpartition(".")[2][:4] != PRIVATE
+    }
     for key in [key for key in given if key.startswith(prefix)]:
         del given[key]
     given.update({prefix + key: value for key, value in state.items()})

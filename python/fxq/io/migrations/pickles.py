@@ -122,7 +122,7 @@ _MOVED: dict[str, dict[str, str]] = {
         "fxq.ir.metadata": "Effect Facts:NodeMeta TensorFacts:TensorMeta "
         "_restore_scope:restore_scope"
     },
-    "fxq.nn.finishing": {"fxq.nn.quantized.weighted": "refuse_save_pretrained"},
+    "fxq.nn.finishing": {"fxq.io.foreign": "refuse_save_pretrained"},
     "fxq.nn.graph_module": {
         "fxq.runtime.graph_module": "GraphModule",
         "fxq.runtime.namespace": "Namespace",

@@ -74,6 +74,8 @@ def _widen_to_channels(model: nn.Module, state: dict[str, Any], prefix: str) -> 
 
 def _round_idle_weights(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """Quantizes the float weights of layers that the example did not call."""
+    if not any(key.endswith(("weight_int8", "weight_int4")) for key in state):
+        return  # it is a float model's
     for path, layer in model.named_modules(prefix=prefix[:-1]):
         source = prefix + vars(layer).get("source", "")
         is_plain = "weight_int8" in buffers_of(layer) and f"{path}.weight_int8" not in state

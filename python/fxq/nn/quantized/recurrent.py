@@ -5,6 +5,7 @@ import re
 from typing import Any, Final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -136,6 +137,8 @@ class _Int8Recurrent(nn.Module):
             outputs, hs, cs = outputs + [output], hs + [last_h], cs + [last_c]  # noqa: RUF005
             if len(outputs) == both:
                 rows, outputs = torch.cat(outputs, 1), outputs[:0]
+                if self.training and index + 1 < len(self.directions):
+                    rows = F.dropout(rows, self.dropout)
         return rows, torch.stack(hs), torch.stack(cs)
 
     @torch.jit.unused

@@ -13,6 +13,7 @@ from fxq._torch import (
     Function,
     Kwargs,
     children_of,
+    is_in_forward_ad,
     schema_of,
     tree_map_only,
     without_subclasses,
@@ -29,6 +30,7 @@ from fxq.ops.weight_calls import (
     weight_call,
     writes_to_first,
 )
+from fxq.ops.weights import per_output
 
 # A write to what these return is meant for the original.
 _VIEWS = (
@@ -67,6 +69,11 @@ class _ReadOnlyView(Tensor):
         return self.clone()
 
 
+def read_only(value: Any) -> Any:
+    """Marks a temporary that stands for other tensors, so that a write to it raises."""
+    return value.as_subclass(_ReadOnlyView) if type(value) is Tensor else value
+
+
 def _reading(func: Function, args: Args, kwargs: Kwargs) -> object:
     first = args[0] if args else kwargs.get("tensor")  # as `nn.init` passes it
     is_ours = isinstance(first, WeightSubclass | _ReadOnlyView)
@@ -101,6 +108,11 @@ class WeightSubclass(Tensor):
         kwargs = kwargs or {}
         if looks_inside(func):
             return torch.overrides.redispatch_function(func, types, args, kwargs)
+        is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        if is_recorded and func in _LAYERS:  # neither can record a subclass
+            args = tree_map_only(DequantizedWeight, lambda t: t.dequantize(True), args)
+            args = tree_map_only(WeightSubclass, lambda t: t.dequantize(), args)
+            return func(*args, **kwargs)
         with without_subclasses():
             call, first = weight_call(func, args, kwargs), args[0] if args else None
             result = None
@@ -180,22 +192,37 @@ class DequantizedWeight(WeightSubclass):
         return weight
 
     def dequantize(self, may_be_erased: bool = False) -> Tensor:
-        gain = self.layer.fold_gain if self.unfolds else None
-        if gain is not None and may_be_erased:
-            gain = gain.masked_fill(gain.isnan(), math.inf)
-        elif gain is not None and gain.isnan().any():
+        weight = self._unfolded(may_be_erased) if self.unfolds else self.layer.dequantized()
+        return weight.to(self.dtype).mT if self.is_flipped else weight.to(self.dtype)
+
+    def _unfolded(self, may_be_erased: bool) -> Tensor:
+        layer = self.layer
+        is_erased, rows = layer.fold_gain.isnan(), getattr(layer, "erased_int8", None)
+        weight = layer.dequantized(layer.fold_gain.masked_fill(is_erased, math.inf))
+        if rows is not None and (torch.compiler.is_exporting() or len(rows) == is_erased.sum()):
+            weight = layer.as_stored_in_float(weight)
+            kept = rows * layer.erased_scale
+            return layer.as_stored_in_float(
+                weight.masked_scatter(per_output(is_erased, weight), kept)
+            )
+        if not may_be_erased and is_erased.any():
             raise InputError(
                 "This weight cannot be read: it was folded with a batch norm that erased some "
                 "of its channels. Set the norm's qconfig to None to keep the two apart."
             )
-        weight = self.layer.dequantized(gain).to(self.dtype)
-        return weight.mT if self.is_flipped else weight
+        return weight
 
     def _serve(self, call: WeightCall) -> Tensor | None:
         tensors = (t for t in (call.input, call.bias) if t is not None)
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         is_upright = call.inputs_first == (self.is_flipped != self.layer.transposed)
-        if trains or self.unfolds or not is_upright or isinstance(call.input, WeightSubclass):
+        if (
+            trains
+            or is_in_forward_ad()
+            or self.unfolds
+            or not is_upright
+            or isinstance(call.input, WeightSubclass)
+        ):
             return None
         result = self.layer.serve(call)
         dtype = self.dtype if call.role is Role.TABLE else under_autocast(call.input.dtype)

@@ -1,16 +1,14 @@
 """The base of every module that holds a quantized weight."""
 
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, NoReturn, Self
+from typing import Final, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq._torch import StateDict, buffers_of
-from fxq.errors import FileError
 from fxq.formats.base import FORMATS, Packed, WeightFormat
 from fxq.nn.quantized.base import FloatFormat, FloatWriter
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight
@@ -30,13 +28,6 @@ class QuantizedWeight:
     bias: Tensor | None = None
     smoothing: Tensor | None = None  # what each input channel is multiplied by
     gain: Tensor | None = None  # what each output channel has been multiplied by
-
-
-def refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
-    raise FileError(
-        "from_pretrained could not read int8 weights back, and would leave random ones in their "
-        "place. Use fxq.save(model, path) and fxq.load(path, float_model)."
-    )
 
 
 class WeightedLayer(FloatWriter):
@@ -130,11 +121,6 @@ class WeightedLayer(FloatWriter):
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
-        # The model may be inside another by now, which knows nothing of it.
-        if any(
-            frame.f_code.co_name == "save_pretrained" for frame, _ in traceback.walk_stack(None)
-        ):
-            refuse_save_pretrained()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}like_float"]
 

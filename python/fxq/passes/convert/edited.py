@@ -22,6 +22,14 @@ def _check(base: str, guard: ModuleGuard) -> None:
                 "it back, or make that change to the float model and prepare again."
             )
         children[name] = guard.children[name]  # there is no backward to save memory for
+    for name, _ in guard.changes():
+        if getattr(guard.module, name, guard) is None and isinstance(
+            guard.settings.get(name), list
+        ):
+            raise ConfigError(
+                f"The {name} of {where(path)} was removed after prepare. Make that change to the "
+                "float model, and prepare again."
+            )
     if guard.has_new_values():
         raise ConfigError(
             f"Since prepare folded it, {where(path)} has new values. Make that change to the float "

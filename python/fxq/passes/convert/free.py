@@ -7,12 +7,14 @@ the example did not take, still gets the right answer.
 import math
 from collections import defaultdict
 
+import torch
 from torch import Tensor, fx, nn
 
 from fxq._torch import is_erased, parameters_of
 from fxq.ir.weights import WeightUse
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight, FreedWeight, StoredBias
 from fxq.nn.quantized.weighted import WeightedLayer
+from fxq.ops.weights import per_output
 from fxq.paths import PRIVATE, fetch, join
 from fxq.runtime.graph_module import (
     GraphModule,
@@ -51,6 +53,16 @@ def _fold_gain(layer: WeightedLayer, weight: Tensor) -> Tensor:
     gain = ((folded * plain).sum(1) / plain.square().sum(1)).where(plain.any(1), 1)
     error = (folded / gain.unsqueeze(1) - plain).abs().amax(1)
     return gain.where(error <= plain.abs().amax(1) / 4, math.nan).float()
+
+
+def _keep_erased(layer: WeightedLayer, rows: Tensor) -> None:
+    """Keeps the channels that only a hook before the norm sees. No `state_dict` could fit them."""
+    if len(rows):
+        scale = per_output(rows.flatten(1).abs().amax(1) / 127, rows)
+        layer.register_buffer(
+            "erased_int8", (rows / scale).round().to(torch.int8), persistent=False
+        )
+        layer.register_buffer("erased_scale", scale, persistent=False)
 
 
 class FloatWeights:
@@ -97,7 +109,8 @@ class FloatWeights:
             self._waiting.append((slot, use, layer))
             return
         if use.gain is not None:
-            layer.register_buffer("fold_gain", _fold_gain(layer, weight))
+            layer.register_buffer("fold_gain", gain := _fold_gain(layer, weight))
+            _keep_erased(layer, layer.as_stored_in_float(weight.detach())[gain.isnan()].float())
         self._replace(slot, layer, use.gain is not None)
 
     def taken_over(

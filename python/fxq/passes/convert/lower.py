@@ -39,7 +39,12 @@ class Rewriter:
 
     def quantize(self, value: fx.Node, edge: int, before: fx.Node) -> fx.Node:
         qparams, smoothing = self.all_qparams[edge].clone(), self.plan.edges[edge].smoothing
-        module = Quantize(qparams, self.lowering.debug, smoothing, self.guard(edge))
+        module = Quantize(
+            qparams,
+            self.lowering.debug,
+            None if smoothing is None else smoothing.clone(),
+            self.guard(edge),
+        )
         return self.insert(module, value, "quantize", before)
 
     def dequantize(

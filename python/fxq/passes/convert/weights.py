@@ -69,7 +69,8 @@ def rounded_weights(
         # A correction moves the bias by under a hundredth of its limit.
         least = least_scale_for_bias(bias, input_scale) * (1 if use.input_mean is None else 1.01)
     packed = use.format.quantize(weight, tuning, where, least)
-    factors = (tuning.smoothing, tuning.gain)
+    # Copies, since tools that save shared tensors once would load a layer without them.
+    factors = [None if t is None else t.clone() for t in (tuning.smoothing, tuning.gain)]
     rounded = QuantizedWeight(use.format, dtype, tuple(weight.shape), packed, bias, *factors)
     if use.input_mean is None:
         return rounded
