@@ -65,7 +65,8 @@ def test_attention_computes_what_torchs_does(seed, data):
     inputs = sequence(4, 8), sequence(5, layer.kdim), sequence(5, layer.vdim)
     adapted = Attention(layer)
     torch.testing.assert_close(adapted(*inputs, **options), layer(*inputs, **options))
-    assert_same(*((m.in_proj_weight, m.in_proj_bias) for m in (adapted, layer)))
+    packed = ((m.in_proj_weight, m.in_proj_bias) for m in (adapted, layer))
+    assert_same(*([t if t is None else t.clone() for t in pair] for pair in packed))
 
 
 def attending(**options):

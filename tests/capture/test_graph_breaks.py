@@ -265,11 +265,14 @@ def test_python_can_still_use_a_container_that_has_a_graph():
         quantized.body[0].weight.zero_()
 
 
-def test_a_weight_that_folding_erased_cannot_be_read():
-    model = awkward(branch_on_value)
+def test_a_weight_that_folding_erased_is_kept_or_cannot_be_read():
+    model, other = awkward(branch_on_value), checked(awkward(branch_on_value))
     model.before[1].weight.data[0] = 0
+    quantized = checked(model)
+    assert_quantized_like(quantized.before[0].weight[0] + 0, model.before[0].weight[0])
+    other.load_state_dict(quantized.state_dict())
     with pytest.raises(fxq.InputError, match="erased some of its channels"):
-        checked(model).before[0].weight.sum()
+        other.before[0].weight.sum()
 
 
 def test_weights_read_from_python_follow_a_loaded_state_dict():

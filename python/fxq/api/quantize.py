@@ -136,7 +136,8 @@ def quantize(
             finishing.enter_context(_interrupts_put_off())
     with finishing:
         del restore
-        gc.collect()  # the tracer's remains refer to the weights
+        if inplace:
+            gc.collect()  # the tracer's remains refer to the weights
         result = finished(converted(prepared, check_ranges, all_qparams))
     release_freed_memory()
     if not is_auto:
