@@ -148,12 +148,12 @@ def is_watched() -> bool:
 def without_modes() -> Iterator[None]:
     """Hides a computation from every tracer."""
     tracing = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with _python_dispatch._disable_current_modes(), without_torch_function():
             yield
     finally:
-        torch._C._set_tracing_state(tracing)
+        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
 def is_in_forward_ad() -> bool:

@@ -185,4 +185,4 @@ def describe_model(model: nn.Module, summary: Entry) -> tuple[Entry, dict[str, T
         "modules": writer.modules,
         "summary": summary,
     }
-    return description, writer.tensors
+    return {key: part for key, part in description.items() if part}, writer.tensors
