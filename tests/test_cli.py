@@ -19,6 +19,7 @@ def test_info():
         assert fact in printed
 
 
+@pytest.mark.slow
 def test_inspect_prints_the_summary_or_one_line_of_error(tmp_path):
     quantized, path = CASES["dynamic"].quantized(), tmp_path / "model"
     fxq.save(quantized, path)

@@ -68,6 +68,7 @@ def _no_downloads(monkeypatch):
 
 @pytest.mark.usefixtures("_no_downloads")
 @pytest.mark.parametrize("page", list(filter(samples_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {} if page.name == "README.md" else what_the_reader_has()

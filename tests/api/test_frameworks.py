@@ -23,6 +23,7 @@ def bert(**options):
     )
 
 
+@pytest.mark.slow
 def test_lightning_trains_resumes_and_validates(tmp_path):
     import lightning
 
@@ -64,6 +65,7 @@ def test_lightning_trains_resumes_and_validates(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}, {"bf16": True}])
+@pytest.mark.slow
 def test_the_transformers_trainer_trains_resumes_and_evaluates(tmp_path, options):
     from transformers import Trainer, TrainingArguments
 

@@ -33,6 +33,7 @@ def _devices():
 
 
 @pytest.mark.parametrize("kind", QCONFIGS)
+@pytest.mark.slow
 def test_training_goes_as_on_the_cpu_kernels(other_device, kind):
     model, x = train(prepared_net(kind, device=other_device), [0]).eval(), batch(size=4)
     simulated = model(x.to(other_device)).cpu()

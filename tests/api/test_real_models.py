@@ -47,6 +47,7 @@ def quantized_form(model, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_language_models_generate(name, mode):
     model, (options, floor), prompt = built(name, **MODELS[name]), MODES[mode], text(3, 7)
     quantized = quantized_form(model, **options)
@@ -70,6 +71,7 @@ def test_language_models_generate(name, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_a_bfloat16_model_in_place(mode):
     model = built("LlamaForCausalLM", **MODELS["LlamaForCausalLM"]).bfloat16()
     (options, floor), prompt = MODES[mode], text(2, 9)

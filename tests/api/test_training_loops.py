@@ -152,6 +152,7 @@ def test_inductor_trains_it_at_new_sizes():
 
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("outermost", ["compile", "checkpoint"])
+@pytest.mark.slow
 def test_compiling_and_checkpointing_together(outermost):
     plain = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
     plain = fxq.prepare_qat_fx(plain, fxq.get_default_qat_qconfig_mapping(), (batch((16,)),))

@@ -64,6 +64,7 @@ MODELS = pytest.mark.parametrize("build", [small_cnn, lambda: Branching().eval()
 @pytest.mark.parametrize(
     "build", [torchvision.models.resnet18, lambda: timm.create_model("resnet18")]
 )
+@pytest.mark.slow
 def test_resnet_is_int8_from_stem_to_classifier(build):
     quantized = checked(build().eval(), (3, 32, 32))
     body = ["Int8Conv", "Int8MaxPool", *["Int8Conv"] * 19, "Int8AdaptiveAvgPool"]
@@ -119,6 +120,7 @@ def test_copies_and_pickles(build, duplicate):
         }
 
 
+@pytest.mark.slow
 def test_a_traced_model_loads_without_the_users_classes_or_torch_ao(tmp_path):
     model, x = module(lambda self, x: self.body(x), body=small_cnn()), batch()
     quantized = checked(model)

@@ -13,7 +13,7 @@ import fxq
 from helpers import assert_same, batch, sqnr
 from trainable import prepared_net, residual_net, state_of
 
-pytestmark = pytest.mark.xdist_group("torchrun")
+pytestmark = [pytest.mark.xdist_group("torchrun"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -40,6 +40,7 @@ def run(path, *inputs, optimized_path=""):
 
 
 @pytest.mark.parametrize("name", ["static", "norm_first", "partly_float", "standalone", "in_place"])
+@pytest.mark.slow
 def test_the_runtime_agrees_at_any_batch_size(name, tmp_path):
     quantized, path = CASES[name].quantized(), tmp_path / "model.onnx"
     before = quantized(x := batch(size=9))
@@ -88,6 +89,7 @@ def test_keywords_names_and_other_dynamic_sizes(tmp_path):
 
 @pytest.mark.parametrize("mode, bits", [("dynamic", 8), ("weight_only", 8), ("weight_only", 4)])
 @pytest.mark.parametrize("keep", [lambda model: model, own_class])
+@pytest.mark.slow
 def test_other_modes_are_rounded_weights_before_a_float_product(keep, mode, bits, tmp_path):
     table, head = nn.Embedding(50, 40), nn.Linear(40, 50)
     table.weight.data[:, 0] *= 20  # so that its readers are smoothed
@@ -108,6 +110,7 @@ def test_a_weight_that_python_code_uses(tmp_path):
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU6, nn.SiLU, nn.Hardswish, nn.Identity])
+@pytest.mark.slow
 def test_per_channel_qparams(activation, tmp_path):
     model, x = uneven_block(activation), batch(size=32)
     quantized = fxq.quantize(model, [x], "static")

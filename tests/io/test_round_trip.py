@@ -45,6 +45,7 @@ def test_any_float_model_and_any_engine_give_the_same_bits(case, tmp_path):
 
 
 @each_case
+@pytest.mark.slow
 def test_a_loaded_model_can_be_copied_and_saved_again(case):
     quantized, x = case.quantized(), case.data(size=3)
     loaded = reloaded(quantized, case.build())
@@ -56,6 +57,7 @@ def test_a_loaded_model_can_be_copied_and_saved_again(case):
     assert_same(loaded(x), other(x))
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_no_tracer(tmp_path, request):
     wanted = {}
     for name, case in CASES.items():

@@ -35,6 +35,7 @@ QCONFIGS = [
 
 @settings(max_examples=40)
 @given(seeds(), st.sampled_from([nn.LSTM, nn.GRU]), st.data())
+@pytest.mark.slow
 def test_every_option_and_form_of_input(instruction_set, seed, cls, data):
     options = {name: data.draw(st.booleans()) for name in ("bias", "batch_first", "bidirectional")}
     options |= {"proj_size": data.draw(st.sampled_from([0, 9]))} if cls is nn.LSTM else {}

@@ -85,6 +85,7 @@ def test_it_moves_the_range_and_then_rounds_to_it(device, x, activation, data):
 
 @fewer
 @given(seeds(), st.sampled_from(FLOAT_TYPES), st.sampled_from(list(ACTIVATIONS)), st.data())
+@pytest.mark.slow
 def test_a_learned_scale_gets_the_gradient_of_lsq(device, seed, dtype, activation, data):
     shape = data.draw(st.lists(st.sampled_from([1, 3, 8, 37]), min_size=1, max_size=3))
     x, dy = (restride(data.draw, (4 * torch.randn(shape)).to(dtype)).to(device) for _ in range(2))
@@ -99,6 +100,7 @@ def test_a_learned_scale_gets_the_gradient_of_lsq(device, seed, dtype, activatio
 @pytest.mark.parametrize("cls", [fxq.FakeQuantize, fxq.LearnableFakeQuantize])
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("axis", [None, 0, 1, 3])
+@pytest.mark.slow
 def test_large_tensors_in_any_layout(cls, threads, axis, instruction_set, set_threads):
     set_threads(threads)
     x, dy = torch.randn(2, 3, 37, 113, 101)  # over 4 MB, where results bypass the cache

@@ -104,6 +104,7 @@ def test_conv(engine, kind, data, seed):
 @on_every_path
 @on_every_engine
 @given(st.data(), seeds())
+@pytest.mark.slow
 def test_conv_transpose(engine, data, seed):
     draw = data.draw
     rank, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 17]))

@@ -339,6 +339,7 @@ def test_a_converted_model_has_nothing_left_of_training():
     assert_same(torch.jit.script(quantized)(x), quantized(x))
 
 
+@pytest.mark.slow
 def test_training_wins_back_what_two_bits_cost():
     training, test = digits.load()
     model = digits.train(digits.network(width=8), training, epochs=10, rate=3e-3)

@@ -60,7 +60,7 @@ def _check_header(path: Path, subject: str) -> None:
     length = int.from_bytes(start[:8], "little")
     if not size:
         raise FileError(f"{subject} is empty.")
-    if start.startswith((b"PK", b"\x80")) and start[8:] != b"{":
+    if size > 8 and start.startswith((b"PK", b"\x80")) and start[8:] != b"{":
         raise FileError(f"{subject} looks like the work of torch.save. fxq.load reads no pickles.")
     if size > 8 and start[8:] != b"{":
         raise FileError(f"{subject} is corrupted, or is not a safetensors file.")
