@@ -26,6 +26,7 @@ from helpers import (
     norm,
     prepare,
     small_cnn,
+    sqnr,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::FutureWarning")
@@ -247,7 +248,9 @@ def test_torch_aos_switches_work_from_any_module():
     before = copy.deepcopy(prepared.state_dict())
     rounded = prepared(3 * x)
     assert_same(prepared.state_dict(), before)
-    assert not torch.equal(prepared.apply(ao.disable_fake_quant)(3 * x), rounded)
+    for each in prepared.modules():
+        ao.disable_fake_quant(each)
+    assert sqnr(prepared(3 * x), rounded) < 30
     with pytest.raises(fxq.ConfigError, match="cannot be scripted"):
         torch.jit.script(prepared)
 

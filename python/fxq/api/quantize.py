@@ -120,14 +120,7 @@ def quantize(
         probe = probe_for(job, holds_out=is_auto)
         job.is_random = probe.is_random
         if is_auto:
-            outcome = (auto := ModeSearch(job, probe, restore)).run(mapping)
-            job.observe(prepared := auto.prepared, data.held_out())
-            del auto
-            if inplace and outcome.error > RUINED and not outcome.is_chaotic:
-                best = converted(deep_copy(prepared, True), check_ranges)
-                judge(
-                    _measured(finished(best), outcome), outcome
-                )  # it raises, and the model is restored
+            prepared, outcome = _searched(ModeSearch(job, probe, restore), mapping, check_ranges)
         else:
             prepared = job.calibrated(mapping)
         all_qparams = pipeline.read_calibration(prepared)
@@ -144,6 +137,18 @@ def quantize(
         outcome = Outcome(job.agreed(lambda: error_of(result, probe)), False)
     judge(_measured(result, outcome), outcome)
     return result
+
+
+def _searched(
+    search: ModeSearch, mapping: QConfigMapping, check_ranges: bool
+) -> tuple[nn.Module, Outcome]:
+    """Returns the prepared model with the best modes, which has by now seen all the data."""
+    job, outcome = search.job, search.run(mapping)
+    job.observe(search.prepared, job.data.held_out())
+    if job.inplace and outcome.error > RUINED and not outcome.is_chaotic:
+        best = finished(converted(deep_copy(search.prepared, True), check_ranges))
+        judge(_measured(best, outcome), outcome)  # it raises, and the model is restored
+    return search.prepared, outcome
 
 
 def _measured(model: nn.Module, outcome: Outcome) -> nn.Module:

@@ -49,13 +49,29 @@ def start_ranges_together(model: nn.Module) -> None:
     """A frozen part of a model sees no backward of its own."""
     shared = FirstRanges()
     for module in model.modules():
-        if isinstance(module, Rounding | Observing):
+        if isinstance(module, Switched):
             module.first_ranges = shared
 
 
-class Rounding(FixedDtypeModule):
+class Switched(FixedDtypeModule):
+    """Has all four switches, as torch.ao's functions expect. Each subclass obeys its own."""
+
     first_ranges: FirstRanges | None = None
 
+    def enable_fake_quant(self, enabled: bool = True) -> None:
+        pass
+
+    def disable_fake_quant(self) -> None:
+        self.enable_fake_quant(False)
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        pass
+
+    def disable_observer(self) -> None:
+        self.enable_observer(False)
+
+
+class Rounding(Switched):
     def __init__(self) -> None:
         super().__init__()
         self.fake_quant_enabled = switch()
@@ -63,18 +79,14 @@ class Rounding(FixedDtypeModule):
     def enable_fake_quant(self, enabled: bool = True) -> None:
         self.fake_quant_enabled.fill_(enabled)
 
-    def disable_fake_quant(self) -> None:
-        self.enable_fake_quant(False)
 
-
-class Observing(FixedDtypeModule):
+class Observing(Switched):
     """Holds an observer that sees training and calibration data, but not validation data.
 
     By itself it returns its input, for a range that is recorded but never rounded to.
     """
 
     calibrating = False
-    first_ranges: FirstRanges | None = None
     _has_range = False  # once known, so that asking waits for no device
 
     def __init__(self, observer: nn.Module) -> None:
@@ -95,9 +107,6 @@ class Observing(FixedDtypeModule):
     def enable_observer(self, enabled: bool = True) -> None:
         self.observer_enabled.fill_(enabled)
         self._was_enabled = bool(enabled)
-
-    def disable_observer(self) -> None:
-        self.enable_observer(False)
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)

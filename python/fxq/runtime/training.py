@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from fxq._torch import (
     pre_hooks_of,
 )
 from fxq.compat.qconfigs import is_from_torch_ao
-from fxq.observers.switches import Observing, Rounding, switch
+from fxq.observers.switches import Observing, Rounding, Switched, switch
 from fxq.paths import PRIVATE
 from fxq.runtime.state import attach_state, state_of
 
@@ -102,8 +103,10 @@ def _apply_switch(module: nn.Module, function: Callable[[nn.Module], object]) ->
 
 
 def follow_torch_ao_switches(model: nn.Module) -> None:
+    if theirs := sys.modules.get("torch.ao.quantization.fake_quantize"):
+        theirs.FakeQuantizeBase.register(Switched)  # for a switch that is called on one module
     for module in model.modules():
-        if isinstance(module, BatchNorm | Observing | Rounding):
+        if isinstance(module, BatchNorm | Switched):
             vars(module)["apply"] = partial(_apply_switch, module)
 
 
