@@ -87,6 +87,7 @@ def test_threads_quantize_at_once_and_leave_torch_as_it_was():
         thread.join()
     assert_same([result(x) for result in results], [fxq.quantize(model, [x])(x)] * 9)
     assert (dict(vars(nn.Module)), random.random) == before
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 @pytest.mark.parametrize("call", range(1, 7))

@@ -47,9 +47,9 @@ class CaptureReport:
 
 @contextlib.contextmanager
 def _capturing() -> Iterator[None]:
-    # The fused attention path would hide its products from the count.
-    fast_path = torch.backends.mha.get_fastpath_enabled()
     with _ONE_AT_A_TIME.held(), torch.inference_mode(False), torch.no_grad():
+        # The fused attention path would hide its products from the count.
+        fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
             yield
