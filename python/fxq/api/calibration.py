@@ -16,7 +16,7 @@ from fxq.data.variety import Variety
 from fxq.distributed.calibration import has_other_ranks, merging_ranks
 from fxq.errors import ConfigError
 from fxq.observers.base import ObserverBase
-from fxq.observers.switches import Observing, Rounding
+from fxq.observers.switches import Switched
 from fxq.passes.convert.calibrated import observers_of
 from fxq.passes.prepare.observe import has_data, modules_of
 from fxq.ptq.calibration import observe
@@ -127,7 +127,7 @@ def correct_bias(
 
 def _observer_keys(verb: str, prepared: nn.Module) -> dict[str, Tensor]:
     check_prepared(verb, prepared)
-    kinds = (ObserverBase, Observing, Rounding)
+    kinds = (ObserverBase, Switched)
     found = {m for _, graph in graphs_in(prepared) for _, m in modules_of(graph)}
     paths = (p for p, m in prepared.named_modules() if m in found or isinstance(m, kinds))
     starts = (*(f"{path}." for path in paths), CHOICES)

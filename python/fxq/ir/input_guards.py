@@ -1,9 +1,10 @@
 """Input guards: a graph's checks of the arguments that its trace took as fixed."""
 
+import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxq.errors import InputError
 
@@ -84,3 +85,10 @@ GUARDS = (
     expect_length,
     expect_keywords,
 )
+
+
+def bind_placeholders(graph: fx.Graph, bound: inspect.BoundArguments) -> dict[fx.Node, Any]:
+    """Gives each of a graph's placeholders its argument in a call, or its default."""
+    bound.apply_defaults()
+    placeholders = graph.find_nodes(op="placeholder")
+    return {node: bound.arguments[str(node.target).lstrip("*")] for node in placeholders}

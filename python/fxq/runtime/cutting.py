@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fxq._torch import Args, Kwargs, children_of, forward_from_source
-from fxq.ir.input_guards import GUARDS
+from fxq.ir.input_guards import GUARDS, bind_placeholders
 from fxq.ir.outline import ModuleCall, Value, values_in
 from fxq.nn.quantized.base import FloatFormat, FloatWriter, refuse_gradient
 from fxq.nn.quantized.bounds import bounds_for
@@ -58,10 +58,7 @@ class Slice(nn.Module):
     def observe(self, args: Args, kwargs: Kwargs) -> None:
         """Runs for its observers' sake, beside the real call, so no code of the user's may."""
         bound = inspect.signature(self.function).bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        inputs = self.graph.find_nodes(op="placeholder")
-        values = {node: bound.arguments[str(node.target).lstrip("*")] for node in inputs}
-        _WithoutHooks(self, graph=self.graph).run(initial_env=values)
+        _WithoutHooks(self, graph=self.graph).run(initial_env=bind_placeholders(self.graph, bound))
 
 
 class Doubted(nn.Module):

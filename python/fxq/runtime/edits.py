@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from fxq._torch import (
-    CHECKPOINTED,
     GLOBAL_HOOKS,
     Function,
     address_of,
-    children_of,
     hooks_of,
     pre_hooks_of,
     tree_leaves,
@@ -78,7 +76,7 @@ def _first_doubt(guard: ModuleGuard, outline: Outline, trust: Trust) -> float:
         for name, _ in guard.changes()
     ]
     for name, _ in guard.replaced():
-        if getattr(children_of(module).get(name), CHECKPOINTED, None) is not guard.children[name]:
+        if not guard.is_checkpointed(name):
             found.append(outline.span(join(guard.path, name)).start)
     if guard.path and guard.is_hooked():
         span = outline.span(guard.path)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import (
+    CHECKPOINTED,
     GLOBAL_HOOKS,
     HOOKS,
     MEMBERS,
@@ -256,6 +257,12 @@ class ModuleGuard(Stored):
         for name, child in self.children.items():
             if (now := children_of(self.module).get(name)) is not child:
                 yield name, now is not None and child in now.modules()
+
+    def is_checkpointed(self, name: str) -> bool:
+        """Whether a child is now inside `checkpoint_wrapper`, which changes no value."""
+        return (
+            getattr(children_of(self.module).get(name), CHECKPOINTED, None) is self.children[name]
+        )
 
     def has_new_values(self) -> bool:
         return bool(self.baked) and _checksum(self.baked_tensors()) not in self.checksums

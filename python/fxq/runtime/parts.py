@@ -24,7 +24,7 @@ from fxq._torch import (
     tree_map_only,
 )
 from fxq.errors import InputError, warn
-from fxq.ir.input_guards import GUARDS
+from fxq.ir.input_guards import GUARDS, bind_placeholders
 from fxq.ir.outline import ModuleCall, Value
 from fxq.ir.plan import Plan
 from fxq.locks import cached_property
@@ -77,18 +77,15 @@ def _takes(slicer: Slicer, template: Any, given: Any, values: dict[str, object])
 def _passes_input_guards(view: fx.GraphModule, args: Args, kwargs: Kwargs) -> bool:
     """Runs only the checks that open a graph, before which it has done nothing."""
     bound = inspect.signature(view.forward).bind(*args, **kwargs)
-    bound.apply_defaults()
     interpreter = fx.Interpreter(view, garbage_collect_values=False)
-    for node in view.graph.nodes:
-        if node.op == "placeholder":
-            interpreter.env[node] = bound.arguments[str(node.target).lstrip("*")]
-        elif node.target not in (*GUARDS, operator.getitem, len):
+    interpreter.env = bind_placeholders(view.graph, bound)
+    for node in (node for node in view.graph.nodes if node.op != "placeholder"):
+        if node.target not in (*GUARDS, operator.getitem, len):
             break
-        else:
-            try:
-                interpreter.env[node] = interpreter.run_node(node)
-            except InputError:
-                return False
+        try:
+            interpreter.env[node] = interpreter.run_node(node)
+        except InputError:
+            return False
     return True
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from fxq._torch import Function, tree_leaves
 from fxq.errors import CaptureError
+from fxq.ir.input_guards import bind_placeholders
 from fxq.tracking.batch_copy import copy_of
 
 
@@ -64,7 +65,4 @@ def signature_of(module: nn.Module) -> inspect.Signature:
 
 
 def placeholder_values(gm: Any, call: Call) -> dict[fx.Node, Any]:
-    bound = call.on(signature_of(gm).bind)
-    bound.apply_defaults()
-    placeholders = gm.graph.find_nodes(op="placeholder")
-    return {node: bound.arguments[node.target.lstrip("*")] for node in placeholders}
+    return bind_placeholders(gm.graph, call.on(signature_of(gm).bind))

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from fxq._torch import CHECKPOINTED, children_of
+from fxq._torch import children_of
 from fxq.capture.computed_weights import bake_parametrizations, bake_weight_hooks
 from fxq.errors import ConfigError
 from fxq.nn.attention import Attention, split_projections
@@ -16,7 +16,7 @@ def _check(base: str, guard: ModuleGuard) -> None:
     """Hooks and new attributes carry over. New layers and folded weights were never observed."""
     children, path = children_of(guard.module), join(base, guard.path)
     for name, _ in list(guard.replaced()):
-        if getattr(children.get(name), CHECKPOINTED, None) is not guard.children[name]:
+        if not guard.is_checkpointed(name):
             raise ConfigError(
                 f"{join(path, name)!r} was replaced after prepare, so its ranges are unknown. Put "
                 "it back, or make that change to the float model and prepare again."
