@@ -12,6 +12,7 @@
 #include "engines/engine.h"
 #include "engines/stored.h"
 #include "kernels/dispatch.h"
+#include "mapping.h"
 #include "ops/program.h"
 #include "ops/weight_cache.h"
 #include "ops/writes.h"
@@ -56,6 +57,10 @@ PYBIND11_MODULE(_C, module) {
   pybind11::class_<fxq::Snapshot>(module, "Snapshot")
       .def(pybind11::init<const pybind11::list&, pybind11::list>())
       .def("matches", &fxq::Snapshot::matches);
+  pybind11::class_<fxq::Mapping>(module, "Mapping", pybind11::buffer_protocol())
+      .def(pybind11::init<int, int64_t, int64_t>())
+      .def_buffer(&fxq::Mapping::buffer)
+      .def("release", &fxq::Mapping::release);
 
   using fxq::ops::Program, fxq::ops::Step, fxq::ops::TensorWatch;
   pybind11::class_<TensorWatch>(module, "TensorWatch")

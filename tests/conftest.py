@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxq.ops import native
+from fxq.ops import native, paging
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -100,3 +100,8 @@ def device(request):
 def pytest_collection_finish():
     """`quantize` collects garbage, which takes a second if it has to walk all that was imported."""
     gc.freeze()
+
+
+@pytest.fixture
+def small_tensors_are_paged(monkeypatch):
+    monkeypatch.setattr(paging, "_LEAST_BYTES", 1024)

@@ -401,6 +401,17 @@ struct Averaging {
   Target target;
 };
 
+inline constexpr int64_t kGptqTile = 128;  // the most inputs in a tile
+
+// Each array is [inputs][stride], of which `outputs` are used, except `feedback`.
+struct GptqTile {
+  int64_t inputs, outputs, stride;
+  const float* targets;  // the weights, corrected for the errors of earlier tiles
+  const float *weight, *step, *low, *high;
+  const float* feedback;  // [inputs][inputs]: what row i takes of the error of each earlier row
+  float *steps, *errors;
+};
+
 struct FloatKernels {
   void (*min_max)(const void* x, int64_t n, Range& range);
   // Widens mins[c] and maxs[c] by column c, and returns how many values it skipped.
@@ -469,6 +480,7 @@ struct Kernels {
   // `driven` and `own` are the input's and the state's share of each gate in turn, n values each.
   void (*lstm_gates)(const float* driven, const float* own, int64_t n, float* cell, float* y);
   void (*gru_gates)(const float* driven, const float* own, int64_t n, float* state);
+  void (*round_in_turn)(const GptqTile& tile);
   void (*transpose_bytes)(const Transpose& transpose);
   void (*transpose_floats)(const Transpose& transpose);
 };

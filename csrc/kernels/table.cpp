@@ -6,6 +6,7 @@
 #include "kernels/loops/epilogue.h"
 #include "kernels/loops/gates.h"
 #include "kernels/loops/gather.h"
+#include "kernels/loops/gptq.h"
 #include "kernels/loops/observe.h"
 #include "kernels/loops/pool.h"
 #include "kernels/loops/slide.h"
@@ -72,6 +73,7 @@ extern const Kernels kTable = {
     .epilogue = epilogue,
     .lstm_gates = lstm_gates,
     .gru_gates = gru_gates,
+    .round_in_turn = round_in_turn,
     .transpose_bytes = transpose<uint8_t>,
     .transpose_floats = transpose<uint32_t>,
 };

@@ -69,6 +69,9 @@ from fxq.observers import (
     PerChannelMinMaxObserver,
 )
 from fxq.ops.native import engines
+from fxq.pretrained.loading import load_pretrained
+from fxq.pretrained.quantizing import quantize_pretrained
+from fxq.pretrained.registration import register_with_transformers as _register_with_transformers
 from fxq.runtime.training import (
     disable_fake_quant,
     disable_observer,
@@ -79,6 +82,7 @@ from fxq.runtime.training import (
 )
 
 __version__ = _version("fxq")
+_register_with_transformers()
 _accept_old_pickles()
 
 __all__ = [
@@ -142,10 +146,12 @@ __all__ = [
     "layer_map",
     "load",
     "load_observer_state_dict",
+    "load_pretrained",
     "prepare_fx",
     "prepare_qat_fx",
     "qconfig_map",
     "quantize",
+    "quantize_pretrained",
     "register_adapter",
     "save",
     "scope_map",

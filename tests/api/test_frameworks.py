@@ -131,9 +131,8 @@ def test_no_save_gives_a_checkpoint_that_reloads_as_noise(tmp_path):
     model, ids = bert().eval(), torch.randint(50, (8, 6))
     quantized, grafted = fxq.quantize(model, [ids], "dynamic"), copy.deepcopy(model)
     grafted.classifier = fxq.quantize(model.classifier, [batch((32,))])
-    for each in (quantized, quantized.bert):
-        with pytest.raises(fxq.FileError, match="random ones"):
-            each.save_pretrained(tmp_path)
+    with pytest.raises(fxq.FileError, match="random ones"):
+        quantized.bert.save_pretrained(tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
     grafted.save_pretrained(tmp_path / "grafted")
     model.config.save_pretrained(tmp_path / "accelerate")

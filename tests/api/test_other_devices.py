@@ -6,19 +6,27 @@ import pytest
 import torch
 from torch import nn
 from torch._lazy import ts_backend
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxq
+from fxq.ops.devices import INT8_OPS
+from fxq.ptq.blocks.workplace import Workplace
 from helpers import (
     assert_quantized_like,
     assert_same,
     batch,
+    chain,
     conv,
     float_weights,
+    in_python,
     linear,
     module,
+    reloaded,
     small_cnn,
     sqnr,
 )
+from op_calls import valid_calls
+from shippable import CASES
 from trainable import QCONFIGS, prepared_net, state_of, train
 
 # torch's lazy device computes on the CPU, but its tensors cannot be mixed with the CPU's.
@@ -96,3 +104,61 @@ def test_a_step_never_waits_for_the_gpu(kind):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert observer.histogram.sum() == x.numel()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", CASES)
+def test_a_converted_model_runs_on_a_device_and_comes_back(device, name):
+    quantized, x = CASES[name].quantized(), CASES[name].data(size=2)
+    want, stored = quantized(x), {k: v.dtype for k, v in quantized.state_dict().items()}
+    quantized.to(device)
+    with torch.device(device):  # for the tensors that a model makes
+        got = quantized(x.to(device))
+    assert {buffer.device.type for buffer in quantized.buffers()} == {device}
+    assert {k: v.dtype for k, v in quantized.state_dict().items()} == stored
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        assert ours.device.type == device and sqnr(ours.cpu(), theirs) > 60
+    assert_same(quantized.cpu()(x), want)
+
+
+@pytest.mark.parametrize("name", [name for name in INT8_OPS if name != "bounded_qparams"])
+def test_no_int8_op_reads_a_value_on_the_host(name):
+    arguments = valid_calls()[name]
+    got = INT8_OPS[name](*tree_map_only(torch.Tensor, lambda t: t.to("meta"), arguments))
+    for ours, theirs in zip(
+        *map(tree_leaves, (got, getattr(torch.ops.fxq, name)(*arguments))), strict=True
+    ):
+        assert (ours.shape, ours.dtype, ours.is_meta) == (theirs.shape, theirs.dtype, True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_moved_model_knows_its_device_and_its_ranges(device, tmp_path):
+    model, x = net_that_makes_tensors().eval(), batch()
+    quantized = reloaded(fxq.quantize(model, [x]), model).to(device)
+    assert quantized.fc.weight.device.type == device
+    assert_quantized_like(quantized(x.to(device)).cpu(), model(x))
+    with pytest.warns(fxq.FxqWarning, match="far outside"):
+        assert_quantized_like(quantized(1000 * x.to(device)).cpu(), model(1000 * x))
+    with pytest.raises(ValueError, match="Move the model"):
+        quantized(x)
+    assert_quantized_like(reloaded(quantized, model)(x), model(x))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", [{"mode": "static"}, {"weight_bits": 4, "group_size": 8}])
+@pytest.mark.parametrize("keep", [lambda model: model, in_python])
+def test_one_block_at_a_time_goes_to_the_device(device, options, keep, monkeypatch):
+    model = keep(chain(*(chain(linear(), nn.Tanh(), linear()) for _ in range(3)), linear()))
+    x, most, copy_of = torch.randn(64, 16) * torch.logspace(0, -1, 16), [], Workplace._copy
+    want = fxq.quantize(model, [x], **options)
+    monkeypatch.setattr(
+        Workplace,
+        "_copy",
+        lambda s, t: (
+            most.append(sum(isinstance(w, nn.Parameter) for w in s.copies)) or copy_of(s, t)
+        ),
+    )
+    got = fxq.quantize(model, [x], device=device, **options)
+    assert max(most) == 2 and all(t.is_cpu for m in (model, got) for t in m.state_dict().values())
+    assert sqnr(got(x), model(x)) > sqnr(want(x), model(x)) - 1
+    assert fxq.summary(got).output_error == pytest.approx(fxq.summary(want).output_error, 0.1)

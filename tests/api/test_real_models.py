@@ -133,5 +133,5 @@ def test_a_saved_language_model_loads_onto_the_meta_device(name, mode, tmp_path)
     loaded = reloaded(quantized, hollow)
     assert_same(loaded(**prompt).logits, quantized(**prompt).logits)
     assert_same(*(model.generate(**prompt, max_new_tokens=3) for model in (loaded, quantized)))
-    with pytest.raises(fxq.FileError, match="fxq.save"):
-        loaded.save_pretrained(tmp_path)
+    loaded.save_pretrained(tmp_path)
+    assert_same(type(hollow).from_pretrained(tmp_path)(**prompt).logits, quantized(**prompt).logits)

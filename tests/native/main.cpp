@@ -31,6 +31,7 @@ int main(int argc, char** argv) {
   test_epilogue(suite);
   test_fake_quantize(suite);
   test_gates(suite);
+  test_gptq(suite);
   test_layout(suite);
   test_multiply(suite);
   test_observe(suite);

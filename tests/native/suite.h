@@ -44,6 +44,7 @@ void test_elementwise(Suite& suite);
 void test_epilogue(Suite& suite);
 void test_fake_quantize(Suite& suite);
 void test_gates(Suite& suite);
+void test_gptq(Suite& suite);
 void test_layout(Suite& suite);
 void test_multiply(Suite& suite);
 void test_observe(Suite& suite);

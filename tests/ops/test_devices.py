@@ -69,6 +69,8 @@ def use_every_op(device="cpu", dtype=torch.float32):
         qparams, _ = torch.ops.fxq.weight_qparams(x, *given_tensors, on, 127, flag, flag, 1e-30)
         y, _ = torch.ops.fxq.fake_quantize(x, qparams, given_tensors[2], 0, "none", False)
         y.sum().backward()
+    tile = torch.ones(2, 3, 3, device=device)
+    torch.ops.fxq.round_in_turn(*[tile] * 6)
 
 
 class NeutralWithoutData(TorchDispatchMode):
@@ -148,3 +150,16 @@ def test_the_triton_kernels_compile_for_a_gpu(request, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr[-3000:]
     assert int(result.stdout) > 20
+
+
+def tile(blocks, inputs, outputs):
+    weight, step = torch.randn(blocks, inputs, outputs), torch.rand(blocks, inputs, outputs) + 0.1
+    ends = (torch.full_like(weight, end) for end in (-3, 4))
+    return weight + 0.1, weight, step, *ends, 0.2 * torch.randn(blocks, inputs, inputs)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5, 37), (1, 128, 70)])
+def test_every_gptq_kernel_equals_the_definition(device, shape):
+    given = tile(*shape)
+    got = torch.ops.fxq.round_in_turn(*(tensor.to(device) for tensor in given))
+    assert_same(tuple(tensor.cpu() for tensor in got), neutral.round_in_turn(*given))

@@ -267,7 +267,62 @@ def grouped(self, x):
     return F.grouped_mm(x, self.stack.transpose(-2, -1), offs=ends)
 
 
-@pytest.mark.parametrize("forward", [by_index, inputs_first, grouped])
+def batched(self, x):
+    return torch.bmm(x.expand(3, -1, -1), self.stack)
+
+
+def batched_by_operator(self, x):
+    return x.expand(3, -1, -1) @ self.stack.transpose(1, 2)
+
+
+STACKS = pytest.mark.parametrize(
+    "forward", [by_index, inputs_first, grouped, batched, batched_by_operator]
+)
+
+
+@STACKS
+def test_experts_get_the_techniques_and_keep_them_in_a_state(forward):
+    model = in_python(module(forward, stack=nn.Parameter(torch.randn(3, 40, 40))))
+    x = torch.randn(600, 4) @ torch.randn(4, 40) + 0.1 * torch.randn(600, 40)
+    first, second, plain = (
+        fxq.prepare_fx(model, {"": fxq.get_weight_only_qconfig(4)}, (x,)) for _ in range(3)
+    )
+    fxq.compensate(first, [x[:512]])
+    second.load_state_dict(first.state_dict())
+    got, again, off = (fxq.convert_fx(each)(x[512:])[-40:] for each in (first, second, plain))
+    assert_same(got, again)
+    assert sqnr(got, model(x[512:])[-40:]) > sqnr(off, model(x[512:])[-40:]) + 5
+
+
+@pytest.mark.parametrize("forward", [batched, batched_by_operator])
+def test_a_graph_hands_on_a_stack(forward):
+    model, x = (
+        chain(linear(40, 40), module(forward, stack=nn.Parameter(torch.randn(3, 40, 40)))),
+        batch((40,)),
+    )
+    quantized = fxq.quantize(model, [x])
+    assert_quantized_like(quantized(x), model(x), 30)
+    assert fxq.summary(quantized).int8_mac_fraction == 1 and not float_weights(quantized)
+
+
+@pytest.mark.parametrize("keep", [lambda model: model, in_python])
+def test_a_router_keeps_8_bits_unless_a_rule_names_it(keep):
+    def forward(self, x):
+        x = self.first(x) + x
+        weights = self.gate(x).float().softmax(-1).topk(2).values
+        return self.last(x * weights.sum(-1, keepdim=True)).sort().values
+
+    def bits(**options):
+        layers = fxq.layer_map(fxq.quantize(model, [batch((32,))], **options))
+        return [layers[name].format for name in ("first", "gate", "last")]
+
+    model = keep(module(forward, first=linear(32, 32), gate=linear(32, 4), last=linear(32, 32)))
+    qconfig = fxq.get_weight_only_qconfig(4)
+    assert bits(weight_bits=4) == ["int4", "int8", "int4"]
+    assert bits(qconfig_mapping={"": qconfig, "module_name": [("gate", qconfig)]}) == ["int4"] * 3
+
+
+@STACKS
 @pytest.mark.parametrize("options", [{}, {"mode": "weight_only", "weight_bits": 4}])
 def test_a_stack_of_experts(forward, options):
     model, x = in_python(module(forward, stack=nn.Parameter(torch.randn(3, 40, 40)))), batch((40,))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxq
-from fxq.formats.tuning import Spilled
+from fxq.ops import paging
 from fxq.ptq.techniques import driver, gptq
 from fxq.runtime.state import plan_of, state_of
 from helpers import (
@@ -450,8 +450,25 @@ def test_a_small_budget_gives_the_same_model_in_several_runs(mode, monkeypatch):
     model, x = chain(*(linear(64, 64) for _ in range(4))), spiky(256)
     want, runs, spilled = fxq.quantize(model, [x], **MODES[mode])(x), [], []
     monkeypatch.setattr(driver, "_LEAST_BUDGET", 1)
-    monkeypatch.setattr(driver, "Spilled", lambda qdata: spilled.append(1) or Spilled(qdata))
-    gather = driver.Survey.gather
-    monkeypatch.setattr(driver.Survey, "gather", lambda *a: runs.append(len(a[1])) or gather(*a))
+    monkeypatch.setattr(paging, "_LEAST_BYTES", 2048)  # which only the rounded weights reach
+    monkeypatch.setattr(
+        driver, "spilled", lambda *a: spilled.append(paging.spilled(*a)) or spilled[-1]
+    )
+    gather = driver.gather
+    monkeypatch.setattr(driver, "gather", lambda *a: runs.append(len(a[1])) or gather(*a))
     assert_same(fxq.quantize(model, [x], **MODES[mode], inplace=True)(x), want)
-    assert runs == spilled == [1] * 4
+    assert runs == [1] * 4 and sum(tensor.nbytes >= 2048 for tensor in spilled) == 4
+    assert not any(map(paging.is_mapped, model.buffers()))
+
+
+def test_layers_with_one_input_share_a_factorization(monkeypatch):
+    def forward(self, x):
+        return self.out(self.a(x) * self.b(x) + self.c(x + 1))
+
+    model = module(forward, **{name: linear(64, 64) for name in ("a", "b", "c", "out")})
+    x, factored, groups = correlated(512, 64), gptq._factored, []
+    monkeypatch.setattr(gptq, "_factored", lambda *a: groups.append(a[0].where) or factored(*a))
+    together = fxq.quantize(model, [x], **MODES["4 bits"], **only("compensate"))
+    alone = fxq.quantize(chain(model.b), [x], **MODES["4 bits"], **only("compensate"))
+    assert len(groups) == 3 + 1
+    assert_same(int8(together, "b").qdata(), int8(alone, 0).qdata())

@@ -20,6 +20,7 @@ from fxq.capture.copying import check_model, cpu_copy, make_ready, move_to_cpu
 from fxq.data.calling import Forward, run_batch
 from fxq.errors import ConfigError
 from fxq.nn.quantized.recurrent import INT8_CLASSES
+from fxq.ops.paging import release
 from fxq.ops.weight_calls import Role, base_id, weight_call
 from fxq.paths import fetch, layer_name
 from fxq.tracking.function_mode import FunctionMode
@@ -90,6 +91,7 @@ class _Pairing(FunctionMode):
 
     def _visited(self, pair: Pair) -> Tensor:
         other = self.visit(pair)
+        release([pair.call.input, *pair.call.layer.buffers()] if pair.call else [])
         return pair.wanted if other is None else torch.empty_like(pair.wanted).copy_(other)
 
     def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
@@ -133,9 +135,13 @@ def _timing(modules: dict[str, nn.Module], note: Callable[..., object]) -> Itera
 
 class Twins:
     def __init__(
-        self, float_model: nn.Module, quantized: nn.Module, forward: Forward | None
+        self,
+        float_model: nn.Module,
+        quantized: nn.Module,
+        forward: Forward | None,
+        keep: Callable[[Tensor], Tensor] = lambda tensor: tensor,
     ) -> None:
-        self.quantized, self.forward, self.replays = quantized, forward, Replays()
+        self.quantized, self.forward, self.replays = quantized, forward, Replays(keep)
         self.float = float_twin(float_model, quantized)
         kinds = tuple(INT8_CLASSES.values())
         modules: list[tuple[str, Any]] = list(quantized.named_modules())

@@ -40,7 +40,8 @@ def _bare(layer: nn.Module, is_padded: bool) -> nn.Module:
 class Replays:
     """Copies of layers that share their tensors. Dropping one would drop its packed weights."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep: Callable[[Tensor], Tensor]) -> None:
+        self.keep = keep  # says where a recorded input is to stay
         self._bare: dict[tuple[nn.Module, bool], Any] = {}
 
     def bare(self, layer: nn.Module, is_padded: bool = False) -> nn.Module:
@@ -131,7 +132,7 @@ def recording(model: nn.Module, replays: Replays) -> Iterator[list[LayerCall]]:
     def forward(
         layer: WeightedLayer, run: Callable[..., Tensor], x: Tensor, *rest: object
     ) -> Tensor:
-        kept, start = x.clone(), time.perf_counter()
+        kept, start = replays.keep(x.clone()), time.perf_counter()
         result = run(x, *rest)
         residual, output_padding = [*rest, None, None][:2]
         call = LayerCall(layer, replays, kept, time.perf_counter() - start)
@@ -142,9 +143,10 @@ def recording(model: nn.Module, replays: Replays) -> Iterator[list[LayerCall]]:
     def serve(
         layer: WeightedLayer, run: Callable[..., Tensor | None], use: WeightCall
     ) -> Tensor | None:
-        kept, start = use.input.clone(), time.perf_counter()
+        kept, start = replays.keep(use.input.clone()), time.perf_counter()
         if (result := run(use)) is not None:
-            calls.append(LayerCall(layer, replays, kept, time.perf_counter() - start, use))
+            seconds, use = time.perf_counter() - start, replace(use, input=kept)
+            calls.append(LayerCall(layer, replays, kept, seconds, use))
         return result
 
     layers = replayable(model)

@@ -14,13 +14,14 @@ from fxq.analysis.pairing import Twins
 from fxq.analysis.summary import warn_of_low_coverage
 from fxq.api.common import ordinary_tensors
 from fxq.api.convert import finished
-from fxq.api.quantize import mapping_for
+from fxq.api.quantize import chosen_device, mapping_for
 from fxq.capture.copying import check_model, sharing_copy
 from fxq.config.mapping import QConfigMapping
 from fxq.data.batches import Batches
 from fxq.data.calling import Forward, progress
 from fxq.data.sample import Data
 from fxq.errors import AccuracyError, ConfigError
+from fxq.ptq.blocks.workplace import Workplace
 from fxq.ptq.job import Job, converted
 from fxq.ptq.techniques.driver import Techniques
 from fxq.runtime.graph_module import check_unchanged
@@ -107,9 +108,18 @@ def autotune(
     check_model(model)
     start = mapping_for(mode, weight_bits, group_size, qconfig_mapping)
     check_ranges, tokenizer = options.pop("check_ranges", True), options.pop("tokenizer", None)
+    place, tokens = (
+        Workplace(chosen_device(options.pop("device", None))),
+        options.pop("tokens", None),
+    )
     techniques = Techniques(**{**dict.fromkeys(vars(Techniques())), **options})
     with ordinary_tensors():
-        job = Job(model, Data(Batches(batches, model, forward, tokenizer)), techniques)
+        job = Job(
+            model,
+            Data(Batches(batches, model, forward, tokenizer), tokens=tokens),
+            techniques,
+            place=place,
+        )
         sample = [batch for _, batch in job.data.sample().named()]
         baseline = _number(evaluate(sharing_copy(model).eval()))
     if not math.isfinite(baseline):
@@ -117,7 +127,9 @@ def autotune(
 
     def attempt(moves: list[Move]) -> Trial:
         with ordinary_tensors():
-            quantized = finished(converted(job.calibrated(with_moves(start, moves)), check_ranges))
+            quantized = finished(
+                converted(job.calibrated(with_moves(start, moves)), check_ranges, job.place)
+            )
             drop = (baseline - _number(evaluate(quantized))) * (1 if higher_is_better else -1)
         bar.update()
         return Trial(moves, quantized, math.inf if math.isnan(drop) else drop)

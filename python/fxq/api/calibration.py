@@ -13,7 +13,8 @@ from fxq.data.batches import Batches
 from fxq.data.calling import Forward
 from fxq.data.sample import Data
 from fxq.data.variety import Variety
-from fxq.distributed.calibration import has_other_ranks, merging_ranks
+from fxq.distributed.calibration import merging_ranks
+from fxq.distributed.ranks import accelerator_of, has_other_ranks, talking_on
 from fxq.errors import ConfigError
 from fxq.observers.base import ObserverBase
 from fxq.observers.switches import Switched
@@ -21,7 +22,8 @@ from fxq.passes.convert.calibrated import observers_of
 from fxq.passes.prepare.observe import has_data, modules_of
 from fxq.ptq.calibration import observe
 from fxq.ptq.choices import CHOICES
-from fxq.ptq.techniques.driver import Techniques, apply
+from fxq.ptq.techniques.driver import apply
+from fxq.ptq.techniques.tasks import Techniques
 from fxq.runtime.deferred import Deferred
 from fxq.runtime.graph_module import graphs_in
 
@@ -67,7 +69,8 @@ def _apply_one(
         )
     is_shard = merge and has_other_ranks()
     data = Data(Batches(batches, prepared, forward, may_be_empty=is_shard), is_shard)
-    apply(Techniques(**{name: True}), prepared, data)
+    with talking_on(accelerator_of(prepared)):
+        apply(Techniques(**{name: True}), prepared, data)
 
 
 def equalize(

@@ -5,6 +5,7 @@ from torch import nn
 from fxq._torch import uncompiled
 from fxq.analysis.summary import warn_of_low_coverage
 from fxq.api.common import Config, check_prepared, ordinary_tensors
+from fxq.api.saving import offer_save_pretrained
 from fxq.capture.copying import deep_copy, set_eval
 from fxq.config.custom import ConvertCustomConfig, dict_form
 from fxq.config.mapping import QConfigMapping, as_mapping
@@ -31,6 +32,7 @@ from fxq.runtime.training import remove_training_aids
 def finished(model: nn.Module) -> nn.Module:
     """Freezes a converted or loaded model, and readies it for scripting and for old states."""
     keep_apart_from_float(accept_old_state_dicts(model))
+    offer_save_pretrained(model)
     return allow_scripting(model.requires_grad_(False))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pathlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from torch import nn
 
 from fxq._torch import uncompiled
-from fxq.analysis.summary import Summary, summary, summary_of
+from fxq.analysis.summary import Summary, summary_of
 from fxq.api.common import ordinary_tensors
 from fxq.api.convert import chosen_engine, convert_fx, finished
-from fxq.capture.copying import check_model
+from fxq.api.saving import described
+from fxq.capture.copying import check_model, hollow_copy
 from fxq.errors import ConfigError, FileError, FxqError, FxqWarning, check_type
 from fxq.export import onnx as onnx_export
-from fxq.io import container, reading, writing
+from fxq.io import container, folders, reading
 from fxq.io.values import Malformed
 from fxq.ir.plan import ModelPlan
 from fxq.runtime.deferred import check_built
@@ -48,10 +50,7 @@ def save(model: nn.Module, path: Path) -> None:
     _check_path(path)
     if not whole.is_converted:
         raise ConfigError("save takes a converted model. Keep a prepared one as its state_dict.")
-    check_unchanged(model, "saved")
-    table = summary(model)
-    described = writing.describe_summary(table._layers, table._notes, table.output_error)
-    container.write(path, *writing.describe_model(model, described))
+    container.write(path, *described(model))
 
 
 @contextlib.contextmanager
@@ -86,15 +85,27 @@ def load(
     check_model(float_model)
     check_type("trusted", trusted, Iterable, "a list of functions and classes")
     chosen = chosen_engine(engine)
-    text, tensors = container.read(path)
+    return load_into(hollow_copy(float_model), path, chosen, debug, trusted)
+
+
+@ordinary_tensors()
+def load_into(
+    hollow: nn.Module,
+    path: Path,
+    engine: str = "",
+    debug: bool = False,
+    trusted: Iterable[Any] = (),
+) -> nn.Module:
     with _reading(path), torch.device("cpu"):
-        model = reading.build_model(json.loads(text), tensors, float_model, chosen, debug, trusted)
-        return finished(model)
+        text, tensors = folders.read(pathlib.Path(path))
+        return finished(
+            reading.build_model(json.loads(text), tensors, hollow, engine, debug, trusted)
+        )
 
 
 def summary_in(path: Path) -> Summary:
-    text, _ = container.read(path, with_tensors=False)
     with _reading(path):
+        text, _ = folders.read(pathlib.Path(path), with_tensors=False)
         return summary_of(reading.read_summary(json.loads(text)), [])
 
 

@@ -4,31 +4,36 @@ import contextlib
 import gc
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxq.analysis.summary import warn_of_low_coverage
 from fxq.api.common import Config, ordinary_tensors
 from fxq.api.convert import finished
-from fxq.capture.copying import check_model, deep_copy, restored_on_failure
+from fxq.capture.copying import check_model, cpu_copy, deep_copy, restored_on_failure
 from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig, get_weight_only_qconfig
 from fxq.data.batches import Batches
 from fxq.data.calling import Forward
-from fxq.data.sample import Data
-from fxq.distributed.calibration import has_other_ranks, on_each_rank
+from fxq.data.sample import MOST_TOKENS, Data
+from fxq.distributed.ranks import Ranks, accelerator_of, has_other_ranks, talking_on
 from fxq.errors import ConfigError, check_choice
+from fxq.io.offloading import execution_device, is_offloaded, offloaded_copy, take_over
 from fxq.ir.plan import Outcome
 from fxq.ops.native import release_freed_memory
+from fxq.ops.paging import read_into_memory
 from fxq.passes import pipeline
 from fxq.passes.convert.weights import check_convertible
 from fxq.ptq.auto import ModeSearch, error_of, judge
+from fxq.ptq.blocks.workplace import Workplace
 from fxq.ptq.job import Job, converted, probe_for
 from fxq.ptq.probe import RUINED
-from fxq.ptq.techniques.driver import Techniques
+from fxq.ptq.techniques.tasks import Techniques
 from fxq.runtime.state import whole_plan
 
 
@@ -73,6 +78,55 @@ def _interrupts_put_off() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
+def chosen_device(device: object) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device).device  # type: ignore[call-overload]
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise ConfigError(
+            f"Cannot compute on the device {device!r:.40}: {str(error).splitlines()[0]}"
+        ) from error
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `quantize` that say what to do, and how to read the batches."""
+
+    mode: str = "auto"
+    weight_bits: int = 8
+    group_size: int = 32
+    qconfig_mapping: QConfigMapping | Config | None = None
+    techniques: Techniques = field(default_factory=lambda: Techniques(*[None] * 5))
+    tokens: int | None = None
+    check_ranges: bool = True
+    forward: Forward | None = None
+    tokenizer: Any = None
+    merge_ranks: bool = True
+
+    def __post_init__(self) -> None:
+        self.mapping()
+        if self.tokens is not None and not (
+            type(self.tokens) is int and 0 < self.tokens <= MOST_TOKENS
+        ):
+            raise ConfigError(
+                f"tokens must be a whole number from 1 to {MOST_TOKENS:,}, not {self.tokens!r:.40}."
+            )
+
+    def mapping(self) -> QConfigMapping:
+        return mapping_for(self.mode, self.weight_bits, self.group_size, self.qconfig_mapping)
+
+    @property
+    def is_auto(self) -> bool:
+        return (self.mode, self.weight_bits) == ("auto", 8) and self.qconfig_mapping is None
+
+    def data(self, batches: Iterable[Any], model: nn.Module, place: Workplace) -> Data:
+        is_shard = self.merge_ranks and has_other_ranks()
+        given = (batches, model, self.forward, self.tokenizer)
+        read = partial(Batches, *given, is_costly=place.is_streaming)
+        return Data(Ranks(is_shard).each(read), is_shard, self.tokens)
+
+
 @ordinary_tensors()
 def quantize(
     model: nn.Module,
@@ -82,6 +136,8 @@ def quantize(
     weight_bits: int = 8,
     group_size: int = 32,
     inplace: bool = False,
+    device: torch.device | str | int | None = None,
+    tokens: int | None = None,
     check_ranges: bool = True,
     forward: Forward | None = None,
     tokenizer: Any = None,
@@ -101,42 +157,78 @@ def quantize(
     `weight_bits=4` is weight-only, with a scale for each `group_size` weights. A `qconfig_mapping`
     takes the place of these three.
 
-    The last five switch those techniques on or off. By default each runs where it helps.
+    The last five switch those techniques on or off, and `tokens` is the size of their sample. By
+    default each runs where it helps. They go a block at a time, on `device` if that is given.
 
     With `inplace`, `model` itself is converted, and each float weight is freed as its layer is
     done. If this raises, it is left as it was. `check_ranges` is that of `convert_fx`, and
     `forward`, `tokenizer` and `merge_ranks` are those of `calibrate`.
     """
-    mapping = mapping_for(mode, weight_bits, group_size, qconfig_mapping)
-    is_auto = (mode, weight_bits) == ("auto", 8) and qconfig_mapping is None
     techniques = Techniques(equalize, smooth, search_ranges, compensate, correct_bias)
+    reading = (tokens, check_ranges, forward, tokenizer, merge_ranks)
+    options = Options(mode, weight_bits, group_size, qconfig_mapping, techniques, *reading)
     check_model(model)
-    read = partial(Batches, batches, model, forward, tokenizer)
-    is_shard = merge_ranks and has_other_ranks()
-    data = Data(on_each_rank(read) if is_shard else read(), is_shard)
-    job = Job(model, data, techniques, inplace)
-    finishing = contextlib.ExitStack()
-    with restored_on_failure(model if inplace else nn.Module()) as restore:
-        probe = probe_for(job, holds_out=is_auto)
+    place = Workplace(chosen_device(device), is_offloaded(model), inplace)
+    if place.is_paged:
+        place.device = place.device or chosen_device(execution_device(model))
+        model = model if inplace else offloaded_copy(model)
+    with contextlib.ExitStack() as undoing:
+        if place.is_paged:
+            undoing.enter_context(restored_on_failure(model))
+            take_over(model)
+        with working_at(place, model):
+            job = Job(
+                model,
+                options.data(batches, model, place),
+                techniques,
+                inplace or place.is_paged,
+                place,
+            )
+            result, outcome = run_job(job, options, undoing.close)
+    read_into_memory([*result.parameters(), *result.buffers()])
+    judge(result, outcome)
+    return result
+
+
+@contextlib.contextmanager
+def working_at(place: Workplace, model: nn.Module) -> Iterator[None]:
+    with talking_on(place.device or accelerator_of(model)), place.paging():
+        if all(parameter.device == place.device for parameter in model.parameters()):
+            place.device = None
+        yield
+
+
+def run_job(
+    job: Job, options: Options, on_no_return: Callable[[], object] = tuple
+) -> tuple[nn.Module, Outcome]:
+    """Returns the converted model, and what was measured of it."""
+    mapping, finishing = options.mapping(), contextlib.ExitStack()
+    with restored_on_failure(job.model if job.inplace else nn.Module()) as restore:
+        probe = probe_for(job, holds_out=options.is_auto)
         job.is_random = probe.is_random
-        if is_auto:
-            prepared, outcome = _searched(ModeSearch(job, probe, restore), mapping, check_ranges)
+        if options.is_auto:
+            search = ModeSearch(job, probe, restore)
+            prepared, outcome = _searched(search, mapping, options.check_ranges)
+            del search
         else:
             prepared = job.calibrated(mapping)
         all_qparams = pipeline.read_calibration(prepared)
-        if inplace:  # later on there is no way back
+        if job.inplace:  # later on there is no way back
             check_convertible(prepared)
-            finishing.enter_context(_interrupts_put_off())
+            finishing.enter_context(
+                _interrupts_put_off() if job.place.is_frugal else contextlib.nullcontext()
+            )
     with finishing:
         del restore
-        if inplace:
+        on_no_return()
+        if job.inplace:
             gc.collect()  # the tracer's remains refer to the weights
-        result = finished(converted(prepared, check_ranges, all_qparams))
+        result = finished(converted(prepared, options.check_ranges, job.place, all_qparams))
     release_freed_memory()
-    if not is_auto:
-        outcome = Outcome(job.agreed(lambda: error_of(result, probe)), False)
-    judge(_measured(result, outcome), outcome)
-    return result
+    if not options.is_auto:
+        with job.as_served():
+            outcome = Outcome(job.agreed(lambda: error_of(result, probe)), False)
+    return _measured(result, outcome), outcome
 
 
 def _searched(
@@ -146,7 +238,15 @@ def _searched(
     job, outcome = search.job, search.run(mapping)
     job.observe(search.prepared, job.data.held_out())
     if job.inplace and outcome.error > RUINED and not outcome.is_chaotic:
-        best = finished(converted(deep_copy(search.prepared, True), check_ranges))
+        best = finished(
+            converted(
+                cpu_copy(search.prepared)
+                if job.place.is_paged
+                else deep_copy(search.prepared, True),
+                check_ranges,
+                job.place,
+            )
+        )
         judge(_measured(best, outcome), outcome)  # it raises, and the model is restored
     return search.prepared, outcome
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,3 +62,13 @@ def get_native_backend_config() -> BackendConfig:
 
 def get_native_backend_config_dict() -> dict[str, Any]:
     return get_native_backend_config().to_dict()
+
+
+def backend_without_pair_limit() -> BackendConfig:
+    """For weights that are from other runtimes, or for them."""
+    backend = get_native_backend_config()
+    for entry in backend.configs:
+        entry.set_dtype_configs(
+            [replace(dtypes, pair_limit=False) for dtypes in entry.dtype_configs]
+        )
+    return backend

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxq._torch import Args, Function, Kwargs, tree_leaves
 from fxq.ops.weight_calls import (
@@ -20,6 +21,8 @@ from fxq.ops.weight_calls import (
 from fxq.tracking.function_mode import FunctionMode
 
 _GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_RANKINGS = ("topk", "sort", "argsort", "argmax", "max")
+_MOST_EXPERTS = 1024
 
 
 @dataclass
@@ -28,7 +31,13 @@ class Uses:
 
     roles: set[tuple[Role, bool]] = field(default_factory=set)  # and whether its inputs come first
     is_read: bool = False  # by something that is not a layer
+    is_router: bool = False  # its outputs are ranked, and more layers run after that
     macs: Counter[str] = field(default_factory=Counter)  # by the innermost running module
+
+
+def _is_scoring(given: list[object]) -> bool:
+    """Whether a call works on one tensor of rows, and so joins it with no other."""
+    return sum(isinstance(value, Tensor) and value.dim() > 1 for value in given) == 1
 
 
 class WeightLog(FunctionMode):
@@ -41,6 +50,20 @@ class WeightLog(FunctionMode):
         weights = (p for p in model.parameters() if p.dim() > 1 and p.is_floating_point())
         # The tensors are kept, so that no other can get their ids. The flag marks a transpose.
         self._views = {id(p): (p, uses.setdefault(id(p), Uses()), False) for p in weights}
+        self._scores = (
+            WeakIdKeyDictionary()
+        )  # what has come of a narrow layer's result, and its uses
+        self._ranked: list[Uses] = []
+
+    def _follow_scores(self, func: Function, given: list[object], result: object) -> None:
+        scores = (t for t in given if isinstance(t, Tensor) and t in self._scores)
+        if (score := next(scores, None)) is None:
+            return
+        if getattr(func, "__name__", "") in _RANKINGS and _is_scoring(given):
+            self._ranked.append(self._scores[score])
+        # A residual add or a product is where a layer's own result ends.
+        elif isinstance(result, Tensor) and result.numel() == score.numel() and _is_scoring(given):
+            self._scores[result] = self._scores[score]
 
     def _note(self, call: WeightCall, result: Tensor) -> None:
         _, uses, is_flipped = self._views[id(call.weight)]
@@ -51,11 +74,17 @@ class WeightLog(FunctionMode):
             is_conv = call.role is Role.CONV
             each = math.prod(call.weight.shape[1:]) if is_conv else call.input.size(-1)
             uses.macs[self.place()] += result.numel() * each
+            while self._ranked:
+                self._ranked.pop().is_router = True
+        if call.role is Role.LINEAR and result.dim() and result.size(-1) <= _MOST_EXPERTS:
+            self._scores[result] = uses
 
     def on_call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         self.differentiates |= func in _GRADIENTS
         result = func(*args, **kwargs)
-        known = [v for v in tree_leaves((args, kwargs)) if id(v) in self._views]
+        given = tree_leaves((args, kwargs))
+        self._follow_scores(func, given, result)
+        known = [v for v in given if id(v) in self._views]
         changes = writes_to_first(func)
         if not known or (result is known[0] and not changes):  # as `.to` the dtype that it has
             return result

@@ -12,9 +12,10 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
+from fxq.capture.weight_log import Uses, WeightLog
 from fxq.data.calling import BATCH_FORMS, Forward, borrowed, called_with, first_call
 from fxq.data.forms import Form, forms_for, is_encoder_decoder, rows_of_ragged, tokenized
-from fxq.data.items import count_items, is_empty, take_items
+from fxq.data.items import count_items, is_empty, take_items, with_few_tokens
 from fxq.errors import CalibrationError, warn
 from fxq.locks import cached_property
 from fxq.tracking.batch_copy import copy_of, leaves_of
@@ -50,7 +51,7 @@ def _bytes_in(leaf: object) -> int:
     return getattr(leaf, "nbytes", _OPAQUE)
 
 
-def _bytes_of(batch: object) -> int:
+def bytes_of(batch: object) -> int:
     return sum(_bytes_in(leaf) for _, leaf in leaves_of(batch))
 
 
@@ -72,6 +73,7 @@ class Batches:
         forward: Forward | None = None,
         tokenizer: Any = None,
         may_be_empty: bool = False,
+        is_costly: bool = False,
     ) -> None:
         if isinstance(batches, Tensor | Mapping | str) or not (
             isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -81,6 +83,7 @@ class Batches:
                 f"{type(batches).__name__}. For a single batch, pass [batch]."
             )
         self.source, self.model, self.forward, self.tokenizer = batches, model, forward, tokenizer
+        self.is_costly = is_costly  # each run reads the model's weights from elsewhere
         self.count = _count(batches)
         self._rest = self._usable(enumerate(batches))
         # Copied, since a loader may reuse its tensors.
@@ -111,20 +114,38 @@ class Batches:
             return False
         return True
 
-    @cached_property
-    def has_items(self) -> bool:
-        """Whether some items of a batch are a batch too, for a model that keeps no state."""
-        if not self._head or (count := count_items(self.first)) is None:
-            return False
+    def _uses_every_weight(self, batch: object) -> bool:
+        uses: dict[int, Uses] = {}
+        with WeightLog(self.model, uses, str):
+            runs = self._runs(batch)
+        return runs and (self.is_costly or all(u.roles or u.is_read for u in uses.values()))
+
+    def shortened(self, batch: object, items: int | None) -> object:
+        """Cuts a batch to a few items and tokens, unless the model then leaves a weight unused."""
+        is_many = items and (count_items(batch) or 0) > items
+        short = with_few_tokens(take_items(batch, list(range(items or 0))) if is_many else batch)
+        return short if short is not batch and self._uses_every_weight(short) else batch
+
+    def _splits(self, batch: object, count: int) -> bool:
         try:
             with borrowed(self.model):
                 before = Snapshot(self.model.modules())
                 # One item may pass by broadcasting, and three by being enough.
                 for items in ([0], [0, 1, 2])[: 1 + (count > 3)]:
-                    called_with(self.forward)(self.model, take_items(self.first, items))
+                    called_with(self.forward)(self.model, take_items(batch, items))
                 return not before.changed()
         except Exception:
             return False
+
+    @cached_property
+    def has_items(self) -> bool:
+        """Whether some items of a batch are a batch too, for a model that keeps no state."""
+        if not self._head or (count := count_items(self.first)) is None:
+            return False
+        short = with_few_tokens(self.first)
+        return self._splits(short, count) or (
+            short is not self.first and self._splits(self.first, count)
+        )
 
     def _settle_form(self) -> None:
         raw = self._head[0][1]
@@ -173,7 +194,7 @@ class Batches:
             if place >= MOST_READ or read >= _MOST_BYTES_READ:
                 self._is_whole, self._was_cut = False, True
                 break
-            size = _bytes_of(batch)
+            size = bytes_of(batch)
             heapq.heappush(kept, (chance.random(), place, size, (number, copy_of(batch))))
             read, held = read + size, held + size
             while held > _MOST_BYTES_KEPT and len(kept) > 1:
@@ -184,7 +205,7 @@ class Batches:
         if isinstance(self.source, list | tuple) and self.tokenizer is None:  # it is all in memory
             self._is_whole = True
             return [*self._head, *self._rest]
-        most = min(MOST_READ, _MOST_BYTES_KEPT // max(1, _bytes_of(self._head[0][1])) + 1)
+        most = min(MOST_READ, _MOST_BYTES_KEPT // max(1, bytes_of(self._head[0][1])) + 1)
         self._is_whole = count <= most
         rows = ((i, copy_of(self.source[i])) for i in spread(count, min(count, most)))
         return list(self._usable(rows)) or self._head

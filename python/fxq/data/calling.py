@@ -20,6 +20,7 @@ from fxq.tracking.snapshot import Snapshot, undone
 from fxq.tracking.watching import intercepted
 
 Forward = Callable[[Any, Any], object]
+_SECONDS_IN_A_LOG = 5
 _Item = TypeVar("_Item")
 BATCH_FORMS = (
     "A batch is a tensor, a tuple of arguments or a dict of keyword arguments. Strings need "
@@ -134,7 +135,9 @@ def example_of(model: nn.Module, batch: object, forward: Forward | None) -> Exam
 
 
 def progress(
-    items: Iterable[_Item], title: str, unit: str, count: int | None = None
+    items: Iterable[_Item], title: str, unit: str, count: int | None = None, always: bool = False
 ) -> "tqdm[_Item]":
     # disable=None shows the bar only on a terminal or in a notebook.
+    if always and not sys.stderr.isatty():
+        return tqdm(items, title, count, unit=unit, mininterval=_SECONDS_IN_A_LOG, smoothing=0)
     return tqdm(items, title, count, leave=False, unit=unit, disable=None)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fxq.tracking.batch_copy import copy_of, leaves_of
 
+_FEW_TOKENS, _MANY_TOKENS = 16, 128
+
 
 def tensors_in(value: object) -> list[Tensor]:
     """The dense ones."""
@@ -52,3 +54,15 @@ def is_empty(batch: object) -> bool:
     if not shapes or 0 not in shapes[0]:
         return False
     return all(0 in shape or len(shape) < len(shapes[0]) for shape in shapes)
+
+
+def with_few_tokens(batch: Any) -> object:
+    """Cuts long rows of token ids, from the first that is no padding. Other batches stay."""
+    tensors = tensors_in(batch)
+    are_tokens = all(t.dim() == 2 and not t.is_floating_point() for t in tensors)
+    if not are_tokens or len({t.shape for t in tensors}) != 1 or tensors[0].size(1) <= _MANY_TOKENS:
+        return batch
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    start = int(mask[0].int().argmax()) if isinstance(mask, Tensor) and len(mask) else 0
+    start = min(start, tensors[0].size(1) - _FEW_TOKENS)
+    return copy_of(batch, lambda tensor: tensor[:, start : start + _FEW_TOKENS].clone())

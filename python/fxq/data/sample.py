@@ -13,7 +13,7 @@ from fxq.data.batches import Batches, Numbered, spread
 from fxq.data.calling import Forward, first_call
 from fxq.data.items import count_items, on_device, take_items, tensors_in
 from fxq.data.padding import Padding
-from fxq.distributed.calibration import from_all_ranks, on_each_rank
+from fxq.distributed.ranks import Ranks
 
 
 class Size(NamedTuple):
@@ -24,8 +24,10 @@ class Size(NamedTuple):
     tokens: int
 
 
-FOR_STATISTICS, FOR_4_BITS = Size(128, 1 << 22, 1 << 13), Size(512, 1 << 22, 1 << 13)
+FOR_STATISTICS, FOR_4_BITS = Size(128, 1 << 22, 1 << 13), Size(2048, 1 << 22, 1 << 17)
 FOR_ERRORS = Size(32, 1 << 20, 1 << 10)
+MOST_TOKENS = 1 << 24
+_MOST_BATCHES = 1 << 15
 _SPARE = 8  # one item in so many may be held out
 
 
@@ -71,9 +73,10 @@ def _some_of(pieces: list[Piece], count: int) -> list[Piece]:
 class Data:
     """Batches, less the items that are held out to measure errors on. It reads them when asked."""
 
-    def __init__(self, batches: Batches, is_shard: bool = False) -> None:
+    def __init__(self, batches: Batches, is_shard: bool = False, tokens: int | None = None) -> None:
         self.batches, self.forward = batches, batches.forward
         self.is_shard = is_shard  # every rank takes part, and all get the same samples
+        self.tokens = tokens  # the size of the techniques' sample, if the user has chosen it
         self._held: list[Piece] = []
         self._samples: dict[Size, Sample] = {}
 
@@ -115,8 +118,11 @@ class Data:
         """Pools the ranks' pieces into one sample. `own` gives this rank's."""
         if not self.is_shard:
             return Sample([(piece.number, piece.value()) for piece in own()], self.forward)
-        values = on_each_rank(lambda: [piece.value() for piece in own()])
-        parts = from_all_ranks((on_device(values, "cpu"), self._fill(values, size)), None)
+        ranks = Ranks(True)
+        values = ranks.each(lambda: [piece.value() for piece in own()])
+        parts = ranks.gathered((on_device(values, "cpu"), self._fill(values, size)))
+        if len({repr(list(map(_rank_of, part))) for part, _ in parts}) == 1:
+            parts = parts[:1]  # every rank has been given all the data
         pooled = sorted((value for part, _ in parts for value in part), key=_rank_of)
         filled = max(1, sum(share for _, share in parts), len(pooled) / size.batches)
         device = next((tensor.device for tensor in tensors_in(values)), torch.device("cpu"))
@@ -131,6 +137,23 @@ class Data:
         if size not in self._samples:
             self._samples[size] = self._pooled(size, lambda: self._pieces(size))
         return self._samples[size]
+
+    def for_statistics(self, has_4_bits: bool) -> "Sample":
+        if self.tokens is None:
+            return self.sample(FOR_4_BITS if has_4_bits else FOR_STATISTICS)
+        values = FOR_STATISTICS.values * self.tokens // FOR_STATISTICS.tokens
+        return self.sample(
+            Size(
+                max(FOR_STATISTICS.batches, min(self.tokens // 16, _MOST_BATCHES)),
+                values,
+                self.tokens,
+            )
+        )
+
+    def smallest(self) -> tuple[str, Any]:
+        """A batch on which the model shows its structure. It is the same on every rank."""
+        name, batch = next(self.sample(FOR_ERRORS).named())
+        return name, self.batches.shortened(batch, 1 if self.batches.has_items else None)
 
     def from_all_over(self) -> Iterator[object]:
         """Yields the batches that are at hand, which are the same on every rank."""

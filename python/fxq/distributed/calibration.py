@@ -2,14 +2,13 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from fxq.distributed.ranks import accelerator_of, from_all_ranks, talking_on
 from fxq.errors import CalibrationError, FxqWarning
 from fxq.observers.histogram import HistogramObserver
 from fxq.observers.min_max import is_stock_min_max
@@ -19,36 +18,7 @@ from fxq.ops.neutral.ranges import current_range
 from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import plan_of
 
-Result = TypeVar("Result")
 _Buffers = dict[str, Tensor]
-
-
-def has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def from_all_ranks(value: object, failure: Exception | None) -> list[Any]:
-    """Gathers each rank's value. If any rank has failed, all raise."""
-    pairs: list[Any] = [None] * dist.get_world_size()
-    described = f"{type(failure).__name__}: {failure}" if failure else None
-    dist.all_gather_object(pairs, (value, described))
-    if failure:
-        raise failure
-    for rank, (_, described) in enumerate(pairs):
-        if described:
-            raise CalibrationError(f"Calibration failed on rank {rank}, with {described}")
-    return [value for value, _ in pairs]
-
-
-def on_each_rank(work: Callable[[], Result]) -> Result:
-    """Returns this rank's result of `work`. If any rank has failed, all raise."""
-    result = failure = None
-    try:
-        result = work()
-    except Exception as error:
-        failure = error
-    from_all_ranks(None, failure)
-    return cast(Result, result)
 
 
 @dataclass(frozen=True)
@@ -138,7 +108,8 @@ def merging_ranks(model: nn.Module) -> Iterator[None]:
     peaks = {path: getattr(o, "peaks", None) for path, o in _observers(model).items()}
     faintest = {path: p.faintest.cpu() for path, p in peaks.items() if p and p.faintest is not None}
     own = _Report(before, _states(model), [edge.padding_seen for edge in edges], faintest)
-    _merge(model, reports := from_all_ranks(own, failure))
+    with talking_on(accelerator_of(model)):
+        _merge(model, reports := from_all_ranks(own, failure))
     for edge, *seen in zip(edges, *(report.padding for report in reports), strict=False):
         edge.padding_seen = min(low for low, _ in seen), max(high for _, high in seen)
     for path, value in (pair for report in reports for pair in report.faintest.items()):

@@ -74,7 +74,9 @@ class WeightFormat(Stored, abc.ABC):
         """Rounds a whole weight. `least` are the scales below which an int32 bias overflows."""
 
     def dequantize(self, packed: Packed, shape: tuple[int, ...], at: slice) -> Tensor:
-        return self.lookup(*packed, list(shape), torch.arange(shape[0])[at])
+        return self.lookup(
+            *packed, list(shape), torch.arange(shape[0], device=packed.qdata.device)[at]
+        )
 
     @staticmethod
     @abc.abstractmethod

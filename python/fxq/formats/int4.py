@@ -50,7 +50,7 @@ class Int4Format(WeightFormat):
         return int4.pack((groups + _by_group(qparams)[1]).contiguous())
 
     def quantize(self, weight: Tensor, tuning: Tuning, where: str, least: Tensor | None) -> Packed:
-        given, qdata = tuning.qparams, tuning.chosen_qdata()
+        given, qdata = tuning.qparams, tuning.qdata
         if given and qdata is not None:
             return Packed(qdata, *_by_panel(given))
 

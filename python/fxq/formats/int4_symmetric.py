@@ -16,7 +16,7 @@ _affine_lookup = Int4Format.lookup  # by a name that TorchScript can resolve
 
 def _eights(scale: Tensor) -> Tensor:
     """The zero points that stored values from 0 to 15 imply. They take no memory."""
-    return torch.full([1], 8, dtype=torch.uint8).expand_as(scale)
+    return scale.new_full([1], 8, dtype=torch.uint8).expand_as(scale)
 
 
 @dataclass(frozen=True)

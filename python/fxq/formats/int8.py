@@ -34,7 +34,7 @@ class Int8Format(WeightFormat):
 
     def observe(self, weight: Tensor, where: str) -> WeightQParams:
         """The observer's scales, before the pair limit."""
-        observer = weight_observer(self.observer)
+        observer = weight_observer(self.observer).to(weight.device)
         # fxq's own read any dtype where it lies, which spares a large weight a copy.
         observer(weight if isinstance(observer, RangeObserver) else weight.float())
         scale, zero_point = checked_qparams(observer, f"the weight of {where}")
@@ -46,7 +46,7 @@ class Int8Format(WeightFormat):
                 f"The weight observer of {where} must be symmetric, and along axis 0."
             )
         # An all-zero channel's placeholder scale would round its bias away.
-        dims = list(range(len(scale) > 1, weight.dim()))
+        dims, scale = list(range(len(scale) > 1, weight.dim())), scale.to(weight.device)
         scale = scale.where((weight.amin(dims) != 0) | (weight.amax(dims) != 0), SMALLEST_SCALE)
         return WeightQParams(scale, None, max(1, high - middle), len(scale) > 1)
 
@@ -98,7 +98,7 @@ class Int8Format(WeightFormat):
         return replace(first, scale=in_chunks(weight, lambda at: [of(at).scale])[0])
 
     def quantize(self, weight: Tensor, tuning: Tuning, where: str, least: Tensor | None) -> Packed:
-        qdata, chosen = tuning.chosen_qdata(), self._qparams_after(tuning, weight, where)
+        qdata, chosen = tuning.qdata, self._qparams_after(tuning, weight, where)
         own = chosen.scale.expand(len(weight))
         scale = own if least is None else own.maximum(least)
         rounding = round_weight if tuning.qparams else quantize_weight

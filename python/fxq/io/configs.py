@@ -13,7 +13,10 @@ from fxq.runtime.guards import is_plain
 _OBJECT = "__class__"  # marks the fields of an object, which a file can compare and cannot make
 _CHECKED, _RESTORED = "config", "generation_config"
 # These say where a config came from, or matter only in training.
-_IGNORED = ("architectures", "dtype", "torch_dtype", "transformers_version", "name_or_path")
+_IGNORED = (
+    *("architectures", "dtype", "torch_dtype", "transformers_version", "name_or_path"),
+    *("quantization_config", "transformers_weights"),
+)
 _IGNORED_WORDS = ("drop", "initializer")
 # Constructors take nothing from these, so a new value is all that a model needs.
 _FREE = (

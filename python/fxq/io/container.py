@@ -44,17 +44,19 @@ def _sort_metadata(path: Path) -> None:
         file.write(text.ljust(length))
 
 
-def write(path: str | os.PathLike[str], description: Entry, tensors: dict[str, Tensor]) -> None:
+def write(path: str | os.PathLike[str], description: Entry, tensors: dict[str, Tensor]) -> str:
+    """Returns the checksum."""
     text = json.dumps(description, separators=(",", ":"), allow_nan=False)
     metadata = {_VERSION: str(FORMAT), _DESCRIPTION: text}
     metadata[_CHECKSUM] = _checksum(text, sorted(tensors.items()))
     with replacing(path) as draft:
         safetensors.torch.save_file(tensors, draft, metadata)
-        _check_header(draft, "This model")
+        check_header(draft, "This model")
         _sort_metadata(draft)
+    return metadata[_CHECKSUM]
 
 
-def _check_header(path: Path, subject: str) -> None:
+def check_header(path: Path, subject: str) -> None:
     with path.open("rb") as file:
         start, size = file.read(9), os.fstat(file.fileno()).st_size
     length = int.from_bytes(start[:8], "little")
@@ -96,8 +98,10 @@ def _check_version(metadata: dict[str, str], subject: str) -> None:
         raise FileError(f"{subject} is corrupted: its metadata is incomplete. Copy it again.")
 
 
-def read(path: str | os.PathLike[str], with_tensors: bool = True) -> tuple[str, dict[str, Tensor]]:
-    """The description, as text, and the tensors. Both have been checked against the checksum."""
+def read(
+    path: str | os.PathLike[str], with_tensors: bool = True, wanted: str | None = None
+) -> tuple[str, dict[str, Tensor]]:
+    """The description, as text, and the tensors. They match the checksum, which is `wanted`."""
     subject, kept = repr(os.fspath(path)), dict[str, Tensor]()
 
     def each(file: Any) -> Iterator[tuple[str, Tensor]]:
@@ -108,7 +112,7 @@ def read(path: str | os.PathLike[str], with_tensors: bool = True) -> tuple[str, 
             yield name, tensor
 
     try:
-        _check_header(Path(path), subject)
+        check_header(Path(path), subject)
         with (
             in_utf8(Path(path)) as named,
             safetensors.safe_open(named, "pt") as file,
@@ -123,4 +127,8 @@ def read(path: str | os.PathLike[str], with_tensors: bool = True) -> tuple[str, 
         raise FileError(f"{subject} {_why_unreadable(Path(path))}. Copy it again.") from error
     if checksum != metadata[_CHECKSUM]:
         raise FileError(f"{subject} is corrupted: its checksum does not match. Copy it again.")
+    if wanted not in (None, checksum):
+        raise FileError(
+            f"{subject} is from another save than the first shard. Copy them all again."
+        )
     return metadata[_DESCRIPTION], kept

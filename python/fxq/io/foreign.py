@@ -16,7 +16,8 @@ from fxq.paths import join
 def refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
     raise FileError(
         "from_pretrained could not read int8 weights back, and would leave random ones in their "
-        "place. Use fxq.save(model, path) and fxq.load(path, float_model)."
+        "place. Only a transformers model that was quantized as a whole has save_pretrained. Use "
+        "fxq.save(model, path) and fxq.load(path, float_model)."
     )
 
 

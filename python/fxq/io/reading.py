@@ -17,7 +17,7 @@ from fxq._torch import (
 from fxq.capture.adapters import adapt_again
 from fxq.capture.architecture import architecture_of, conflicts, count_hooks, record
 from fxq.capture.computed_weights import bake_weight_hooks
-from fxq.capture.copying import hollow_copy, make_ready
+from fxq.capture.copying import make_ready
 from fxq.errors import FileError, warn
 from fxq.io import kinds
 from fxq.io.allowed import Functions
@@ -232,9 +232,9 @@ def read_summary(description: Entry, engine: str = "") -> ModelPlan:
     return whole
 
 
-def _skeleton(float_model: nn.Module, saved: Entry, configs: Entry) -> tuple[nn.Module, list[str]]:
-    """The float model without its weights, as capture would have found it."""
-    model = make_ready(hollow_copy(float_model), saved["trainable"])
+def _skeleton(hollow: nn.Module, saved: Entry, configs: Entry) -> tuple[nn.Module, list[str]]:
+    """Makes the float model what capture would have found."""
+    model = make_ready(hollow, saved["trainable"])
     found = list(conflicts(saved, architecture_of(model), model))
     if fatal := [*(text for is_fatal, text in found if is_fatal), *restore_configs(model, configs)]:
         raise FileError(
@@ -247,13 +247,14 @@ def _skeleton(float_model: nn.Module, saved: Entry, configs: Entry) -> tuple[nn.
 def build_model(
     description: Entry,
     tensors: dict[str, Tensor],
-    float_model: nn.Module,
+    hollow: nn.Module,
     engine: str,
     debug: bool,
     trusted: Iterable[Any],
 ) -> nn.Module:
+    """Builds it out of the modules of `hollow`, which is a float model that needs no weights."""
     saved = description["architecture"]
-    skeleton, differences = _skeleton(float_model, saved, description.get("configs", {}))
+    skeleton, differences = _skeleton(hollow, saved, description.get("configs", {}))
     reader = _Reader(skeleton, tensors, trusted)
     for entry in description["modules"]:
         reader.add(entry, engine, debug)

@@ -56,13 +56,19 @@ class _Writer:
 
     def _stored(self, tensor: Tensor, name: str) -> list[object]:
         """Stores a tensor once, however it is tied. Returns its key and its memory order."""
-        is_dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.is_cpu
+        is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
         if not is_dense or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_quantized:
-            raise FileError(f"{name!r} is not a plain, dense tensor on the CPU.")
-        identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            raise FileError(f"{name!r} is not a plain, dense tensor.")
+        identity = (
+            tensor.device,
+            tensor.data_ptr() if tensor.is_cpu else id(tensor),
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+        )
         if identity not in self._known:
             order = list(TensorMeta.of(tensor).dim_order)
-            data = tensor.detach().resolve_conj().resolve_neg()
+            data = tensor.detach().cpu().resolve_conj().resolve_neg()
             data = (data.permute(order) if order else data).contiguous()
             while name in self.tensors:
                 name += "+"

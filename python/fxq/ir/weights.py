@@ -39,6 +39,7 @@ class WeightUse(Stored):
     gain: Tensor | None = None  # what folding a norm multiplied the weight by
     fake_quantizer: str = ""  # its node, in a model prepared for training
     tuning: Tuning | None = None  # until convert has applied it
+    experts: dict[int, Tuning] | None = None  # in its place, for a stack of matrices
     input_mean: Tensor | None = None  # of each group's inputs, if the bias is to be corrected
 
     @property

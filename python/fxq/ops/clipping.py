@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxq.ops.devices import library
-from fxq.ops.lazy_devices import add_mutating_op
+from fxq.ops.lazy_devices import add_above_the_layer
 from fxq.ops.neutral import ranges
 
 _FRACTIONS = [0.9**n for n in range(30)]
@@ -62,5 +62,5 @@ library.define(
     "int quant_max, bool symmetric, float least_scale) -> Tensor"
 )
 library.impl("best_fraction", _search, "CompositeExplicitAutograd")
-add_mutating_op("best_fraction", _search)
+add_above_the_layer("best_fraction", _search)
 torch.library.register_fake("fxq::best_fraction", _unknown, lib=library)

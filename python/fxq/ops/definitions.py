@@ -3,7 +3,8 @@
 Each function takes the arguments of the `torch.ops.fxq` op of its name, and that op must equal it
 bit for bit. Qparams are a float32 tensor of `[scale, zero_point, quant_min, quant_max]`. If it is
 per-channel, each of those has the shape `[channels, 1...]`, and broadcasts against an image.
-Integer sums are taken in float64, where they are exact. The code keeps to what TorchScript accepts.
+Integer sums are taken in float64, where they are exact. Other devices run these too, but sum in
+float32. The code keeps to what TorchScript accepts.
 """
 
 import torch
@@ -12,6 +13,15 @@ from torch import Tensor
 
 from fxq.ops.int4 import by_output, centred_qdata
 from fxq.ops.weights import SMALLEST_SCALE, swap_channels
+
+
+def _summable(x: Tensor) -> Tensor:
+    return x.double() if x.device.type == "cpu" else x.float()
+
+
+def _number(value: float, like: Tensor) -> Tensor:
+    """A divisor has to be a tensor on the device, or CUDA multiplies by its reciprocal."""
+    return torch.full([], value, dtype=torch.float32, device=like.device)
 
 
 def _centred(x: Tensor, qparams: Tensor) -> Tensor:
@@ -38,8 +48,7 @@ def dequantize(x: Tensor, qparams: Tensor) -> Tensor:
 
 def activate(x: Tensor, qparams: Tensor, activation: str) -> Tensor:
     low, high = activation_bounds(activation)
-    ends = torch.tensor([low, high], dtype=torch.float32)
-    return x.clamp(quantize(ends[0], qparams), quantize(ends[1], qparams))
+    return x.clamp(quantize(_number(low, x), qparams), quantize(_number(high, x), qparams))
 
 
 def is_curve(activation: str) -> bool:
@@ -65,7 +74,7 @@ def is_far_out(x: Tensor, bounds: Tensor) -> bool:
     if not bool(((least < low - slack) | (most > high + slack)).any()):
         return False
     excess = items - items.clamp(low, high)
-    is_costly = excess.double().norm(2, 1) * 10 > items.double().norm(2, 1)
+    is_costly = _summable(excess).norm(2, 1) * 10 > _summable(items).norm(2, 1)
     is_common = excess.count_nonzero(1) >= max(8, items.size(1) // 50)
     is_distant = (least < 2 * low - slack) | (most > 2 * high + slack)
     return bool((is_costly & (is_common | is_distant)).any())
@@ -115,7 +124,7 @@ def gate(
     if function == "sigmoid":
         gates = sigmoid(gates)
     elif function == "hardsigmoid":
-        gates = (gates + 3).clamp(0, 6) / torch.tensor(6.0, dtype=torch.float32)
+        gates = (gates + 3).clamp(0, 6) / _number(6.0, x)
     multipliers = (gates * (x_qparams[0] / qparams[0])).clamp(-(2.0**20), 2.0**20)
     return activate(_round_onto(_centred(x, x_qparams) * multipliers, qparams), qparams, activation)
 
@@ -125,13 +134,13 @@ def lookup(x: Tensor, table: Tensor) -> Tensor:
 
 
 def interpolated(x: Tensor, size: list[int], steps: list[float], starts: list[float]) -> Tensor:
-    corners, weights = [x.float()], [torch.ones([], dtype=torch.float32)]
+    corners, weights = [x.float()], [_number(1.0, x)]
     for axis, count in enumerate(size):
         last = x.size(2 + axis) - 1
         position = (torch.arange(count, dtype=torch.float64) * steps[axis] + starts[axis]).clamp(
             0, last
         )
-        before, past = position.long(), position.frac().float()
+        before, past = position.long().to(x.device), position.frac().float().to(x.device)
         sides, shares = [before, (before + 1).clamp(max=last)], [1 - past, past]
         numbers = list(range(2 * len(corners)))
         corners = [corners[i // 2].index_select(2 + axis, sides[i % 2]) for i in numbers]
@@ -166,7 +175,7 @@ def _finish(
         low, high = activation_bounds(activation)
         return y.clamp(low, high)
     integer_bias = torch.where(bias == 0, 0.0, bias / scale).round()
-    total = (sums + integer_bias.double()).float()
+    total = (sums + _summable(integer_bias)).float()
     if is_curve(activation):
         qdata = _curve(total * scale, activation) * qparams[0].reciprocal() + qparams[1]
         return qdata.round().clamp(qparams[2], qparams[3]).to(torch.uint8)
@@ -191,7 +200,7 @@ def linear(
     activation: str,
     engine: str,
 ) -> Tensor:
-    sums = F.linear(_centred(x, x_qparams).double(), weight.double())
+    sums = F.linear(_summable(_centred(x, x_qparams)), _summable(weight))
     scale = x_qparams[0] * weight_scale
     return _finish(sums, scale, bias, residual, residual_grid, qparams, activation)
 
@@ -203,14 +212,14 @@ def _scale_around(low: Tensor, high: Tensor, steps: Tensor, tiny: float = SMALLE
 def fitted_qparams(x: Tensor) -> Tensor:
     """Returns the qparams that cover zero and the finite values of `x`."""
     values = F.pad(x.detach().float().nan_to_num(0.0, 0.0, 0.0).flatten(), (0, 1))
-    low, steps = values.min(), torch.tensor(255.0, dtype=torch.float32)
+    low, steps = values.min(), _number(255.0, x)
     scale = _scale_around(low, values.max(), steps)
     return torch.stack([scale, (-low / scale).round().minimum(steps), steps * 0, steps])
 
 
 def quantize_per_token(x: Tensor, quant_max: int) -> tuple[Tensor, Tensor]:
     """Quantizes each row on its own. Returns the values less their zero point, and the scales."""
-    x, steps = x.float(), torch.tensor([quant_max], dtype=torch.float32)
+    x, steps = x.float(), _number(float(quant_max), x)
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     scale = _scale_around(low, high, steps)
     scale = torch.where(x.isfinite().all(-1, keepdim=True), scale, float("nan"))
@@ -231,7 +240,7 @@ def dynamic_linear(
     centred, scale = quantize_per_token(
         x if smoothing is None else x.float() * smoothing, quant_max
     )
-    y = F.linear(centred.double(), weight.double()).float() * (weight_scale * scale)
+    y = F.linear(_summable(centred), _summable(weight)).float() * (weight_scale * scale)
     return _with_bias(y, bias, activation)
 
 
@@ -273,18 +282,18 @@ def _with_bias(y: Tensor, bias: Tensor | None, activation: str) -> Tensor:
 
 
 def _int16_per_token(x: Tensor, limit: int = 32767) -> tuple[Tensor, Tensor]:
-    """Quantizes each row to symmetric int16. Returns the values as float64, and the scales."""
-    x, steps = x.float(), torch.tensor([limit], dtype=torch.float32)
+    """Quantizes each row to symmetric int16. Returns the values as floats, and the scales."""
+    x, steps = x.float(), _number(float(limit), x)
     scale = _scale_around(torch.zeros_like(steps), x.abs().amax(-1, keepdim=True), steps)
     scale = torch.where(x.isfinite().all(-1, keepdim=True), scale, float("nan"))
-    return (x * scale.reciprocal()).round().clamp(-limit, limit).double(), scale
+    return _summable((x * scale.reciprocal()).round().clamp(-limit, limit)), scale
 
 
 def weight_only_8(
     x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
     qdata, scale = _int16_per_token(x)
-    y = F.linear(qdata, weight.double()).float() * weight_scale
+    y = F.linear(qdata, _summable(weight)).float() * weight_scale
     return _with_bias(y * scale, bias, activation)
 
 
@@ -303,6 +312,9 @@ def weight_only_4(
     qdata, scale = _int16_per_token(x)
     centred = centred_qdata(by_output(weight, shape[0]), by_output(weight_zero_point, shape[0]))
     scales = by_output(weight_scale, shape[0]).float()
+    if x.device.type != "cpu":  # one product, since a launch for each group would cost far more
+        y = F.linear(qdata, (centred * scales.unsqueeze(2)).flatten(1)[:, : shape[1]])
+        return _with_bias(y * scale, bias, activation)
     y = torch.zeros(list(x.shape[:-1]) + shape[:1], dtype=torch.float32)
     for group, part in enumerate(qdata.split(group_size, -1)):
         sums = F.linear(part, centred[:, group, : part.size(-1)].double())
@@ -368,7 +380,7 @@ def conv(
     transposed: bool = False,
 ) -> Tensor:
     """A conv, or with `transposed` the op `conv_transpose`, whose padding is cut off its result."""
-    rank, centred = weight.dim() - 2, _centred(x, x_qparams).double()
+    rank, centred = weight.dim() - 2, _summable(_centred(x, x_qparams))
     sums = convolved(centred, weight, stride, padding, dilation, groups, transposed)
     scale = (input_scales(x_qparams, len(weight)) * weight_scale).reshape([-1] + [1] * rank)
     y = _finish(sums, scale, bias, residual, residual_grid, qparams, activation)
@@ -379,7 +391,7 @@ def conv(
 
 def as_volume(x: Tensor, rank: int) -> Tensor:
     """Reshapes `x` so that any pooling is three-dimensional pooling of single-channel images."""
-    return x.double().reshape([-1, 1] + [1] * (3 - rank) + list(x.shape[-rank:]))
+    return _summable(x).reshape([-1, 1] + [1] * (3 - rank) + list(x.shape[-rank:]))
 
 
 def like_input(volume: Tensor, x: Tensor, rank: int) -> Tensor:
@@ -414,11 +426,15 @@ def adaptive_max_pool(x: Tensor, output_size: list[int]) -> Tensor:
 
 
 def _average(sums: Tensor, divisors: Tensor, x_qparams: Tensor, qparams: Tensor) -> Tensor:
-    return _round_onto(sums.float() * ((x_qparams[0] / qparams[0]) / divisors.float()), qparams)
+    return _round_onto(
+        sums.float() * ((x_qparams[0] / qparams[0]) / divisors.to(sums.device, torch.float32)),
+        qparams,
+    )
 
 
 def _window_sums(x: Tensor, dim: int, starts: Tensor, ends: Tensor) -> Tensor:
     totals = F.pad(x.movedim(dim, -1).cumsum(-1), [1, 0])
+    starts, ends = starts.to(x.device), ends.to(x.device)
     return (totals.index_select(-1, ends) - totals.index_select(-1, starts)).movedim(-1, dim)
 
 
@@ -433,7 +449,7 @@ def avg_pool(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
-    sums, divisors = _centred(x, x_qparams).double(), torch.tensor(1)
+    sums, divisors = _centred(x, x_qparams).long(), torch.tensor(1)
     for axis in range(len(kernel_size)):
         dim = axis - len(kernel_size)
         size, step, pad = x.size(dim), stride[axis], padding[axis]
@@ -453,7 +469,7 @@ def avg_pool(
 def adaptive_avg_pool(
     x: Tensor, x_qparams: Tensor, qparams: Tensor, output_size: list[int]
 ) -> Tensor:
-    sums, divisors = _centred(x, x_qparams).double(), torch.tensor(1)
+    sums, divisors = _centred(x, x_qparams).long(), torch.tensor(1)
     for axis, count in enumerate(output_size):
         dim = axis - len(output_size)
         starts = torch.arange(count) * x.size(dim) // count

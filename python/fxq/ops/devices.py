@@ -1,4 +1,4 @@
-"""Gives the observer and fake-quantize ops their kernels for devices other than the CPU."""
+"""Gives the ops their kernels for devices other than the CPU."""
 
 import functools
 import importlib
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq._torch import schema_of
-from fxq.ops import neutral
+from fxq._torch import schema_of, without_autocast
+from fxq.ops import definitions, in_float, neutral
 from fxq.ops.neutral.rounding import empty_in_order
+from fxq.ops.recurrent import recurrent
 
 library = torch.library.Library("fxq", "FRAGMENT")
 
@@ -27,16 +28,16 @@ def cuda_kernels(device: torch.device) -> ModuleType:
 def _checked(name: str, kernel: Callable[..., object], *arguments: Any) -> object:
     """The dispatcher sends here any call with a tensor that is not dense, or not on the CPU."""
     schema = schema_of(getattr(torch.ops.fxq, name).default).arguments
-    given = zip(schema, arguments, strict=True)
-    for parameter, value in (
-        (p, v) for p, v in given if isinstance(v, Tensor) or str(p.type) == "Tensor"
-    ):
+    pairs = zip(schema, arguments, strict=False)  # which may leave out defaults
+    given = [(p, v) for p, value in pairs for v in (value if type(value) is list else [value])]
+    tensors = [(p, v) for p, v in given if isinstance(v, Tensor) or str(p.type) == "Tensor"]
+    for parameter, value in tensors:
         if value is None or value.layout != torch.strided or value.is_nested:
             raise ValueError(f"fxq::{name}: {parameter.name} must be a dense tensor.")
-        if value.device != arguments[0].device:
+        if value.device != tensors[0][1].device:
             raise ValueError(
                 f"fxq::{name}: {parameter.name} is on {value.device}, but {schema[0].name} is on "
-                f"{arguments[0].device}. Move the model with .to()."
+                f"{tensors[0][1].device}. Move the model with .to()."
             )
     return kernel(*arguments)
 
@@ -75,6 +76,7 @@ _SHAPES: dict[str, Callable[..., object]] = {
         _floats(x, qparams.size(0)),
     ),
     "weight_qparams": lambda w, *_: (_floats(w, w.size(0), 4), _floats(w, w.size(0))),
+    "round_in_turn": lambda x, *_: (_floats(x, *x.shape), _floats(x, *x.shape)),
     "observe_min_max": lambda *_: None,
     "observe_histogram": lambda *_: None,
     "search_range": lambda min_val, *_: _floats(min_val, 2),
@@ -92,3 +94,43 @@ def _register(name: str) -> None:
 
 for _name in neutral.__all__:
     _register(_name)
+
+
+# ---- The int8 ops, which there are their definitions
+
+
+def _bounded_qparams(x: Tensor, qparams: Tensor, bounds: Tensor) -> Tensor:
+    if definitions.is_far_out(x, bounds):
+        raise IndexError("fxq: a value is far outside its bounds.")
+    return qparams.clone()
+
+
+def _quantize_normalized(
+    parts: list[Tensor],
+    gain: Tensor,
+    shift: Tensor,
+    qparams: Tensor,
+    activation: str,
+    bounds: Tensor | None = None,
+) -> Tensor:
+    if bounds is not None:
+        x = in_float.activate(definitions.normalized(parts, gain, shift), activation)
+        _bounded_qparams(x, qparams, bounds)
+    return definitions.quantize_normalized(parts, gain, shift, qparams, activation)
+
+
+def _defined(name: str, kernel: Callable[..., object], *arguments: object) -> object:
+    with without_autocast():  # under which sums would overflow
+        return _checked(name, kernel, *arguments)
+
+
+_INT8_KERNELS: dict[str, Callable[..., object]] = {
+    **{k: v for k, v in vars(definitions).items() if k[0] != "_" and hasattr(torch.ops.fxq, k)},
+    "conv_transpose": functools.partial(definitions.conv, transposed=True),
+    "bounded_qparams": _bounded_qparams,
+    "quantize_normalized": _quantize_normalized,
+    "recurrent": recurrent,
+}
+INT8_OPS = {name: functools.partial(_defined, name, f) for name, f in _INT8_KERNELS.items()}
+for _name, _kernel in INT8_OPS.items():
+    library.impl(_name, _kernel, "CompositeExplicitAutograd")

@@ -10,7 +10,7 @@ import torch
 
 from fxq._torch import above_functionalization
 from fxq.ops import neutral
-from fxq.ops.devices import library
+from fxq.ops.devices import INT8_OPS, library
 
 # That layer rejects a custom op that mutates, so these are taken apart above it.
 _MUTATING: dict[str, Callable[..., object]] = {
@@ -22,14 +22,18 @@ _MUTATING: dict[str, Callable[..., object]] = {
 }
 
 
-def add_mutating_op(name: str, function: Callable[..., object]) -> None:
+def add_above_the_layer(name: str, function: Callable[..., object]) -> None:
     for key in ("AutogradLazy", "AutogradXLA"):
         library.impl(name, function, key)
 
 
 for _name in neutral.__all__:
     if _name in _MUTATING:
-        add_mutating_op(_name, _MUTATING[_name])
+        add_above_the_layer(_name, _MUTATING[_name])
         continue
     for _key in ("Lazy", "XLA"):
         library.impl(_name, partial(above_functionalization, getattr(neutral, _name)), _key)
+
+# Their definitions use ops that only come apart above that layer.
+for _name, _kernel in INT8_OPS.items():
+    add_above_the_layer(_name, _kernel)

@@ -36,6 +36,7 @@ from fxq import _C  # noqa: E402
 LARGE_LAYER = _C.LARGE_LAYER  # from this many weights on, every engine leaves a linear to `native`
 active_instruction_set = _C.instruction_set
 release_freed_memory = _C.release_freed_memory
+Mapping = _C.Mapping
 Step = _C.Step
 TensorWatch = _C.TensorWatch
 Program = _C.Program

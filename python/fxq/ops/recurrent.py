@@ -11,6 +11,11 @@ def tanh(x: Tensor) -> Tensor:
     return sigmoid(x * 2) * 2 - 1
 
 
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    """Not `chunk` or `split`, which fail on torch's lazy device."""
+    return [x.unflatten(1, (count, -1))[:, i] for i in range(count)]
+
+
 def _product(
     x: Tensor, tensors: list[Tensor | None], outputs: int, quant_max: int, group_size: int
 ) -> Tensor:
@@ -41,18 +46,20 @@ def recurrent(
     still running. `weights` has the integers, scales, zero points and bias for `h`, then those of
     any projection. A `quant_max` of zero stands for weight-only.
     """
-    steps, h = driven.split(counts), h.clone()
+    steps, h, start = [driven for _ in counts], h.clone(), 0
+    for at, count in enumerate(counts):
+        steps[at], start = driven[start : start + count], start + count
     outputs, cell = list(steps), h if c is None else c.clone()
     for step in range(len(counts)):
         at = len(counts) - 1 - step if reverse else step
         given, count = steps[at], counts[at]
         own = _product(h[:count], weights[:4], driven.size(1), quant_max, group_size)
         if c is None:
-            a, b = given.chunk(3, 1), own.chunk(3, 1)
+            a, b = _gates(given, 3), _gates(own, 3)
             fresh = tanh(a[2] + sigmoid(a[0] + b[0]) * b[2])
             y = fresh + sigmoid(a[1] + b[1]) * (h[:count] - fresh)
         else:
-            admit, keep, fresh, emit = (given + own).chunk(4, 1)
+            admit, keep, fresh, emit = _gates(given + own, 4)
             cell[:count] = sigmoid(keep) * cell[:count] + sigmoid(admit) * tanh(fresh)
             y = sigmoid(emit) * tanh(cell[:count])
             if len(weights) > 4:

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from fxq._torch import Args, Function, base_of, grouped_mm
 from fxq.stored import Stored
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+_BATCHED = (torch.bmm, Tensor.bmm)
 _TRANSPOSES = (torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 _ASSIGNMENTS = {f"__{n}__" for n in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv")}
 _LAYER = ("input", "weight", "bias")
@@ -36,6 +38,13 @@ class WeightCall:
     bias: Tensor | None = None
     inputs_first: bool = False  # as in `x @ weight`
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    def rows_by_expert(self) -> list[Tensor]:
+        """For a stack of matrices: the part of the input that each one multiplies."""
+        if "offs" not in self.options:
+            return list(self.input.unbind())
+        ends = self.options["offs"].tolist()
+        return [self.input[start:end] for start, end in itertools.pairwise([0, *ends])]
 
 
 def base_id(tensor: Tensor) -> int:
@@ -82,7 +91,7 @@ def _read(function: object, args: Any, kwargs: Any) -> WeightCall | None:
         rest = {**dict(zip(names, args, strict=False)), **kwargs}
         return rest.pop("input", None), rest.pop("weight", None), rest.pop("bias", None), rest
 
-    if function in _PRODUCTS and len(args) == 2 and not kwargs:
+    if function in (*_PRODUCTS, *_BATCHED) and len(args) == 2 and not kwargs:
         return WeightCall(Role.LINEAR, function, args[0], args[1], None, True)
     if function in (torch.addmm, Tensor.addmm) and len(args) == 3 and not kwargs:
         return WeightCall(Role.LINEAR, function, args[1], args[2], args[0], True)
@@ -118,6 +127,8 @@ def weight_call(function: object, args: Args, kwargs: object) -> WeightCall | No
         fits = x.dim() == len(shape)
     elif function is grouped_mm:
         fits = (x.dim(), len(shape)) == (2, 3)
+    elif len(shape) == 3:
+        fits = call.inputs_first and x.dim() == 3 and len(x) == shape[0]
     else:
         fits = x.dim() > 0 and len(shape) == 2
     has_plain_bias = call.bias is None or (fits and call.bias.shape == (shape[call.inputs_first],))

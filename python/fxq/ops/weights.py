@@ -29,7 +29,7 @@ def for_outputs(by_group: Tensor, outputs: int, at: slice) -> Tensor:
     """Picks these outputs' rows from a row for each group. A single row serves all."""
     if len(by_group) == 1:
         return by_group
-    return by_group[torch.arange(outputs)[at] // (outputs // len(by_group))]
+    return by_group[torch.arange(outputs, device=by_group.device)[at] // (outputs // len(by_group))]
 
 
 def per_input(values: Tensor, weight: Tensor, at: slice) -> Tensor:

@@ -122,6 +122,8 @@ def convert(
     else:
         lower_recurrent_layers(model, whole.weights, lowering)
     for _, use in whole.weights.uses():
-        use.tuning = use.input_mean = None  # the table outlives convert, and these are large
+        use.tuning = use.experts = use.input_mean = (
+            None  # the table outlives convert, and these are large
+        )
     whole.is_converted = True
     whole.engine = "reference" if reference else "debug" if lowering.debug else lowering.engine

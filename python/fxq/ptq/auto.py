@@ -48,7 +48,7 @@ class ModeSearch:
         self.restore()
         self.prepared = self.job.calibrated(mapping)
         with warnings.catch_warnings(action="ignore", category=FxqWarning):
-            trial = converted(cpu_copy(self.prepared), check_ranges=False)
+            trial = converted(cpu_copy(self.prepared), False, self.job.place)
         return trial, self.job.agreed(lambda: error_of(trial, self.probe))
 
     def _survey(self, trial: nn.Module, error: float) -> tuple[Modes | None, bool]:

@@ -9,17 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import children_of
-from fxq.data.batches import Batches, Numbered
+from fxq.data.batches import Batches, Numbered, bytes_of
 from fxq.data.calling import progress, run_batch
 from fxq.data.padding import Padding, padded_form, watching_padding
 from fxq.errors import warn
+from fxq.io.shards import within
 from fxq.ir.plan import Edge
 from fxq.observers.switches import Observing
 from fxq.paths import fetch
+from fxq.ptq.blocks.scouting import Scout
+from fxq.ptq.blocks.walk import Named, Walk
+from fxq.ptq.blocks.workplace import Workplace
 from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import find_model_plan, plan_of
 from fxq.runtime.training import calibrating
+from fxq.tracking.batch_copy import copy_of
 from fxq.tracking.snapshot import undone
+
+_BYTES_AT_ONCE = 1 << 28  # of batches
 
 
 def observer_slots(graph: Any) -> Iterator[tuple[int, dict[str, Any], str]]:
@@ -109,17 +116,61 @@ def _note_padding(model: nn.Module, batch: object, batches: Batches, padding: Pa
             run_batch(model, padded, batches.forward, "a padded batch")
 
 
-def observe(model: nn.Module, numbered: Iterable[Numbered], batches: Batches) -> None:
+class _InStage(nn.Module):
+    """Hides from an observer the code that a walk runs again for each stage."""
+
+    def __init__(self, walk: Walk, observer: nn.Module) -> None:
+        super().__init__()
+        self.walk, self.observer = walk, observer
+
+    def forward(self, x: object) -> object:
+        return self.observer(x) if self.walk.is_in_stage else x
+
+
+def _observe_by_blocks(
+    model: nn.Module, named: Iterator[Named], batches: Batches, padding: Padding, place: Workplace
+) -> None:
+    """Fetches each block's weights once for many batches."""
+    chain = None
+    for some in within(_BYTES_AT_ONCE, ((pair, bytes_of(pair[1])) for pair in named)):
+        name, first = some[0]
+        if chain is None:
+            with observers_replaced(model, lambda *_: nn.Identity()):
+                chain = Scout(
+                    model, (name, batches.shortened(first, None)), batches.forward
+                ).chain()
+        walk = Walk(model, chain, some, batches.forward, place)
+        with (
+            observers_replaced(model, lambda _, observer, walk=walk: _InStage(walk, observer)),  # type: ignore[misc]
+            walk.running() as stages,
+            progress(
+                stages, "Calibrating", "block", len(chain.blocks) + 1, place.shows_progress
+            ) as bar,
+        ):
+            for _ in bar:
+                walk.run(advances=True)
+        with place.running(model):
+            _note_padding(model, place.fetched(first), batches, padding)
+
+
+def observe(
+    model: nn.Module, numbered: Iterable[Numbered], batches: Batches, place: Workplace | None = None
+) -> None:
     """Runs `numbered`, which is all or a part of `batches`, through the observers."""
+    named = ((f"calibration batch {number}", batch) for number, batch in numbered)
     with (
         calibrating(model),
         torch.no_grad(),
         _watching_unplanned(model),
         watching_padding(model) as padding,
         observers_replaced(model, partial(_unpadded, padding)),
-        progress(numbered, "Calibrating", "batch", batches.count) as bar,
     ):
-        for turn, (number, batch) in enumerate(bar, 1):
-            run_batch(model, batch, batches.forward, f"calibration batch {number}")
-            if not turn & (turn - 1):
-                _note_padding(model, batch, batches, padding)
+        if place and place.is_streaming:
+            copies = ((name, copy_of(batch)) for name, batch in named)  # a loader may reuse tensors
+            return _observe_by_blocks(model, copies, batches, padding, place)
+        with progress(named, "Calibrating", "batch", batches.count) as bar:
+            for turn, (name, batch) in enumerate(bar, 1):
+                run_batch(model, batch, batches.forward, name)
+                if not turn & (turn - 1):
+                    _note_padding(model, batch, batches, padding)
+    return None

@@ -1,6 +1,8 @@
 """Keeps the techniques' choices in a prepared model's `state_dict`, as plain tensors."""
 
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import StateDict, add_load_pre_hook
-from fxq.formats.tuning import Tuning, WeightQParams
+from fxq.formats.tuning import Tuning
 from fxq.ir.plan import Edge
 from fxq.ir.weights import WeightUse
 from fxq.observers.reading import unwrapped
@@ -19,6 +21,7 @@ from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import plan_of, whole_plan
 
 CHOICES = "_fxq_choices."
+_EXPERT = re.compile(r"(.*)\.expert_(\d+)\.\w+")
 
 
 def _uses(model: nn.Module) -> Iterator[tuple[str, WeightUse]]:
@@ -33,17 +36,15 @@ def _edges(model: nn.Module) -> Iterator[tuple[str, Edge, dict[str, Any], str]]:
 
 
 def _choices_of(use: WeightUse) -> dict[str, Tensor | None]:
-    tuning = use.tuning or Tuning()
-    found = {"input_mean": use.input_mean, "smoothing": tuning.smoothing, "gain": tuning.gain}
-    if (qparams := tuning.qparams) is None:
-        return found
-    rule = [
-        qparams.limit,
-        qparams.per_channel,
-        *([] if tuning.checksum is None else [tuning.checksum]),
-    ]
-    found |= {"scale": qparams.scale, "zero_point": qparams.zero_point, "rule": torch.tensor(rule)}
-    return found | {"qdata": tuning.chosen_qdata()}
+    found = {"input_mean": use.input_mean, **(use.tuning or Tuning()).as_tensors()}
+    for index, tuning in (use.experts or {}).items():
+        found |= {f"expert_{index}.{name}": value for name, value in tuning.as_tensors().items()}
+    return found
+
+
+def _tuning_from(find: Callable[[str], Any]) -> Tuning | None:
+    tuning = Tuning.of_tensors(find)
+    return tuning if tuning.as_tensors() else None
 
 
 def _peaks(observer: nn.Module) -> Any:
@@ -76,18 +77,13 @@ def _load(model: nn.Module, state: StateDict, prefix: str, *_: object) -> None:
         value = state.pop(f"{prefix}{CHOICES}{at}.{name}", None)
         return None if value is None else value.to("cpu", copy=True)
 
+    stacks = defaultdict[str, set[int]](set)
+    for found in filter(None, (_EXPERT.fullmatch(key, len(prefix + CHOICES)) for key in state)):
+        stacks[found[1]].add(int(found[2]))
     for at, use in _uses(model):
-        use.input_mean, tuning = (
-            take(at, "input_mean"),
-            Tuning(take(at, "smoothing"), take(at, "gain")),
-        )
-        if (rule := take(at, "rule")) is not None:
-            limit, per_channel, *checksum = rule.tolist()
-            tuning.qparams = WeightQParams(
-                take(at, "scale"), take(at, "zero_point"), limit, bool(per_channel)
-            )
-            tuning.qdata, tuning.checksum = take(at, "qdata"), next(iter(checksum), None)
-        use.tuning = tuning if any(value is not None for value in vars(tuning).values()) else None
+        use.input_mean, use.tuning = take(at, "input_mean"), _tuning_from(partial(take, at))
+        experts = {i: Tuning.of_tensors(partial(take, f"{at}.expert_{i}")) for i in stacks[at]}
+        use.experts = experts or None
     for at, edge, members, name in _edges(model):
         edge.smoothing, factors, padding = (
             take(at, k) for k in ("smoothing", "factors", "padding")

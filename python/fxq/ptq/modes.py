@@ -13,7 +13,7 @@ from fxq.ptq.sensitivity import MODES, Choices
 
 # Errors of the result, which docs/accuracy.md relates to what users measure. A dynamic layer costs
 # little time, so it is worth a small gain. The other modes are for larger errors only.
-CLOSE, _FAIR, TOLERABLE = 0.04, 0.1, 0.25
+CLOSE, FAIR, TOLERABLE = 0.04, 0.1, 0.25
 MOST_FLOAT, MOST_FLOAT_IF_RUINED = 0.05, 0.5  # of the MACs
 _TIME = {"static": 1, "dynamic": 1.2, "weight-only": 3, "float": 4}  # for each MAC
 _OVERHEAD = 0.002  # as a share of the MACs, for a layer that leaves its int8 region
@@ -93,7 +93,7 @@ class Modes:
         """Whether any mode has changed."""
         before = dict(self.modes)
         self._take_dynamic()
-        self._take_slow(_FAIR, MOST_FLOAT, _WORTHWHILE)
+        self._take_slow(FAIR, MOST_FLOAT, _WORTHWHILE)
         self._take_slow(TOLERABLE, most_float, _WORTHWHILE / 10)
         return self.modes != before
 

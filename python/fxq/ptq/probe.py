@@ -19,6 +19,7 @@ from fxq.data.items import on_device
 from fxq.data.padding import Padding
 from fxq.data.sample import Sample
 from fxq.errors import FxqWarning
+from fxq.ptq.blocks.workplace import Workplace
 from fxq.tracking.batch_copy import leaves_of
 from fxq.tracking.calls import Call
 from fxq.tracking.function_mode import FunctionMode
@@ -66,17 +67,19 @@ def _outputs(result: object, recorded: Recorded) -> Outputs:
     leaves = {k: torch.tensor(y) if _is_array(y) else y for k, y in leaves_of(result)}
     if numbers := [y for y in leaves.values() if type(y) is float]:
         leaves["numbers"] = torch.tensor(numbers)
-    for key, y in leaves.items():
-        if isinstance(y, Tensor) and y.layout == torch.strided and y.numel() and not y.is_nested:
-            y = torch.view_as_real(y) if y.is_complex() else y.detach()
-            rows = recorded.padding.without(y) if y.dim() > 2 else y
-            rows = rows.flatten(0, -2) if rows.dim() > 1 else rows.reshape(-1, 1)
-            step = -(-rows.numel() // _MOST_VALUES)
-            rows = rows[::step].to("cpu", copy=True)
-            found[recorded.path + key] = rows.unsqueeze(1) if y.dim() > 3 else rows
-    floats = {key: y for key, y in found.items() if y.is_floating_point()}
+    tensors = {
+        recorded.path + key: torch.view_as_real(y) if y.is_complex() else y.detach()
+        for key, y in leaves.items()
+        if isinstance(y, Tensor) and y.layout == torch.strided and y.numel() and not y.is_nested
+    }
+    floats = {key: y for key, y in tensors.items() if y.is_floating_point()}
     main = {k: y for k, y in floats.items() if not any(word in k for word in _BY_PRODUCTS)}
-    return main or floats or found
+    for key, y in (main or floats or tensors).items():
+        rows = recorded.padding.without(y) if y.dim() > 2 else y
+        rows = rows.flatten(0, -2) if rows.dim() > 1 else rows.reshape(-1, 1)
+        rows = rows[:: -(-rows.numel() // _MOST_VALUES)].to("cpu", copy=True)
+        found[key] = rows.unsqueeze(1) if y.dim() > 3 else rows
+    return found
 
 
 def replay(model: nn.Module, calls: list[Recorded]) -> list[Outputs]:
@@ -143,7 +146,8 @@ def error_between(got: Iterable[Outputs], wanted: Iterable[Outputs], any_order: 
 class Probe:
     """The float model runs where it is. Its calls and results are kept on the CPU."""
 
-    def __init__(self, model: nn.Module, sample: Sample, is_unseen: bool) -> None:
+    def __init__(self, model: nn.Module, sample: Sample, is_unseen: bool, place: Workplace) -> None:
+        self.place = place
         self.is_unseen = is_unseen  # by the ranges and the techniques
         self.is_random = False
         self.calls: list[Recorded] = []
@@ -162,10 +166,10 @@ class Probe:
             self.wanted.append(_outputs(result, recorded))
             return result
 
-        with borrowed(model) as snapshot, outermost_calls(model, record):
+        with place.running(model), borrowed(model) as snapshot, outermost_calls(model, record):
             for name, batch in sample.named():
                 turns = itertools.count()
-                run_batch(model, batch, sample.forward, name)
+                run_batch(model, place.fetched(batch), sample.forward, name)
             changed = set(snapshot.changed())
         self._stateful = {path for path, module in model.named_modules() if module in changed}
 
@@ -177,8 +181,8 @@ class Probe:
             yield
 
     def error_of(self, model: nn.Module) -> float:
-        with self.replaying(model):
-            results = (replay(model, [recorded])[0] for recorded in self.calls)
+        with self.place.running(model), self.replaying(model):
+            results = (replay(model, [self.place.fetched(call)])[0] for call in self.calls)
             return self.error_in(results)
 
     def error_in(self, results: Iterable[Outputs]) -> float:

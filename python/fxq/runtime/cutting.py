@@ -164,7 +164,7 @@ class Cut:
             qparams, debug = self._qparams(node)
             ends = (qparams[2:] - qparams[1]) * qparams[0]
             bounds = bounds_for(float(ends.min()), float(ends.max()), qparams, math.inf)
-            check = RangeCheck(bounds, "A value that passes between modules")
+            check = RangeCheck(bounds.to(qparams.device), "A value that passes between modules")
             floats = self._entry(Quantize(qparams, debug, None, check), floats)
         self.copies[node] = floats
 

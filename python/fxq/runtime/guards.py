@@ -150,8 +150,13 @@ def _items(module: nn.Module) -> list[str]:
     return [name for name in children_of(module) if name != PRIVATE]
 
 
+def force_a_call(*_: object) -> None:
+    """A hook that does nothing, but makes a graph call its module as the user's own hooks do."""
+
+
 def is_the_users(function: object) -> bool:
-    return not str(getattr(getattr(function, "func", function), "__module__", "")).startswith(
+    function = getattr(function, "func", function)
+    return function is force_a_call or not str(getattr(function, "__module__", "")).startswith(
         "fxq."
     )
 

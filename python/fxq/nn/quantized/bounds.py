@@ -85,7 +85,7 @@ def _expect_bounds(x: Tensor, qparams: Tensor, bounds: Tensor, subject: str) -> 
 
 
 library.define("expect_bounds(Tensor x, Tensor grid, Tensor bounds, str subject) -> Tensor")
-library.impl("expect_bounds", _expect_bounds, "CPU")
+library.impl("expect_bounds", _expect_bounds, "CompositeExplicitAutograd")
 library.impl("expect_bounds", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake(
     "fxq::expect_bounds", lambda x, qparams, *_: torch.empty_like(qparams), lib=library

@@ -112,8 +112,8 @@ class Int8Pad(Int8Module):
     def forward(self, x: Tensor, padding: list[int]) -> Tensor:
         if x.is_floating_point():
             return F.pad(x, padding)
-        # A compiler cannot read a number out of a tensor.
-        if is_compiling() or self.output_grid.dim() > 1:
+        # A compiler cannot read a number out of a tensor, and a device would have to wait for it.
+        if is_compiling() or self.output_grid.dim() > 1 or x.device.type != "cpu":
             zero = self.output_grid[1].to(torch.uint8)
             return F.pad(x ^ zero, padding) ^ zero
         return F.pad(x, padding, "constant", float(self.output_grid[1]))

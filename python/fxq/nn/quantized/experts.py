@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from fxq.nn.quantized.base import FloatFormat
 from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.nn.saved import HAS_WEIGHT, saved
-from fxq.ops.weight_calls import WeightCall
+from fxq.ops.weight_calls import Role, WeightCall
 
 
 @saved(HAS_WEIGHT)
 class Experts(WeightedLayer):
-    """A linear layer for each. Python code picks one by index, or calls `grouped_mm`."""
+    """A linear layer for each. Python code picks one by index, or calls `grouped_mm` or `bmm`."""
 
     layers: Any
 
@@ -33,11 +33,12 @@ class Experts(WeightedLayer):
         return torch.stack([layer.dequantized() for layer in self.layers])
 
     def serve(self, call: WeightCall) -> Tensor | None:
-        if "offs" not in call.options:
+        if call.role is not Role.LINEAR:
             return None
-        ends = call.options["offs"].tolist()
-        result = call.input.new_zeros(len(call.input), call.weight.size(2))
-        for layer, start, end in zip(self.layers, [0, *ends[:-1]], ends, strict=True):
-            if start < end:
-                result[start:end] = layer.serve(replace(call, input=call.input[start:end]))
-        return result
+        shape = (*call.input.shape[:-1], call.weight.size(2))
+        result, start = call.input.new_zeros(shape).flatten(0, -2), 0
+        for layer, rows in zip(self.layers, call.rows_by_expert(), strict=True):
+            if len(rows):
+                result[start : start + len(rows)] = layer.serve(replace(call, input=rows))
+            start += len(rows)
+        return result.view(shape)

@@ -40,6 +40,7 @@ _VIEWS = (
 )
 
 
+_PLACES = [getattr(Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda", "is_meta")]
 _LAYERS = (F.linear, *(getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"))
 
 
@@ -108,6 +109,8 @@ class WeightSubclass(Tensor):
         kwargs = kwargs or {}
         if looks_inside(func):
             return torch.overrides.redispatch_function(func, types, args, kwargs)
+        if func in _PLACES and hasattr(args[0], "layer"):  # which may have moved since
+            return func(args[0].layer.like_float)
         is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()
         if is_recorded and func in _LAYERS:  # neither can record a subclass
             args = tree_map_only(DequantizedWeight, lambda t: t.dequantize(True), args)

@@ -52,7 +52,7 @@ class WeightOnly(WeightedLayer):
         return tuple(self.shape[:: -1 if self.transposed else 1])
 
     def dequantized(self, gain: Tensor | None = None) -> Tensor:
-        weight = self.rows(torch.arange(self.shape[0]))
+        weight = self.rows(torch.arange(self.shape[0], device=self.weight_scale.device))
         return self.as_stored_in_float(weight if gain is None else weight / gain.unsqueeze(1))
 
     def rows(self, ids: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The observer and fake-quantize ops in plain PyTorch, for any device.
+"""The observer, fake-quantize and GPTQ ops in plain PyTorch, for any device.
 
 Each function takes the arguments of the `torch.ops.fxq` op of its name. They are also the
 definitions that the CPU and Triton kernels must equal. So they keep to float32, which every device
@@ -6,6 +6,7 @@ has, and divide only by tensors, since CUDA multiplies by the reciprocal of a Py
 but `search_range` reads a value on the host.
 """
 
+from fxq.ops.neutral.gptq import round_in_turn
 from fxq.ops.neutral.histogram import observe_histogram, search_range
 from fxq.ops.neutral.ranges import observe_min_max
 from fxq.ops.neutral.rounding import (
@@ -23,6 +24,7 @@ __all__ = [
     "observe_fake_quantize",
     "observe_histogram",
     "observe_min_max",
+    "round_in_turn",
     "search_range",
     "weight_qparams",
 ]

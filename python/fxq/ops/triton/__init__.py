@@ -7,6 +7,7 @@ from fxq.ops.triton.launch import (
     observe_fake_quantize,
     observe_histogram,
     observe_min_max,
+    round_in_turn,
     weight_qparams,
 )
 
@@ -17,5 +18,6 @@ __all__ = [
     "observe_fake_quantize",
     "observe_histogram",
     "observe_min_max",
+    "round_in_turn",
     "weight_qparams",
 ]

@@ -334,3 +334,40 @@ def weight_qparams(
     tl.store(qparams + 4 * channel + 1, 0.0)
     tl.store(qparams + 4 * channel + 2, -limit)
     tl.store(qparams + 4 * channel + 3, limit)
+
+
+@triton.jit
+def round_in_turn(
+    targets,
+    weight,
+    step,
+    low,
+    high,
+    feedback,
+    steps,
+    errors,
+    inputs,
+    outputs,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+):
+    """A program holds the targets of a few outputs in registers, for the whole tile."""
+    parts = tl.cdiv(outputs, OUTPUTS)
+    block = (tl.program_id(0) // parts).to(tl.int64)
+    rows = tl.arange(0, INPUTS)
+    columns = tl.program_id(0) % parts * OUTPUTS + tl.arange(0, OUTPUTS)
+    first, present = block * inputs * outputs + columns, columns < outputs
+    places = first[None, :] + rows[:, None].to(tl.int64) * outputs
+    tile = tl.load(targets + places, (rows < inputs)[:, None] & present[None, :], 0.0)
+    at, pushes = first, feedback + (block * inputs + rows) * inputs
+    for i in range(inputs):
+        size = tl.load(step + at, present, 1.0)
+        wanted = tl.div_rn(tl.sum(tl.where(rows[:, None] == i, tile, 0.0), 0), size)
+        wanted = tl.where(wanted == wanted, wanted, 0.0)
+        least, most = tl.load(low + at, present, 0.0), tl.load(high + at, present, 0.0)
+        rounded = _whole(_clamp(wanted, least, most))
+        error = tl.load(weight + at, present, 0.0) - rounded * size
+        tl.store(steps + at, rounded, present)
+        tl.store(errors + at, error, present)
+        tile += error[None, :] * tl.load(pushes + i, rows < inputs, 0.0)[:, None]
+        at += outputs

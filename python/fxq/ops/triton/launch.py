@@ -17,6 +17,7 @@ from fxq.ops.weights import PAIR_MEAN_LIMIT
 _BLOCK = 2048
 _MOST_PARTS = 1024  # of a reduction: enough programs to fill a GPU, and one block to add them up
 _HISTOGRAM_COPIES = 32
+_GPTQ_OUTPUTS = 32  # of one program
 
 
 def _launch(kernel: Any, programs: tuple[int, ...], *arguments: object, **named: object) -> None:
@@ -199,3 +200,13 @@ def weight_qparams(
     if not per_channel:
         _launch(kernels.weight_qparams, (rows,), *given, folded.amax(), *rest)
     return qparams, folded
+
+
+def round_in_turn(targets: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    blocks, inputs, outputs = targets.shape
+    given = [tensor.contiguous() for tensor in (targets, *others)]
+    steps, errors = torch.empty_like(given[0]), torch.empty_like(given[0])
+    programs = (blocks * -(-outputs // _GPTQ_OUTPUTS),)
+    sizes = (inputs, outputs, 1 << (inputs - 1).bit_length(), _GPTQ_OUTPUTS)
+    _launch(kernels.round_in_turn, programs, *given, steps, errors, *sizes)
+    return steps, errors

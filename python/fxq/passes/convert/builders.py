@@ -47,7 +47,7 @@ from fxq.observers.reading import Mode
 from fxq.ops.definitions import input_scales
 from fxq.ops.vocabulary import Kind
 from fxq.passes.convert.free import FloatWeights
-from fxq.passes.convert.weights import SharedWeights, rounded_weights
+from fxq.passes.convert.weights import StoredWeights, rounded_weights
 from fxq.passes.graph.constants import constant_value, evaluate
 from fxq.runtime.graph_module import GraphModule
 from fxq.runtime.state import plan_of
@@ -61,7 +61,7 @@ class Lowering:
     debug: bool
     check_ranges: bool = False
     floats: FloatWeights = field(init=False)
-    shared: SharedWeights = field(default_factory=SharedWeights)
+    stored: StoredWeights = field(default_factory=StoredWeights)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Site:
         if step.output is not None:
             input_scale = input_scales(self.qparams(step.inputs[0]), len(weight))
         rounded = rounded_weights(weight, bias, use, describe(self.nodes[0]), input_scale)
-        return lowering.shared.of(weight, rounded)
+        return lowering.stored.of(weight, rounded)
 
 
 def float_format(node: fx.Node) -> FloatFormat:

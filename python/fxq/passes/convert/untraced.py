@@ -1,6 +1,7 @@
 """Lowers the weights that are in no graph: functional ones, and those of recurrent layers."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -22,9 +23,12 @@ def _layer(
     use: WeightUse, weight: Tensor, bias: Tensor | None, where: str, lowering: Lowering
 ) -> WeightedLayer:
     if use.role is Role.LINEAR and weight.dim() == 3:
-        return Experts([_layer(use, matrix, None, where, lowering) for matrix in weight])
+        uses = (replace(use, tuning=(use.experts or {}).get(i)) for i in range(len(weight)))
+        return Experts(
+            [_layer(*pair, None, where, lowering) for pair in zip(uses, weight, strict=True)]
+        )
     rounded = rounded_weights(weight.t() if use.inputs_first else weight, bias, use, where)
-    rounded = lowering.shared.of(weight, rounded) if use.route is Route.FUNCTIONAL else rounded
+    rounded = lowering.stored.of(weight if use.route is Route.FUNCTIONAL else None, rounded)
     result = FloatFormat(weight.dtype)
     if use.role is Role.TABLE:
         return WeightOnlyEmbedding(rounded, None, lowering.debug)

@@ -1,24 +1,29 @@
 """Quantizes a layer's weights as the weight table says, and corrects its bias."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxq.capture.copying import check_is_whole
 from fxq.errors import CalibrationError
+from fxq.formats.base import Packed
 from fxq.formats.tuning import Tuning, checksum_of, in_chunks
 from fxq.ir.weights import WeightUse
 from fxq.nn.quantized.weighted import QuantizedWeight
+from fxq.ops.paging import is_mapped, release
 from fxq.ops.weights import for_outputs, least_scale_for_bias, per_input
 
 
 def check_finite(tensors: Iterable[Tensor | None], where: str) -> None:
-    # The extremes tell, and take no memory.
-    if not all(end.isfinite() for t in tensors if t is not None for end in torch.aminmax(t)):
-        raise CalibrationError(f"The weight or bias of {where} has NaN or infinite values.")
+    for tensor in (tensor for tensor in tensors if tensor is not None):
+        # The extremes tell, and take no memory.
+        if not all(end.isfinite() for end in torch.aminmax(tensor)):
+            raise CalibrationError(f"The weight or bias of {where} has NaN or infinite values.")
+        release([tensor])
 
 
 def check_convertible(model: nn.Module) -> None:
@@ -69,27 +74,37 @@ def rounded_weights(
         # A correction moves the bias by under a hundredth of its limit.
         least = least_scale_for_bias(bias, input_scale) * (1 if use.input_mean is None else 1.01)
     packed = use.format.quantize(weight, tuning, where, least)
+    if tuning.qdata is not None and is_mapped(tuning.qdata) and packed.qdata.equal(tuning.qdata):
+        packed = packed._replace(qdata=tuning.qdata)  # which spares the disk a copy
     # Copies, since tools that save shared tensors once would load a layer without them.
     factors = [None if t is None else t.clone() for t in (tuning.smoothing, tuning.gain)]
     rounded = QuantizedWeight(use.format, dtype, tuple(weight.shape), packed, bias, *factors)
-    if use.input_mean is None:
-        return rounded
-    correction = _mean_error(weight, rounded, use.input_mean)
-    return replace(rounded, bias=correction if bias is None else bias + correction)
+    if use.input_mean is not None:
+        correction = _mean_error(weight, rounded, use.input_mean)
+        rounded = replace(rounded, bias=correction if bias is None else bias + correction)
+    release([weight, *tuning.as_tensors().values()])
+    return rounded
 
 
-class SharedWeights:
-    """Gives all the users of a float weight one set of tensors, where they came out equal."""
+class StoredWeights:
+    """Gives all the users of a float weight one set of tensors, where they came out equal.
 
-    def __init__(self) -> None:
-        self._known: dict[int, list[QuantizedWeight]] = defaultdict(list)
+    `keep` says where such a tensor is to stay.
+    """
 
-    def of(self, source: Tensor, rounded: QuantizedWeight) -> QuantizedWeight:
-        for known in self._known[source.data_ptr()]:
+    def __init__(self, keep: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
+        self._keep, self._known = keep, defaultdict[int, list[QuantizedWeight]](list)
+
+    def of(self, source: Tensor | None, rounded: QuantizedWeight) -> QuantizedWeight:
+        alike = [] if source is None else self._known[source.data_ptr()]
+        for known in alike:
             pairs = (
                 (a, b) for a, b in zip(known.packed, rounded.packed, strict=True) if a is not None
             )
             if known.format.layout == rounded.format.layout and all(torch.equal(*p) for p in pairs):  # type: ignore[arg-type]
+                release(known.packed)
                 return replace(rounded, packed=known.packed)
-        self._known[source.data_ptr()].append(rounded)
+        kept: list[Any] = [None if part is None else self._keep(part) for part in rounded.packed]
+        release(kept)
+        alike.append(rounded := replace(rounded, packed=Packed(*kept)))
         return rounded

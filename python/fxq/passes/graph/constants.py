@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, fx
 
 from fxq._torch import is_erased
-from fxq.ir.metadata import Effect, meta_of
+from fxq.ir.metadata import Effect, NodeMeta, meta_of, set_meta
 from fxq.runtime.graph_module import GraphModule
 from fxq.tracking.randomness import private_draws
+
+_HERE = "_fxq_device"
 
 
 class _WithoutHooks(fx.Interpreter):
@@ -61,10 +63,10 @@ def drop_unread(gm: GraphModule, values: list[fx.Node]) -> None:
 
 
 def settle_devices(gm: GraphModule) -> None:
-    """A converted model is on the CPU, and need not keep a float weight in order to ask where."""
+    """A model need not keep a float weight in order to ask where it is. An empty buffer tells."""
     for node in gm.graph.find_nodes(op="call_function", target=getattr):
-        if node.args[1] == "device" and node.all_input_nodes[0].op == "get_attr":
-            for user in list(node.users):
-                replace = lambda value, at=node: torch.device("cpu") if value is at else value  # noqa: E731
-                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), replace)
-            gm.graph.erase_node(node)
+        if node.args[1] == "device" and (weight := node.all_input_nodes[0]).op == "get_attr":
+            gm.register_buffer(_HERE, torch.empty(0, device="cpu"), persistent=False)
+            with gm.graph.inserting_before(node):
+                here = set_meta(gm.graph.get_attr(_HERE), NodeMeta(meta_of(weight).scope))
+            node.replace_input_with(weight, here)

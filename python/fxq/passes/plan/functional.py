@@ -3,6 +3,7 @@
 Each gives way to a tensor subclass, whose kernels take their input's range from the call.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,6 +29,19 @@ from fxq.runtime.graph_module import GraphModule, graphs_in
 from fxq.runtime.state import plan_of
 
 _STOCK_ROLES = {nn.Linear: Role.LINEAR, nn.Embedding: Role.TABLE}
+_STACK_CALLS = (
+    *(torch.bmm, torch.matmul, operator.matmul, torch.transpose),
+    *("bmm", "matmul", "transpose"),
+)
+
+
+def _is_served(graph: GraphModule, node: fx.Node) -> bool:
+    """Whether a tensor subclass can take over this node's weight, which no pattern does."""
+    takes_a_stack = node.target in _STACK_CALLS and any(
+        value.op == "get_attr" and getattr(fetch(graph, str(value.target)), "ndim", 0) == 3
+        for value in node.all_input_nodes
+    )
+    return takes_a_stack or node.target is F.embedding_bag
 
 
 def _reads(graph: GraphModule) -> Iterator[tuple[str, fx.Node]]:
@@ -35,7 +49,7 @@ def _reads(graph: GraphModule) -> Iterator[tuple[str, fx.Node]]:
     for node in graph.graph.nodes:
         if node.op == "call_module" and (op := op_of(graph, node)):
             yield from ((path, node) for path in op.state.values() if path)
-        elif meta_of(node).effect is not Effect.UNKNOWN and node.target is not F.embedding_bag:
+        elif meta_of(node).effect is not Effect.UNKNOWN and not _is_served(graph, node):
             stored = (value for value in node.all_input_nodes if value.op == "get_attr")
             yield from ((str(value.target), node) for value in stored if meta_of(node).tensor)
 

@@ -21,6 +21,7 @@ from fxq.passes.plan.ports import find_ports, marked_modules
 from fxq.passes.plan.recurrent import plan_recurrent_layers
 from fxq.passes.plan.request import Request
 from fxq.passes.plan.resolve import resolve_qconfigs
+from fxq.passes.plan.routers import widen_routers
 from fxq.passes.plan.weights import table_of_graphs
 from fxq.paths import layer_name
 from fxq.runtime.graph_module import graphs_in
@@ -75,5 +76,6 @@ def plan_model(
     else:
         plan_functional_weights(model, request, survey.uses, whole)
         tie_embeddings(model, request, whole.weights, survey.uses)
+        widen_routers(model, request, whole, survey.uses)
     plan_recurrent_layers(model, request, whole)
     return whole

@@ -1,160 +1,196 @@
-"""Applies the chosen techniques to a prepared model, a few layers at a time to bound the memory."""
+"""Applies the techniques to a prepared model, a block at a time to bound the memory."""
 
+import contextlib
+import hashlib
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from fxq.data.calling import progress
-from fxq.data.sample import FOR_4_BITS, FOR_STATISTICS, Data
-from fxq.errors import ConfigError, warn
-from fxq.formats.tuning import Spilled
+from fxq.data.sample import Data
+from fxq.distributed.ranks import Ranks
+from fxq.errors import warn
+from fxq.io.shards import within
 from fxq.ops.native import release_freed_memory
-from fxq.passes.prepare.observe import has_data
-from fxq.ptq.techniques.gptq import LOW_BIT_WIDTH, WIDTH, compensate
+from fxq.ops.paging import is_mapped, spilled
+from fxq.ptq.blocks.scouting import Scout
+from fxq.ptq.blocks.walk import Chain, Walk
+from fxq.ptq.blocks.workplace import Workplace
+from fxq.ptq.calibration import observers_replaced
 from fxq.ptq.techniques.layers import Layer, layers_of
-from fxq.ptq.techniques.range_search import search_ranges
-from fxq.ptq.techniques.smoothing import Junction, junctions_of, smooth
-from fxq.ptq.techniques.statistics import KEPT_ROWS, Needs, Statistics, blocks_for
-from fxq.ptq.techniques.survey import Survey
+from fxq.ptq.techniques.statistics import Statistics
+from fxq.ptq.techniques.survey import gather
+from fxq.ptq.techniques.tasks import Foldable, Task, Techniques, tasks_for
+from fxq.tracking.randomness import private_draws
 
 _LEAST_BUDGET = 1 << 28  # bytes
-_ROWS, _LOW_BIT_ROWS = 2048, 8192
-_ROWS_FOR_A_MEAN, _LEAST_ROWS_AT_4_BITS = 16, 1024
+_ENOUGH_ROWS_AT_4_BITS, _LEAST_ROWS_AT_4_BITS = 8192, 1024
+
+_Choices = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Techniques:
-    """Which techniques run, in the order in which they apply. None leaves it to each layer."""
-
-    equalize: bool | None = False
-    smooth: bool | None = False
-    search_ranges: bool | None = False
-    compensate: bool | None = False
-    correct_bias: bool | None = False
-
-    def __post_init__(self) -> None:
-        for name, choice in vars(self).items():
-            if choice is not None and not isinstance(choice, bool):
-                raise ConfigError(f"{name} must be True, False or None, not {choice!r:.60}.")
-
-    def wants(self, name: str, layer: Layer) -> bool:
-        choice = getattr(self, name)
-        return _DEFAULTS[name](layer) if choice is None else choice
+def _shared_out(tasks: list[Task], ranks: Ranks) -> dict[Task, int]:
+    """Gives the longest task to the rank that has the least so far."""
+    loads, owners = [0] * ranks.count, {}
+    for task in sorted(tasks, key=Task.work, reverse=True):
+        owners[task] = rank = loads.index(min(loads))
+        loads[rank] += task.work()
+    return owners
 
 
-# docs/accuracy.md has the measurements behind these.
-_DEFAULTS = {
-    "equalize": lambda layer: True,
-    "smooth": lambda layer: True,
-    "search_ranges": lambda layer: layer.is_low_bit,
-    "compensate": lambda layer: True,
-    "correct_bias": lambda layer: True,
-}
+class _Driver:
+    def __init__(
+        self, model: nn.Module, tasks: list[Task], scout: Scout, data: Data, place: Workplace
+    ) -> None:
+        self.tasks, self.scout, self.place, self.ranks = tasks, scout, place, Ranks(data.is_shard)
+        layers = [layer for task in tasks for layer in task.layers]
+        # At 8 bits, what earlier blocks lose is too little for later ones to make up for.
+        has_4_bits = any(layer.is_low_bit for layer in layers)
+        self.propagates = has_4_bits and PROPAGATE
+        size = sum(layer.weight.nbytes for layer in layers)
+        self.spills = place.is_paged or (place.is_frugal and size > _LEAST_BUDGET)
+        is_small = sum(map(Task.size, tasks)) <= _LEAST_BUDGET
+        is_one_stage = is_small and not (self.propagates or place.is_streaming)
+        chain = Chain() if is_one_stage else scout.chain()
+        if not all(self.ranks.gathered(bool(chain.blocks))):
+            chain = Chain()
+        self.budget = max(
+            _LEAST_BUDGET, 2 * size // max(len(chain.blocks), 20 if place.is_frugal else 4)
+        )
+        sample = list(enumerate(data.for_statistics(has_4_bits).named()))
+        own = sample[self.ranks.own :: self.ranks.count]
+        self.numbers, self.batches = [number for number, _ in own], len(sample)
+        self.walk = Walk(model, chain, (named for _, named in own), data.forward, place)
+        kinds = [(x.where, x.use.mode.value, x.format.layout) for x in layers]
+        self.name = hashlib.sha256(repr(kinds).encode()).hexdigest()[:12]
+        self.rows_at_4_bits: list[int] = []
+
+    def _by_stage(self) -> dict[int, list[Task]]:
+        blocks = self.walk.chain.blocks
+        homes = {id(p): stage for stage, block in enumerate(blocks) for p in block.parameters()}
+        found = defaultdict[int, list[Task]](list)
+        for task in self.tasks:
+            weight = id(task.layers[0].stored)
+            seen = self.scout.uses.get(weight) if blocks else None
+            found[min(seen.stages) if seen else homes.get(weight, len(blocks))].append(task)
+        return found
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        model = self.walk.model
+        draws = private_draws(model.modules()) if self.scout.is_random else contextlib.nullcontext()
+        with self.walk.leaving_no_trace(), draws, torch.no_grad():
+            yield
+
+    def _gathered(self, tasks: list[Task], advances: bool) -> dict[Layer, Statistics]:
+        found = {}
+        for (layer, *_), needs in (sharers for task in tasks for sharers in task.sharers):
+            device = self.place.device or layer.stored.device
+            found[layer] = Statistics(layer.groups, layer.inputs, needs, self.batches, device)
+        uses = (self.scout.uses.get(id(layer.stored)) for layer in found)
+        runs_once = self.walk.forward is None and all(use and len(use.sizes) == 1 for use in uses)
+        with self._undisturbed():
+            self.ranks.each(lambda: gather(self.walk, found, self.numbers, advances, runs_once))
+        if self.ranks.count > 1:
+            shares = self.ranks.gathered([statistics.share() for statistics in found.values()])
+            for statistics, *own in zip(found.values(), *shares, strict=True):
+                statistics.join(own)
+                self.ranks.add_up(statistics.hessian)
+        self.rows_at_4_bits += [s.distinct for layer, s in found.items() if layer.is_low_bit]
+        return found
+
+    def _solved(self, tasks: list[Task], found: dict[Layer, Statistics]) -> _Choices:
+        owners = _shared_out(tasks, self.ranks)
+
+        def own() -> _Choices:
+            choices: _Choices = {}
+            for i, task in enumerate(tasks):
+                if owners[task] == self.ranks.own:
+                    with task.fetched(self.place):
+                        choices |= {f"{i}/{k}": v for k, v in task.solve(found).items()}
+            return choices
+
+        parts = self.ranks.gathered(self.ranks.each(own))
+        return {name: value for part in parts for name, value in part.items()}
+
+    def _tune(self, tasks: list[Task], step: str, advances: bool) -> bool:
+        """Whether the walk has advanced, which it has not if an earlier run did this step."""
+        journal = self.place.journal  # which only the first rank has
+        earlier = self.ranks.of_first(lambda: journal.read(step) if journal else None)
+        choices = (
+            self._solved(tasks, self._gathered(tasks, advances)) if earlier is None else earlier
+        )
+        if earlier is None:
+            choices = self.ranks.each(lambda: journal.write(step, choices) if journal else choices)
+        by_task = defaultdict[int, _Choices](dict)
+        for key, value in choices.items():
+            number, _, name = key.partition("/")
+            is_kept = is_mapped(value) or not self.spills
+            by_task[int(number)][name] = value if is_kept else spilled(value, self.place.folder)
+        for i, task in enumerate(tasks):
+            task.take(by_task[i])
+        return earlier is None and advances
+
+    def _advance(self, tasks: list[Task]) -> None:
+        rounded: dict[Tensor, Tensor] = {}
+        for task in tasks if self.propagates else ():
+            with task.fetched(self.place):
+                for layer in task.layers:
+                    if layer.stored not in rounded:
+                        rounded[layer.stored] = torch.empty_like(
+                            layer.stored, device=layer.weight.device
+                        )
+                    layer.part_of(rounded[layer.stored]).copy_(layer.rounded())
+        with self.walk.with_weights(rounded), self._undisturbed():
+            self.ranks.each(lambda: self.walk.run(advances=True))
+
+    def run(self) -> None:
+        by_stage, walk = self._by_stage(), self.walk
+        last, is_shown = max(by_stage), self.place.shows_progress
+        with (
+            walk.running() as stages,
+            progress(
+                itertools.islice(stages, last + 1), "Tuning", "block", last + 1, is_shown
+            ) as bar,
+        ):
+            for stage in bar:
+                tasks, has_advanced = by_stage[stage], False
+                groups = list(within(self.budget, ((task, task.size()) for task in tasks)))
+                for i, group in enumerate(groups):
+                    advances = group is groups[-1] and stage < last and not self.propagates
+                    has_advanced = self._tune(group, f"{self.name}-{stage}-{i}", advances)
+                    release_freed_memory()
+                if stage < last and not has_advanced:
+                    self._advance(tasks)
 
 
-@dataclass
-class _Job:
-    """Layers whose statistics are needed at the same time."""
-
-    layers: list[Layer]
-    techniques: Techniques
-    junction: Junction | None = None
-
-    def _does(self, name: str, layer: Layer) -> bool:
-        if (
-            name == "correct_bias"
-        ):  # Python code brings its own bias, and calls differ in their mean
-            is_possible = len(layer.sites) == 1
-        else:
-            is_possible = layer.has_own_scales and layer.tuning.qdata is None
-        return is_possible and self.techniques.wants(name, layer)
-
-    def needs(self) -> Iterator[tuple[Layer, Needs]]:
-        for layer in self.layers:
-            width, rows = (LOW_BIT_WIDTH, _LOW_BIT_ROWS) if layer.is_low_bit else (WIDTH, _ROWS)
-            width = width if self._does("compensate", layer) else 0
-            others = (self._does(name, layer) for name in ("search_ranges", "correct_bias"))
-            if self.junction or width or any(others):
-                smooths, is_static = self.junction is not None, bool(layer.static_sites)
-                yield layer, Needs(rows, smooths, smooths and is_static, width)
-
-    def size(self) -> int:
-        """The bytes of its statistics."""
-        total = 0
-        for layer, needs in self.needs():
-            width = blocks_for(layer.inputs, needs.hessian_width)[1] if needs.hessian_width else 0
-            total += 4 * layer.groups * layer.inputs * (width + KEPT_ROWS * needs.some_rows)
-        return total
-
-    def run(self, found: dict[Layer, Statistics]) -> None:
-        if self.junction:
-            smooth(self.junction, found)
-        for layer in self.layers:
-            if statistics := found.pop(layer, None):
-                if self._does("search_ranges", layer):
-                    search_ranges(layer, statistics)
-                if self._does("compensate", layer):
-                    compensate(layer, statistics)
-                if self._does("correct_bias", layer) and statistics.distinct >= _ROWS_FOR_A_MEAN:
-                    layer.sites[0].step.weight.input_mean = statistics.mean  # type: ignore[union-attr]
+PROPAGATE = False
 
 
-def _check_order(name: str, junction: Junction) -> None:
-    if any(layer.tuning.qparams for layer in junction.readers):
-        raise ConfigError(f"{name} has to come before search_ranges and compensate.")
-    if junction.observer and has_data(junction.observer[0][junction.observer[1]]):
-        raise ConfigError(f"{name} changes the ranges, so it has to come before calibration.")
-
-
-def _jobs(layers: list[Layer], techniques: Techniques) -> list[_Job]:
-    """Groups the layers into jobs, in their order."""
-    jobs = {layer: _Job([layer], techniques) for layer in layers}
-    for junction in junctions_of(layers):
-        name, first = "equalize" if junction.writer else "smooth", junction.readers[0]
-        if techniques.wants(name, first) and first.tuning.smoothing is None:
-            _check_order(name, junction)
-            jobs |= dict.fromkeys(junction.readers, _Job(junction.readers, techniques, junction))
-    return [job for job in {id(job): job for job in jobs.values()}.values() if any(job.needs())]
-
-
-def _within(budget: int, jobs: list[_Job]) -> Iterator[list[_Job]]:
-    group, total = list[_Job](), 0
-    for job in jobs:
-        if group and total + job.size() > budget:
-            yield group
-            group, total = [], 0
-        group.append(job)
-        total += job.size()
-    if group:
-        yield group
-
-
-def apply(techniques: Techniques, model: nn.Module, data: Data, is_frugal: bool = False) -> None:
-    """Runs the techniques. If `is_frugal`, a large model's results wait on disk."""
+def apply(
+    techniques: Techniques,
+    model: nn.Module,
+    data: Data,
+    place: Workplace | None = None,
+    foldable: Foldable | None = None,
+) -> None:
     if all(choice is False for choice in vars(techniques).values()):
         return
-    layers = layers_of(model)
-    if not (jobs := _jobs(layers, techniques)):
+    if not (layers := layers_of(model)):
         return
-    has_4_bits = any(layer.is_low_bit for layer in layers)
-    survey = Survey(model, layers, data.sample(FOR_4_BITS if has_4_bits else FOR_STATISTICS))
-    rows_at_4_bits = []
-    size = sum(layer.stored.nbytes for layer in layers)
-    budget = max(_LEAST_BUDGET, size // (10 if is_frugal else 2))
-    with progress(jobs, "Tuning", "layer") as bar:
-        for group in _within(budget, jobs):
-            found = survey.gather({layer: needs for job in group for layer, needs in job.needs()})
-            rows_at_4_bits += [s.distinct for layer, s in found.items() if layer.is_low_bit]
-            for job in group:
-                job.run(found)
-                for tuning in (layer.tuning for layer in job.layers):
-                    if is_frugal and size > budget and isinstance(tuning.qdata, Tensor):
-                        tuning.qdata = Spilled(tuning.qdata)
-                bar.update()
-            release_freed_memory()
-    if rows_at_4_bits and (most := max(rows_at_4_bits)) < _LEAST_ROWS_AT_4_BITS:
+    with observers_replaced(model, lambda *_: nn.Identity()):
+        scout = Scout(model, data.smallest(), data.forward)
+    if not (tasks := tasks_for(layers, techniques, scout, data.tokens, foldable)):
+        return
+    with observers_replaced(model, lambda *_: nn.Identity()):
+        (driver := _Driver(model, tasks, scout, data, place or Workplace())).run()
+    for task in tasks:
+        task.finish()
+    if driver.rows_at_4_bits and (most := max(driver.rows_at_4_bits)) < _LEAST_ROWS_AT_4_BITS:
         warn(
-            f"4-bit weights need about {_LOW_BIT_ROWS:,} different tokens or rows to be rounded "
-            f"well, and at least {_LEAST_ROWS_AT_4_BITS:,}. These batches gave {most:,}."
+            f"4-bit weights need about {_ENOUGH_ROWS_AT_4_BITS:,} different tokens or rows to be "
+            f"rounded well, and at least {_LEAST_ROWS_AT_4_BITS:,}. These batches gave {most:,}."
         )

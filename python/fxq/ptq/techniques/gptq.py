@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from fxq.formats.tuning import in_chunks
+from fxq.ops.neutral.gptq import TILE
 from fxq.ptq.techniques.layers import Layer
 from fxq.ptq.techniques.range_search import fix_qparams, input_scaling
 from fxq.ptq.techniques.statistics import Statistics, blocks_for, in_blocks, with_silence_filled
 
 # Errors move only within a block of this many inputs. Time and memory grow with it.
 WIDTH, LOW_BIT_WIDTH = 576, 4096
-_CHUNK, _PANEL = 1 << 21, 32
+_CHUNK = 1 << 21
 # An embedding reads the same integers, and feels the error of every input alike.
-_TIED_DAMPING = 2.0
+_TIED_DAMPING = 0.5
 
 
 def _feedback(hessian: Tensor, floor: Tensor, rows: int) -> tuple[Tensor, Tensor]:
@@ -35,7 +36,7 @@ def _feedback(hessian: Tensor, floor: Tensor, rows: int) -> tuple[Tensor, Tensor
     )
     hessian.mul_(sizes.unsqueeze(2))
     hessian.div_(hessian.diagonal(dim1=1, dim2=2).unsqueeze(1).clone())
-    hessian[failed != 0] = 0  # which leaves plain rounding
+    hessian.masked_fill_(failed.view(-1, 1, 1) != 0, 0)  # which leaves plain rounding
     return rising.flip(1), hessian.flip(1, 2).mT
 
 
@@ -49,7 +50,7 @@ def _factored(layer: Layer, statistics: Statistics, most: int) -> tuple[Tensor, 
     share = 0.02 + 16 / statistics.distinct + _TIED_DAMPING * layer.is_tied
     floor = typical * share * scaling[:, 0].square()
     hessian.mul_(scaling).mul_(scaling.mT)
-    order = torch.empty(floor.shape, dtype=torch.int64)
+    order = torch.empty(floor.shape, dtype=torch.int64, device=floor.device)
     together = max(1, _CHUNK // hessian[0].numel())
     for start in range(0, len(hessian), together):
         at = slice(start, start + together)
@@ -62,32 +63,24 @@ def _factored(layer: Layer, statistics: Statistics, most: int) -> tuple[Tensor, 
 def _round_in_turn(
     weight: Tensor, step: Tensor, low: Tensor, high: Tensor, feedback: Tensor
 ) -> Tensor:
-    """GPTQ's inner loop, on `[blocks, inputs, outputs]`. It returns steps from zero."""
-    errors, qdata = torch.empty_like(weight), weight.clone()
-    for start in range(0, weight.size(1), _PANEL):
-        at = slice(start, start + _PANEL)
-        targets = qdata[:, at].baddbmm(feedback[:, at, :start], errors[:, :start])
-        parts = (t[:, at].unbind(1) for t in (qdata, errors, weight, step, low, high))
-        pushes = feedback[:, at, at, None].unbind(2)
-        for target, push, *part in zip(targets.unbind(1), pushes, *parts, strict=True):
-            code, error, value, size, least, most = part
-            torch.div(target, size, out=code).round_().clamp_(least, most)
-            torch.addcmul(value, code, size, value=-1, out=error)
-            targets.addcmul_(push, error.unsqueeze(1))
-    return qdata
+    """Rounds `[blocks, inputs, outputs]` a tile of inputs at a time. It returns steps from zero."""
+    errors, steps = torch.empty_like(weight), torch.empty_like(weight)
+    for start in range(0, weight.size(1), TILE):
+        at = slice(start, start + TILE)
+        targets = weight[:, at].baddbmm(feedback[:, at, :start], errors[:, :start])
+        tile = (*(part[:, at] for part in (weight, step, low, high)), feedback[:, at, at])
+        steps[:, at], errors[:, at] = torch.ops.fxq.round_in_turn(targets, *tile)
+    return steps
 
 
 def _reordered(blocks: Tensor, order: Tensor) -> Tensor:
     """Permutes each block's rows, several times faster than indexing would."""
-    rows = order + order.size(1) * torch.arange(len(order)).unsqueeze(1)
+    rows = order + order.size(1) * torch.arange(len(order), device=order.device).unsqueeze(1)
     return blocks.contiguous().flatten(0, 1).index_select(0, rows.flatten()).view(blocks.shape)
 
 
-def compensate(layer: Layer, statistics: Statistics) -> None:
-    most, tuning, weight = statistics.needs.hessian_width, layer.tuning, layer.weight.cpu()
-    if statistics.distinct < blocks_for(layer.inputs, most)[1] / 2:
-        return
-    order, feedback = _factored(layer, statistics, most)
+def _compensate(layer: Layer, most: int, order: Tensor, feedback: Tensor) -> None:
+    tuning, weight = layer.tuning, layer.weight
     format, qparams = layer.format, tuning.qparams or fix_qparams(layer)
 
     def in_order(values: Tensor, fill: float) -> Tensor:
@@ -107,3 +100,12 @@ def compensate(layer: Layer, statistics: Statistics) -> None:
 
     size = _CHUNK if layer.groups == 1 else sys.maxsize
     (tuning.qdata,) = in_chunks(weight, round_rows, format.panel, size)
+
+
+def compensate(layers: list[Layer], statistics: Statistics) -> None:
+    """The layers have one input and one smoothing, and so one factorization."""
+    most = statistics.needs.hessian_width
+    if statistics.distinct >= blocks_for(layers[0].inputs, most)[1] / 2:
+        order, feedback = _factored(layers[0], statistics, most)
+        for layer in layers:
+            _compensate(layer, most, order, feedback)

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, fx, nn
 
 from fxq.capture.copying import check_is_whole
 from fxq.formats.base import WeightFormat
-from fxq.formats.tuning import Tuning
+from fxq.formats.tuning import Tuning, in_chunks
 from fxq.ir.metadata import describe
 from fxq.ir.ops import known_op
 from fxq.ir.plan import Step
@@ -16,6 +16,7 @@ from fxq.ir.weights import Route, WeightUse
 from fxq.locks import cached_property
 from fxq.observers.reading import Mode
 from fxq.ops.weight_calls import Role
+from fxq.ops.weights import per_input
 from fxq.passes.convert.weights import check_finite
 from fxq.paths import fetch, layer_name
 from fxq.runtime.graph_module import GraphModule, graphs_in
@@ -41,11 +42,17 @@ class Layer:
     groups: int
     uses: list[WeightUse] = field(default_factory=list)
     sites: list[GraphSite] = field(default_factory=list)  # less those of embeddings
+    expert: int | None = None  # which matrix of a stack it is
+    fetched: Tensor | None = None  # the weight on the device, while the techniques work on it
+
+    def part_of(self, stored: Tensor) -> Tensor:
+        """This layer's view of the parameter or of a copy of it, with the outputs first."""
+        weight = stored.detach() if self.expert is None else stored.detach()[self.expert]
+        return weight.t() if self.inputs_first else weight
 
     @property
     def weight(self) -> Tensor:
-        """The weight with its outputs first, on the model's device."""
-        return self.stored.detach().t() if self.inputs_first else self.stored.detach()
+        return self.part_of(self.stored) if self.fetched is None else self.fetched
 
     @property
     def use(self) -> WeightUse:
@@ -70,6 +77,9 @@ class Layer:
 
     @cached_property
     def tuning(self) -> Tuning:
+        if self.expert is not None:
+            self.use.experts = self.use.experts or {}
+            return self.use.experts.setdefault(self.expert, Tuning())
         tuning = self.use.tuning or Tuning()
         for use in self.uses:
             use.tuning = tuning
@@ -83,6 +93,19 @@ class Layer:
     @property
     def format(self) -> WeightFormat:
         return self.uses[0].format
+
+    def rounded(self) -> Tensor:
+        """What its weight will stand for once it is converted."""
+        weight, tuning = self.weight, replace(self.tuning.on(self.weight.device), gain=None)
+        packed = self.format.quantize(weight, tuning, self.where, None)
+
+        def of(at: slice) -> list[Tensor]:
+            rows = self.format.dequantize(packed, tuple(weight.shape), at)
+            if tuning.smoothing is not None:
+                rows = rows * per_input(tuning.smoothing, weight, at)
+            return [rows.to(weight.dtype)]
+
+        return in_chunks(weight, of)[0]
 
 
 def _uses(model: nn.Module) -> Iterator[Layer]:
@@ -104,13 +127,15 @@ def _uses(model: nn.Module) -> Iterator[Layer]:
             yield Layer(
                 describe(nodes[step.nodes[0]]), stored, use.inputs_first, groups, [use], sites
             )
-        # Each call of a functional conv brings its own groups, and a stack of experts is one use.
-        elif use.route is Route.FUNCTIONAL and (stored := fetch(model, weight.paths[0])).dim() == 2:
-            yield Layer(repr(layer_name(weight.paths[0])), stored, use.inputs_first, 1, [use])
+        # Each call of a functional conv brings its own groups.
+        elif use.route is Route.FUNCTIONAL and use.role is not Role.CONV:
+            stored, where = fetch(model, weight.paths[0]), repr(layer_name(weight.paths[0]))
+            for expert in range(len(stored)) if stored.dim() == 3 else [None]:
+                yield Layer(where, stored, use.inputs_first, 1, [use], expert=expert)
 
 
 def _rule(layer: Layer) -> tuple[object, ...]:
-    return layer.inputs_first, layer.groups, layer.format
+    return layer.inputs_first, layer.groups, layer.format, layer.expert
 
 
 def layers_of(model: nn.Module) -> list[Layer]:
@@ -121,8 +146,9 @@ def layers_of(model: nn.Module) -> list[Layer]:
             alike.uses += use.uses
             alike.sites += use.sites
         elif use.stored.numel():
-            check_is_whole(use.stored)
-            check_finite([use.stored], use.where)
+            if not known[use.stored]:
+                check_is_whole(use.stored)
+                check_finite([use.stored], use.where)
             known[use.stored].append(use)
     layers = (layer for same_weight in known.values() for layer in same_weight)
     return [layer for layer in layers if not all(use.is_embedding for use in layer.uses)]

@@ -8,14 +8,14 @@ from fxq.ops.weights import for_outputs, in_groups
 from fxq.ptq.techniques.layers import Layer
 from fxq.ptq.techniques.statistics import Statistics, with_silence_filled
 
-_FRACTIONS, _LOW_BIT_FRACTIONS = (0.97, 0.93, 0.87, 0.8), (0.95, 0.9, 0.85)
+_FRACTIONS, _LOW_BIT_FRACTIONS = (0.97, 0.93, 0.87, 0.8), (0.97, 0.94, 0.91, 0.88, 0.85, 0.8)
 
 
 def input_scaling(layer: Layer) -> Tensor:
     """What smoothing multiplies each of `[groups, inputs]` by."""
     smoothing, channels = layer.tuning.smoothing, layer.weight.size(1)
     if smoothing is None:
-        return torch.ones(layer.groups, layer.inputs)
+        return torch.ones(layer.groups, layer.inputs, device=layer.weight.device)
     return smoothing.repeat_interleave(layer.inputs // channels).view(layer.groups, -1)
 
 
@@ -40,7 +40,7 @@ def _best_qparams(layer: Layer, rows: Tensor, importance: Tensor) -> WeightQPara
 
 def fix_qparams(layer: Layer, importance: Tensor | None = None) -> WeightQParams:
     """Chooses the layer's qparams. Without the importance of each input, they cover the weight."""
-    weight, limits = layer.weight.cpu(), []
+    weight, limits = layer.weight, []
 
     def of(at: slice) -> list[Tensor]:
         rows = layer.tuning.smoothed(weight, at)

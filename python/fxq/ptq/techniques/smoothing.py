@@ -6,8 +6,8 @@ Nagel et al. 2019). Either way, several strengths are tried, and the error of ea
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,8 @@ class Junction:
     edge: Edge | None = None  # if it has calibrated qparams
     observer: tuple[dict[str, nn.Module], str] | None = None  # where that edge's is kept
     writer: Layer | None = None  # if it is 8-bit from the start
+    # Moves factors to the nearest that can be applied, if not all can.
+    representable: Callable[[Tensor], Tensor] = field(default=lambda factors: factors)
 
 
 def _is_sole_use(layer: Layer) -> bool:
@@ -71,13 +73,11 @@ def _junctions_in(graph: GraphModule, layers: dict[int, Layer]) -> Iterator[Junc
             yield Junction(known, plan.edges[index], slots[index], writer)
 
 
-def junctions_of(layers: list[Layer]) -> Iterator[Junction]:
+def static_junctions(layers: list[Layer]) -> Iterator[Junction]:
     by_graph: dict[GraphModule, dict[int, Layer]] = defaultdict(dict)
     for layer in layers:
         sites: list[GraphSite] = layer.static_sites
-        if not sites:
-            yield Junction([layer])
-        elif len(sites) == 1:
+        if len(sites) == 1:
             by_graph[sites[0].graph][id(sites[0].step)] = layer
     for graph, by_step in by_graph.items():
         yield from _junctions_in(graph, by_step)
@@ -86,7 +86,7 @@ def junctions_of(layers: list[Layer]) -> Iterator[Junction]:
 def _some_outputs(layer: Layer) -> Tensor:
     """Samples the outputs of a weight, equally many of each group."""
     by_group = layer.weight.unflatten(0, (layer.groups, -1))
-    return by_group[:, :: -(-by_group.size(1) // _MOST_OUTPUTS)].flatten(0, 1).float().cpu()
+    return by_group[:, :: -(-by_group.size(1) // _MOST_OUTPUTS)].flatten(0, 1).float()
 
 
 def _by_channel(values: Tensor, layer: Layer) -> Tensor:
@@ -171,6 +171,7 @@ def _best_factors(junction: Junction, readers: list[_Reader]) -> Tensor | None:
             factors = factors.minimum(room.clamp(min=1))
         elif not junction.writer:
             factors /= factors.max()  # so that a narrow dtype cannot overflow
+        factors = junction.representable(factors)
         if (error := sum(reader.error(factors) for reader in readers)) < least:
             best, least = factors, error
     return best
@@ -186,6 +187,12 @@ def smooth(junction: Junction, found: Mapping[Layer, Statistics]) -> None:
         return
     for layer in junction.readers:
         layer.tuning.smoothing = factors
+
+
+def apply_factors(junction: Junction) -> None:
+    """Has the value that the readers take multiplied by what their weights are divided by."""
+    if (factors := junction.readers[0].tuning.smoothing) is None:
+        return
     if junction.writer:
         junction.writer.tuning.gain = factors
     elif junction.edge:

@@ -1,0 +1,1 @@
+"""The format that vLLM and SGLang serve. Its own library packs tensors and writes configs."""

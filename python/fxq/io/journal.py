@@ -1,0 +1,34 @@
+"""The finished steps of a long job, in files from which it can go on."""
+
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from fxq.io.drafts import replacing
+from fxq.io.shards import stored_in
+
+
+def _mapped(path: Path) -> dict[str, Tensor]:
+    return {name: stored.mapped() for name, stored in stored_in(path).items()}
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _path(self, step: str) -> Path:
+        return self.folder / f"{step}.step"
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob(self._path("*").name))
+
+    def read(self, step: str) -> dict[str, Tensor] | None:
+        """The step's tensors, which stay in their file. None if it has not been done."""
+        return _mapped(self._path(step)) if self._path(step).exists() else None
+
+    def write(self, step: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns them as `read` does."""
+        with replacing(self._path(step)) as draft:
+            safetensors.torch.save_file({k: v.contiguous() for k, v in tensors.items()}, draft)
+        return _mapped(self._path(step))

@@ -1,0 +1,177 @@
+"""A block at a time gives what the whole model does."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from accelerate import cpu_offload, disk_offload
+from torch import nn
+
+import fxq
+from checkpoints import TOKENS, built, saved
+from fxq.ops import paging
+from fxq.ptq.blocks import walk
+from fxq.ptq.blocks.scouting import Scout
+from fxq.ptq.techniques import driver
+from helpers import assert_same, batch, chain, in_python, linear, module, sqnr
+
+pytestmark = pytest.mark.usefixtures("small_tensors_are_paged")
+
+
+def blocks(count=4, forward=lambda self, x: x + self.b(self.a(x).tanh())):
+    return nn.ModuleList(module(forward, a=linear(), b=linear()) for _ in range(count))
+
+
+def plain(self, x):
+    x = self.first(x)
+    for block in self.blocks:
+        x = block(x)
+    return self.last(x)
+
+
+def with_a_skip(self, x):
+    early = self.blocks[0](self.first(x))
+    return self.last(self.blocks[3](self.blocks[2](self.blocks[1](early) * 2)) + early)
+
+
+def twice(self, x):
+    return plain(self, plain(self, x))
+
+
+def through_a_list(self, x):
+    kept = [self.first(x)]
+    for block in self.blocks:
+        block(kept)
+    return self.last(kept[-1])
+
+
+def net(forward=plain, count=4):
+    inner = [lambda self, kept: kept.append(self.b(self.a(kept[-1])))] * (forward is through_a_list)
+    return module(forward, first=linear(), blocks=blocks(count, *inner), last=linear()).eval()
+
+
+@pytest.mark.parametrize(
+    "forward, length", [(plain, 4), (with_a_skip, 4), (twice, 0), (through_a_list, 0)]
+)
+@pytest.mark.parametrize("keep", [lambda model: model, in_python])
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_stages_give_what_one_run_does(forward, length, keep, mode, monkeypatch):
+    model, data = (
+        keep(net(forward)),
+        [batch((16,), 48) * torch.logspace(0, -2, 16) for _ in range(3)],
+    )
+    assert len(Scout(model, ("", data[0]), None).chain().blocks) == length
+    want = fxq.quantize(model, data, mode)
+    stages, gather = set(), driver.gather
+    monkeypatch.setattr(driver, "gather", lambda *a: stages.add(a[0].stage) or gather(*a))
+    monkeypatch.setattr(driver, "_LEAST_BUDGET", 1)
+    monkeypatch.setattr(walk, "_MOST_IN_MEMORY", 4000)
+    assert_same(fxq.quantize(model, data, mode).state_dict(), want.state_dict())
+    assert len(stages) == length + 1
+
+
+def test_a_block_runs_as_often_whatever_the_depth():
+    def runs(count):
+        seen = Counter()
+
+        def forward(self, x):
+            seen[self.number] += len(x) == 24
+            return x + self.b(self.a(x))
+
+        inner = nn.ModuleList(map(in_python, blocks(count, forward)))
+        model = in_python(module(plain, first=linear(), blocks=inner, last=linear()))
+        for number, block in enumerate(model.blocks):
+            block.number = number
+        fxq.quantize(model, [batch((16,), 24) for _ in range(5)], weight_bits=4, group_size=8)
+        return seen[0]
+
+    assert runs(2) == runs(8)
+
+
+def test_only_results_that_will_be_read_are_kept():
+    model, x = in_python(net(with_a_skip)), batch((16,))
+    chain = Scout(model, ("", x), None).chain()
+    assert chain.last_readers == [float("inf")] * 2 + [3, float("inf")]
+
+
+@pytest.mark.parametrize("tokens, rows", [(None, 16384), (1024, 1024)])
+def test_the_sample_has_the_size_that_is_asked_for(tokens, rows, monkeypatch):
+    model, found, gather = chain(nn.Embedding(50, 16), linear()), [], driver.gather
+    monkeypatch.setattr(driver, "gather", lambda *a: found.extend(a[1].values()) or gather(*a))
+    fxq.quantize(
+        model, list(torch.randint(50, (32, 8, 64))), weight_bits=4, group_size=8, tokens=tokens
+    )
+    assert [statistics.count for statistics in found] == [rows]
+
+
+@pytest.mark.parametrize(
+    "options", [{"tokens": 0}, {"tokens": 1.5}, {"device": "gpu"}, {"device": "cuda:99"}]
+)
+def test_a_bad_size_or_device_is_refused(options):
+    with pytest.raises(fxq.ConfigError, match=next(iter(options))):
+        fxq.quantize(net(), [batch((16,))], **options)
+
+
+def by_transformers(folder):
+    places = {
+        "model.embed_tokens": "disk",
+        "lm_head": "disk",
+        "model.layers.0": "cpu",
+        "model.layers.1": "disk",
+    }
+    places |= {"model.norm": "cpu", "model.rotary_emb": "cpu"}
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, device_map=places, offload_folder=folder / "off"
+    )
+
+
+def by_accelerate(offload):
+    return lambda folder: offload(transformers.AutoModelForCausalLM.from_pretrained(folder), folder)
+
+
+@pytest.mark.parametrize(
+    "name, load, options",
+    [
+        ("Llama", by_transformers, {}),
+        ("Mixtral", by_transformers, {"weight_bits": 4}),
+        (
+            "Llama",
+            by_accelerate(lambda model, at: disk_offload(model, at / "off", "cpu")),
+            {"mode": "dynamic"},
+        ),
+        (
+            "Llama",
+            by_accelerate(lambda model, _: cpu_offload(model, "cpu")),
+            {"mode": "weight_only"},
+        ),
+    ],
+)
+def test_an_offloaded_model_gives_what_one_in_memory_does(name, load, options, tmp_path):
+    model = built(name, tie_word_embeddings=load is by_transformers)
+    offloaded, x = load(saved(model, tmp_path)), TOKENS[0]
+    want, got = (fxq.quantize(each, TOKENS, **options) for each in (model, offloaded))
+    assert_same(offloaded(**x).logits, model(**x).logits)
+    assert not any(map(paging.is_mapped, (*got.parameters(), *got.buffers())))
+    assert_same(got(**x).logits, want(**x).logits)
+
+
+def test_an_offloaded_model_is_left_as_it_was_by_a_failure(tmp_path):
+    model = built("Llama")
+    offloaded, x = by_transformers(saved(model, tmp_path)), TOKENS[0]
+    with pytest.raises(IndexError):
+        fxq.quantize(offloaded, [x, {"input_ids": x["input_ids"] + 9999}], inplace=True)
+    assert offloaded.lm_head.weight.is_meta and offloaded.hf_device_map
+    assert_same(offloaded(**x).logits, model(**x).logits)
+    assert fxq.quantize(offloaded, TOKENS, "dynamic", inplace=True) is offloaded
+    assert 25 < sqnr(copy.deepcopy(offloaded)(**x).logits, model(**x).logits) < 90
+
+
+def test_a_paged_tensor_keeps_its_layout_and_what_is_written_to_it():
+    x = torch.randn(4, 8, 16, 16).to(torch.bfloat16, memory_format=torch.channels_last)
+    paged = paging.spilled(x)
+    paging.release([paged])
+    assert paging.is_mapped(paged) and paged.stride() == x.stride() and paged.equal(x)
+    paging.release([paged.neg_()])
+    assert paged.equal(-x)
