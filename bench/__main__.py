@@ -12,7 +12,7 @@ import torch
 
 import fxq
 
-ON_ANY_DEVICE = ("observers", "fake-quantize", "training")
+ON_ANY_DEVICE = ("observers", "fake-quantize", "training", "checkpoint")
 TIMED = (
     *ON_ANY_DEVICE,
     "calibration",
@@ -24,9 +24,18 @@ TIMED = (
     "recurrent",
     "weight-only",
     "large-model",
+    "depth",
     "scaling",
 )
-ON_DATA = ("accuracy", "perplexity", "ablation", "quantize-time", "onnx-export")
+ON_DATA = (
+    "accuracy",
+    "perplexity",
+    "ablation",
+    "quantize-time",
+    "onnx-export",
+    "compressor",
+    "sample-size",
+)
 MODELS = (
     "ResNet-18",
     "ResNet-50",
@@ -60,7 +69,9 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="for --data")
     parser.add_argument("--device", default="cpu", help=f"for {', '.join(ON_ANY_DEVICE)}")
     options = parser.parse_args()
-    chosen = options.only or (TIMED if options.device == "cpu" else ON_ANY_DEVICE)
+    chosen = options.only or (
+        [n for n in TIMED if n != "checkpoint"] if options.device == "cpu" else ON_ANY_DEVICE
+    )
     if set(ON_DATA) & set(options.only or ()) and not options.data:
         parser.error(f"{', '.join(ON_DATA)} need --data DIR")
     warnings.filterwarnings("ignore", module=r"torch\.|bench\.support\.peers")

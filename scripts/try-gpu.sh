@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds fxq beside the torch that $PYTHON already has, and tests and times it on the GPU.
 #
-#   scripts/try-gpu.sh [build] [test] [bench]      (all three, if none is named)
+#   scripts/try-gpu.sh [build] [test] [bench] [calibrate]      (all, if none is named)
 #
 # It needs no network, and installs nothing: the build lands in build/gpu. DEVICE=cpu rehearses it
 # on a machine without a GPU. See docs/gpu.md.
@@ -48,9 +48,14 @@ bench() {
   "$python" -m bench --device "$device" --only observers fake-quantize training
 }
 
-(($#)) || set -- build test bench
+calibrate() {
+  "$python" -c "import transformers" 2> /dev/null || fail "$python has no transformers."
+  "$python" -m bench --device "$device" --only checkpoint
+}
+
+(($#)) || set -- build test bench calibrate
 for step in "$@"; do
-  [[ $step =~ ^(build|test|bench)$ ]] || fail "'$step' is not one of build, test and bench."
+  [[ $step =~ ^(build|test|bench|calibrate)$ ]] || fail "'$step' is not one of build, test, bench and calibrate."
 done
 check_machine
 for step in "$@"; do "$step"; done

@@ -130,7 +130,9 @@ def _sst2(data: Path, every: int) -> Task:
     return Task(model, read("train")[0], batches[::every], labels[::every])
 
 
-def _wikitext(name: str) -> Callable[[Path, int], Task]:
+def wikitext(
+    name: str, calibration_windows: int = _CALIBRATION_WINDOWS
+) -> Callable[[Path, int], Task]:
     def task(data: Path, every: int) -> Task:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
@@ -142,7 +144,7 @@ def _wikitext(name: str) -> Callable[[Path, int], Task]:
 
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
         model.config.use_cache = False  # which the peers' exporter cannot return
-        pair = windows("valid", _CALIBRATION_WINDOWS), windows("test", 16)[::every]
+        pair = windows("valid", calibration_windows), windows("test", 16)[::every]
         calibration, batches = ([{"input_ids": ids[None]} for ids in part] for part in pair)
         return Task(model, calibration, batches, pair[1])
 
@@ -159,8 +161,8 @@ TASKS: dict[str, Callable[[Path, int], Task]] = {
     "DINOv2-S": _dinov2,
     "Flan-T5": _translation,
     "DistilBERT": _sst2,
-    "GPT-2": _wikitext("openai-community/gpt2"),
-    "SmolLM2": _wikitext("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "GPT-2": wikitext("openai-community/gpt2"),
+    "SmolLM2": wikitext("HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
 MODES: dict[str, dict[str, Any]] = {
     "static": {"mode": "static"},

@@ -10,6 +10,7 @@ import torch
 
 import distributed_worker
 import fxq
+from checkpoints import TOKENS, built, lines, saved
 from helpers import assert_same, batch, sqnr
 from trainable import prepared_net, residual_net, state_of
 
@@ -17,21 +18,30 @@ pytestmark = [pytest.mark.xdist_group("torchrun"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def folder(tmp_path_factory):
+    return saved(built("Llama"), tmp_path_factory.mktemp("ranks") / "source").parent
+
+
+def run_on_two_ranks(*program):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     result = subprocess.run(
-        [*torchrun, *address, distributed_worker.__file__, str(folder)],
+        [*torchrun, *address, *map(str, program)],
         env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
         timeout=600,
     )
     assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    run_on_two_ranks(distributed_worker.__file__, folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
@@ -114,3 +124,33 @@ def test_ranks_choose_the_same_modes_from_all_their_data(ranks):
 def test_a_failure_on_one_rank_is_raised_on_all(ranks):
     assert "failed on rank 1, with RuntimeError" in ranks[0]["failure"]
     assert ranks[1]["failure"] in ranks[0]["failure"]
+
+
+def test_ranks_split_the_sample_and_the_solves(ranks):
+    model, x = built("Mixtral"), TOKENS[0]
+    alone = fxq.quantize(model, TOKENS, weight_bits=4)
+    error = sqnr(alone(**x).logits, model(**x).logits)
+    assert_same(*(rank["blocks"] for rank in ranks))
+    pairs = [(v, ranks[0]["blocks"][k]) for k, v in state_of(alone).items() if "int4" in k]
+    # Sums in another order may tip a rounding, which those after it then make up for.
+    assert sum((a == b).sum() for a, b in pairs) > 0.98 * sum(a.numel() for a, _ in pairs)
+    alone.load_state_dict(ranks[0]["blocks"])
+    assert sqnr(alone(**x).logits, model(**x).logits) > error - 0.2
+    first, second = (rank["work"] for rank in ranks)
+    assert first["batches"] == second["batches"] == 2 * 3  # of four, in three stages
+    assert min(first["solves"], second["solves"]) > 5
+
+
+def test_the_first_rank_writes_and_all_hear_of_it(ranks, folder):
+    assert ranks[0]["report"] == ranks[1]["report"] and "has other files" in ranks[1]["refusal"]
+    got, want = (
+        each(**TOKENS[0]).logits for each in (fxq.load_pretrained(folder / "out"), built("Llama"))
+    )
+    assert sqnr(got, want) > 25
+
+
+def test_the_command_runs_under_torchrun(folder):
+    (folder / "data").write_text("\n".join(lines(400)), "utf-8")
+    paths = (folder / "source", folder / "by-command", "--data", folder / "data")
+    assert run_on_two_ranks("-m", "fxq", "quantize", *paths, "--weight-bits", 4).count("Wrote") == 1
+    assert fxq.summary(fxq.load_pretrained(folder / "by-command")).output_error < 0.3

@@ -15,7 +15,9 @@ from torch import nn
 
 import fxq
 from fxq.ops import paging
+from fxq.ops.weight_calls import Role, WeightCall
 from fxq.ptq.techniques import driver, gptq
+from fxq.ptq.techniques.statistics import Needs, Statistics
 from fxq.runtime.state import plan_of, state_of
 from helpers import (
     PER_TENSOR,
@@ -472,3 +474,24 @@ def test_layers_with_one_input_share_a_factorization(monkeypatch):
     alone = fxq.quantize(chain(model.b), [x], **MODES["4 bits"], **only("compensate"))
     assert len(groups) == 3 + 1
     assert_same(int8(together, "b").qdata(), int8(alone, 0).qdata())
+
+
+@pytest.mark.parametrize("inputs, width", [(40, 576), (500, 576), (1000, 576)])
+def test_the_hessian_is_the_product_of_the_inputs(inputs, width):
+    x, found = (
+        torch.randn(1500, inputs),
+        Statistics(1, inputs, Needs(9999, hessian_width=width), 1, "cpu"),
+    )
+    for part in x.split(700):
+        found.add(WeightCall(Role.LINEAR, F.linear, part, torch.empty(1, inputs)))
+    want = torch.stack([block.T @ block for block in x.double().split(500, 1)])
+    torch.testing.assert_close(found.take_hessian().double(), want, rtol=1e-5, atol=1e-3)
+    assert found.distinct == found.count == 1500
+
+
+def test_a_large_row_that_recurs_is_rounded_for():
+    model, x = chain(linear(64, 32)), torch.randn(16, 128, 64)
+    x[:, 0] = 300 * torch.randn(64)
+    quantized = fxq.quantize(model, list(x.split(1)), **MODES["4 bits"], **only("compensate"))
+    sinks, others = (sqnr(quantized(rows), model(rows)) for rows in (x[:, 0], x[:, 1]))
+    assert sinks > others + 10 > 30

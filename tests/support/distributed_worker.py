@@ -4,9 +4,11 @@ import contextlib
 import copy
 import sys
 import warnings
+from collections import Counter
 
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed.checkpoint import state_dict as checkpoints
 from torch.distributed.fsdp import fully_shard
@@ -14,6 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import fxq
+from checkpoints import TOKENS, built
+from fxq.ptq.techniques import driver
+from fxq.ptq.techniques.tasks import Task
 from trainable import gradients, prepared_net, ranges_of, residual_net, state_of
 
 
@@ -153,9 +158,25 @@ def with_calibration():
     return results
 
 
+def with_blocks(folder):
+    rank, seen, gather, solve = dist.get_rank(), Counter(), driver.gather, Task.solve
+    driver.gather = lambda walk, *a: seen.update(batches=len(walk.named)) or gather(walk, *a)
+    Task.solve = lambda *a: seen.update(solves=1) or solve(*a)
+    shard = [transformers.BatchEncoding(batch) for batch in TOKENS[rank::2]]
+    quantized = fxq.quantize(built("Mixtral"), shard, weight_bits=4)
+    results = {"blocks": state_of(quantized), "work": dict(seen)}
+    source, batches = f"{folder}/source", TOKENS
+    results["report"] = str(fxq.quantize_pretrained(source, f"{folder}/out", batches, "cpu"))
+    try:
+        fxq.quantize_pretrained(source, source, batches, "cpu")
+    except fxq.FxqError as error:
+        results["refusal"] = str(error)
+    return results
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    found = with_calibration() | with_ddp()
+    found = with_calibration() | with_ddp() | with_blocks(sys.argv[1])
     found |= {f"fsdp {kind}": with_fsdp(kind) for kind in ("default", "learned")}
     torch.save(found, f"{sys.argv[1]}/{dist.get_rank()}.pt")
     dist.destroy_process_group()

@@ -162,7 +162,8 @@ class _Driver:
                 for i, group in enumerate(groups):
                     advances = group is groups[-1] and stage < last and not self.propagates
                     has_advanced = self._tune(group, f"{self.name}-{stage}-{i}", advances)
-                    release_freed_memory()
+                    if self.spills:
+                        release_freed_memory()
                 if stage < last and not has_advanced:
                     self._advance(tasks)
 

@@ -17,8 +17,9 @@ from fxq.ops.weight_calls import Role, WeightCall
 
 KEPT_ROWS = 256
 _FLUSH = 1024  # rows, below which a product is inefficient
-_PANELS, _LEAST_PANEL = 8, 192  # of the Hessian's rows, for each of which a product stops early
-_NORMS_KEPT = 4096
+_PANEL = 192  # columns of the Hessian
+_WILD, _NORMS_KEPT = 8, 4096  # times the median norm, of so many rows
+_RECURRING = 3  # times, and once more for each `_NORMS_KEPT` rows
 _SUMS, _PEAKS = ("_count", "_sums", "_squares"), ("_high", "half_peaks", "row_peaks")
 
 
@@ -28,7 +29,7 @@ class Needs:
     some_rows: bool = False  # to measure errors on
     extremes: bool = False
     hessian_width: int = 0  # the most inputs in a block of the Hessian
-    wildest: float = 8  # times the median norm, down to which a row is scaled
+    keeps_sinks: bool = False  # large rows that recur are left as they are
 
 
 def blocks_for(inputs: int, most: int) -> tuple[int, int]:
@@ -64,20 +65,23 @@ def _windows(call: WeightCall) -> tuple[Tensor, Tensor]:
     return x.flatten(0, -2).contiguous(), numbers
 
 
-def _panel_height(hessian: Tensor) -> int:
-    width = hessian.size(1)
-    return max(_LEAST_PANEL, -(-width // _PANELS)) if hessian.is_cpu else width
+def _is_in_panels(hessian: Tensor) -> bool:
+    return hessian.is_cpu and hessian.size(1) > 2 * _PANEL
 
 
 def _add_products(hessian: Tensor, blocks: Tensor) -> None:
-    """Adds `blocks.mT @ blocks`, of which it may leave out what is above the diagonal."""
-    if blocks.is_cuda and blocks.dtype != torch.float32:
+    """Adds `blocks.mT @ blocks`. In panels, it leaves out most of what is below the diagonal."""
+    if blocks.dtype != torch.float32:
         hessian += torch.bmm(blocks.mT, blocks, out_dtype=torch.float32)
-        return
-    blocks, height = blocks.float(), _panel_height(hessian)
-    for start in range(0, blocks.size(2), height):
-        end = start + height
-        hessian[:, start:end, :end] += blocks[:, :, start:end].mT @ blocks[:, :, :end]
+    elif not _is_in_panels(hessian):
+        hessian += blocks.mT @ blocks
+    else:
+        for total, columns in zip(hessian, blocks.mT.contiguous(), strict=True):
+            for start in range(0, len(columns), _PANEL):
+                # As a 1x1 conv it goes to oneDNN, which on AMD's CPUs takes half of MKL's time.
+                at, pixels = slice(start, start + _PANEL), columns[None, None, : start + _PANEL]
+                products = F.conv2d(pixels.permute(0, 3, 1, 2), columns[at, :, None, None])
+                total[: at.stop, at] += products[0, :, 0].T
 
 
 class Statistics:
@@ -98,6 +102,7 @@ class Statistics:
             zeros(0),
             torch.zeros(0, device="cpu"),
         )
+        self._largest = zeros(_NORMS_KEPT * needs.keeps_sinks)  # norms
         self._marks = [zeros(0).long()]  # a number for each row, by which repeats are known
         self._probe = torch.arange(groups * inputs, device="cpu").square().sin().to(device)
         self._waiting: list[Tensor] = []
@@ -145,6 +150,11 @@ class Statistics:
             rows, self._waiting = torch.cat(self._waiting), []
             _add_products(self.hessian, in_blocks(rows.transpose(0, 1), self.needs.hessian_width))
 
+    def _recurring_norm(self, norms: Tensor) -> Tensor:
+        norms = torch.cat([self._largest, norms])
+        self._largest = norms.topk(len(self._largest)).values
+        return self._largest[min(_RECURRING + self.positions // _NORMS_KEPT, _NORMS_KEPT) - 1]
+
     def _tamed(self, given: Tensor) -> Tensor:
         """One wild row would otherwise outweigh all the rest. An unusable one becomes zeros."""
         rows = given.to(torch.float32, copy=True)
@@ -157,7 +167,10 @@ class Statistics:
         self._marks.append(next(halves) * (1 << 32) + next(halves))
         known = norms.where(is_usable & (norms > 0), math.nan)
         self._norms = torch.cat([self._norms[:_NORMS_KEPT], known])
-        shares = (self.needs.wildest * self._norms.nanmedian() / known).clamp(max=1).nan_to_num(0)
+        most = _WILD * self._norms.nanmedian()
+        if self.needs.keeps_sinks:
+            most = most.maximum(2 * self._recurring_norm(known.nan_to_num(0)))
+        shares = (most / known).clamp(max=1).nan_to_num(0)
         return rows.mul_(shares.unsqueeze(1)).nan_to_num_(0)
 
     def _keep(self, rows: Tensor, lots: Tensor) -> None:
@@ -235,6 +248,6 @@ class Statistics:
         """Returns the Hessian of each block, which the caller may overwrite."""
         self._flush()
         hessian, self.hessian = self.hessian, self.hessian.new_zeros(0)
-        for block in hessian if _panel_height(hessian) < hessian.size(1) else ():
-            block.tril_().add_(block.tril(-1).T)
+        for block in hessian if _is_in_panels(hessian) else ():
+            block.triu_().add_(block.triu(1).T)
         return hessian

@@ -22,9 +22,6 @@ from fxq.ptq.techniques.statistics import KEPT_ROWS, Needs, Statistics, blocks_f
 
 _ROWS, _ALL_ROWS = 2048, 1 << 40
 _ROWS_FOR_A_MEAN = 16
-# A language model's first token is a thousand times the others in some layers, and all the later
-# ones attend to it. At 4 bits, rounding has to get it right.
-_WILDEST_AT_4_BITS = 2048
 
 # For the weights that read one value: how its factors have to be rounded, or None if it takes none.
 Foldable = Callable[[list[Tensor]], Callable[[Tensor], Tensor] | None]
@@ -110,8 +107,9 @@ class Task:
         ):
             return None
         smooths = self.junction is not None
-        needs = Needs(most, smooths, smooths and bool(layer.static_sites), width)
-        return replace(needs, wildest=_WILDEST_AT_4_BITS) if layer.is_low_bit else needs
+        # A language model's first token is a thousand times the others in some layers, and all the
+        # later ones attend to it. At 4 bits, rounding has to get it right.
+        return Needs(most, smooths, smooths and bool(layer.static_sites), width, layer.is_low_bit)
 
     def size(self) -> int:
         """The bytes of its statistics."""
