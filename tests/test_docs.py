@@ -51,6 +51,8 @@ def what_the_reader_has():
 @pytest.fixture
 def _no_downloads(monkeypatch):
     def language_model(name, dtype):
+        if Path(name).exists():
+            return transformers.LlamaForCausalLM.from_pretrained(name, dtype=dtype)
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
         config = transformers.LlamaConfig(vocab_size=32, num_attention_heads=2, **sizes)
         return transformers.LlamaForCausalLM(config).to(dtype).eval()

@@ -13,6 +13,7 @@ import torch
 
 import fxq
 from fxq.api.files import summary_in
+from fxq.data.sample import FOR_ERRORS
 from fxq.io.container import FORMAT
 from fxq.ops import native
 from fxq.pretrained.quantizing import LEAST_TOKENS, device_for, float_source, options_of
@@ -52,6 +53,10 @@ def _inspect(path: str) -> str:
 
 
 def _quantize(given: argparse.Namespace) -> str:
+    if given.weight_bits == 8 and given.group_size != 32:
+        raise fxq.ConfigError(
+            "--group-size is for --weight-bits 4. At 8 bits each output has one scale."
+        )
     tokens = given.tokens if given.tokens is not None else _TOKENS[given.weight_bits]
     options = {
         "mode": given.mode.replace("-", "_"),
@@ -62,16 +67,18 @@ def _quantize(given: argparse.Namespace) -> str:
     FORMATS[given.format](
         options_of({k: v for k, v in options.items() if k != "trust_remote_code"})
     )
-    device, texts = device_for(given.device), Texts(Path(given.data), tokens)
+    device, texts = device_for(given.device), Texts(Path(given.data), tokens, FOR_ERRORS.tokens)
     source = float_source(given.source, given.trust_remote_code)
-    if (name := source.model_class().main_input_name) != "input_ids":
+    if (name := source.model_classes()[0].main_input_name) != "input_ids":
         raise fxq.ConfigError(
             f"This model takes {name}, not text. Pass its batches to fxq.quantize_pretrained."
         )
     source.transformers.logging.disable_progress_bar()
     source.transformers.logging.set_verbosity_error()
     positions = getattr(source.config.get_text_config(), "max_position_embeddings", None)
-    batches = texts.batches(source.tokenizer(), positions, 2048 if device.type == "cpu" else 8192)
+    batches, options["held_out"] = texts.batches(
+        source.tokenizer(), positions, 2048 if device.type == "cpu" else 8192
+    )
     count, is_first = (
         sum(batch["input_ids"].numel() for batch in batches),
         not int(os.environ.get("RANK", 0)),

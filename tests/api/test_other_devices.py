@@ -132,6 +132,15 @@ def test_no_int8_op_reads_a_value_on_the_host(name):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_forward_may_move_its_batches_to_the_device(device):
+    model, x = chain(*(chain(linear(), nn.Tanh()) for _ in range(2))), batch((16,), 64)
+    quantized = fxq.quantize(
+        model, [x], "dynamic", device=device, forward=lambda m, b: m(b.to(device))
+    )
+    assert_quantized_like(quantized(x), model(x), 30)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_moved_model_knows_its_device_and_its_ranges(device, tmp_path):
     model, x = net_that_makes_tensors().eval(), batch()
     quantized = reloaded(fxq.quantize(model, [x]), model).to(device)

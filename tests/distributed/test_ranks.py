@@ -137,7 +137,7 @@ def test_ranks_split_the_sample_and_the_solves(ranks):
     alone.load_state_dict(ranks[0]["blocks"])
     assert sqnr(alone(**x).logits, model(**x).logits) > error - 0.2
     first, second = (rank["work"] for rank in ranks)
-    assert first["batches"] == second["batches"] == 2 * 3  # of four, in three stages
+    assert first["batches"] == second["batches"] == len(TOKENS) / 2
     assert min(first["solves"], second["solves"]) > 5
 
 

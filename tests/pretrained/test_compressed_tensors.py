@@ -46,6 +46,8 @@ def by_the_library(folder):
         ("Qwen2Moe", "W8A16"),
         ("Gemma2", "W4A16"),
         ("Phi3", "W8A8"),
+        ("GPTNeoX", "W8A8"),
+        ("Mixtral", "W8A8"),  # which falls back to W8A16
     ],
 )
 def test_transformers_and_fxq_read_what_was_measured(name, scheme, tmp_path):

@@ -72,9 +72,14 @@ def test_the_options_of_from_pretrained_hold(quantized, folder):
     logits = loaded(**X).logits
     assert logits.dtype == torch.bfloat16 and sqnr(logits.float(), quantized(**X).logits) > 25
     assert loaded.generation_config.max_new_tokens == 7
+    loaded = AutoModelForCausalLM.from_pretrained(folder, pad_token_id=5, output_hidden_states=True)
+    assert loaded.config.pad_token_id == 5 and len(loaded(**X).hidden_states) == 3
+    loaded.save_pretrained(folder)
+    loaded = AutoModelForCausalLM.from_pretrained(folder)
+    assert loaded.config.pad_token_id == 5 and len(loaded(**X).hidden_states) == 3
     with pytest.raises(fxq.ConfigError, match="one device"):
         AutoModelForCausalLM.from_pretrained(folder, device_map={"model": "cpu", "lm_head": "disk"})
-    with pytest.raises(fxq.FileError, match="another architecture"):
+    with pytest.raises(fxq.FileError, match="Load it as LlamaForCausalLM"):
         transformers.AutoModelForSequenceClassification.from_pretrained(folder)
 
 

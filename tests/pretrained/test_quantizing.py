@@ -83,6 +83,33 @@ def test_it_resumes_to_the_same_bytes(source, out, format, stop, left, tmp_path,
     assert files_of(out) == files_of(tmp_path / "whole")
 
 
+def test_a_config_that_names_no_class_keeps_its_head(source, out):
+    edit_config(architectures=None)(source)
+    fxq.quantize_pretrained(source, out, TOKENS, mode="dynamic")
+    assert "lm_head" in fxq.layer_map(fxq.load_pretrained(out))
+    edit_config(architectures=["LlamaModel"])(source)
+    with pytest.warns(fxq.FxqWarning, match="no use for 'lm_head.weight'"):
+        fxq.quantize_pretrained(source, out.parent / "base", TOKENS, mode="dynamic")
+
+
+def test_one_changed_weight_makes_another_job(source, out):
+    fxq.quantize_pretrained(source, out, TOKENS, mode="dynamic")
+    second_shard(source).write_bytes(second_shard(source).read_bytes()[:-4] + bytes(4))
+    with pytest.raises(fxq.FileError, match="another source"):
+        fxq.quantize_pretrained(source, out, TOKENS, mode="dynamic")
+
+
+def test_a_file_that_appears_meanwhile_is_kept_and_so_is_the_work(source, out, monkeypatch):
+    gather = driver.gather
+    monkeypatch.setattr(driver, "gather", lambda *a: (out / "config.json").touch() or gather(*a))
+    with pytest.raises(fxq.FileError, match="has appeared"):
+        fxq.quantize_pretrained(source, out, TOKENS, mode="dynamic")
+    assert not (out / "config.json").read_bytes()
+    (out / "config.json").unlink()
+    monkeypatch.setattr(driver, "gather", None)
+    assert fxq.quantize_pretrained(source, out, TOKENS, mode="dynamic").output_error < 0.1
+
+
 def edit_config(**fields):
     def edit(source):
         path = source / "config.json"
@@ -164,7 +191,7 @@ def test_the_command_reports_progress_sizes_and_the_error(command, out, monkeypa
     cli.main()
     printed = capsys.readouterr()
     assert "1,024 tokens" in printed.err and "3/3 [00:" in printed.err
-    assert "MB in float" in printed.out and "% against float" in printed.out
+    assert "MB in float" in printed.out and "% against float, on held-out" in printed.out
     monkeypatch.setattr(sys, "argv", ["fxq", "inspect", str(out)])
     cli.main()
     assert "int4 weight-only" in capsys.readouterr().out

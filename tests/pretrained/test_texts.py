@@ -18,7 +18,7 @@ FILES = {
 
 def rows_in(path, content, tokens=4096, positions=None):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    batches = Texts(path, tokens).batches(tokenizer(), positions, 2048)
+    batches, _ = Texts(path, tokens).batches(tokenizer(), positions, 2048)
     return [row for batch in batches for row in batch["input_ids"].tolist()]
 
 
@@ -60,3 +60,10 @@ def test_tokens_are_from_all_over_in_rows_that_the_model_takes(tmp_path):
 def test_a_bad_file_names_its_fault(name, content, message, tmp_path):
     with pytest.raises(fxq.CalibrationError, match=message):
         rows_in(tmp_path / name, content)
+
+
+def test_spare_tokens_are_other_ones(tmp_path):
+    (path := tmp_path / "data.jsonl").write_text("\n".join(FILES["data.jsonl"]), "utf-8")
+    parts = Texts(path, 260, 130).batches(tokenizer(), None, 2048)
+    used, spare = ({(*row,) for b in part for row in b["input_ids"].tolist()} for part in parts)
+    assert (len(used), len(spare), len(used | spare)) == (20, 10, 30)

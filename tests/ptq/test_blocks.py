@@ -15,6 +15,7 @@ from fxq.ops import paging
 from fxq.ptq.blocks import walk
 from fxq.ptq.blocks.scouting import Scout
 from fxq.ptq.techniques import driver
+from fxq.ptq.techniques.tasks import Task
 from helpers import assert_same, batch, chain, in_python, linear, module, sqnr
 
 pytestmark = pytest.mark.usefixtures("small_tensors_are_paged")
@@ -72,7 +73,9 @@ def test_stages_give_what_one_run_does(forward, length, keep, mode, monkeypatch)
     assert len(stages) == length + 1
 
 
-def test_a_block_runs_as_often_whatever_the_depth():
+def test_a_block_runs_as_often_whatever_the_depth(monkeypatch):
+    monkeypatch.setattr(driver, "_LEAST_BUDGET", 1)
+
     def runs(count):
         seen = Counter()
 
@@ -175,3 +178,47 @@ def test_a_paged_tensor_keeps_its_layout_and_what_is_written_to_it():
     assert paging.is_mapped(paged) and paged.stride() == x.stride() and paged.equal(x)
     paging.release([paged.neg_()])
     assert paged.equal(-x)
+
+
+def test_a_batch_may_go_past_a_block_or_through_another():
+    def forward(self, x):
+        for number, block in enumerate(self.blocks):
+            x = x if number == len(x) % 4 else block(x)
+        return self.last(x)
+
+    model = module(forward, blocks=nn.ModuleList(map(in_python, blocks())), last=linear()).eval()
+    data = [batch((16,), size) for size in (65, 66, 67, 64)]
+    want = fxq.quantize(model, data, "static")
+    got = fxq.quantize(cpu_offload(copy.deepcopy(model), "cpu"), data, "static")
+    for x in data:
+        assert sqnr(got(x), model(x)) > sqnr(want(x), model(x)) - 0.5
+
+
+def test_results_spill_under_inference_mode(monkeypatch):
+    monkeypatch.setattr(walk, "_MOST_IN_MEMORY", 0)
+    model, x = in_python(net(torch.inference_mode()(plain))), batch((16,), 64)
+    assert (
+        sqnr(fxq.quantize(cpu_offload(copy.deepcopy(model), "cpu"), [x], "dynamic")(x), model(x))
+        > 30
+    )
+
+
+@pytest.mark.parametrize("batches, are_rounded", [(8, False), (9, True)])
+def test_with_many_tokens_a_block_is_tuned_on_what_the_rounded_ones_give(
+    batches, are_rounded, monkeypatch
+):
+    model = in_python(module(plain, first=nn.Embedding(50, 16), blocks=blocks(2), last=linear()))
+    ids, means, solve = torch.randint(50, (batches, 16, 64)), [], Task.solve
+    monkeypatch.setattr(
+        Task,
+        "solve",
+        lambda task, found: means.append(found[task.layers[0]].mean) or solve(task, found),
+    )
+    mapping = {"": fxq.get_weight_only_qconfig(4, 8), "module_name": [("first", None)]}
+    quantized = fxq.quantize(model, list(ids), qconfig_mapping=mapping, correct_bias=False)
+    with torch.no_grad():
+        hidden = (m.blocks[1](m.blocks[0](m.first(ids))).flatten(0, 2) for m in (model, quantized))
+        assert [sqnr(means[-1][0], y.mean(0)) > 70 for y in hidden] == [
+            not are_rounded,
+            are_rounded,
+        ]

@@ -16,7 +16,7 @@ from torch import nn
 import fxq
 from fxq.ops import paging
 from fxq.ops.weight_calls import Role, WeightCall
-from fxq.ptq.techniques import driver, gptq
+from fxq.ptq.techniques import driver, gptq, tasks
 from fxq.ptq.techniques.statistics import Needs, Statistics
 from fxq.runtime.state import plan_of, state_of
 from helpers import (
@@ -211,13 +211,14 @@ def by_least_squares(weight, hessian, step):
 def test_gptq_is_sequential_least_squares():
     x, weight = correlated(300, 45), torch.randn(6, 45)
     damped = (x.T @ x).unsqueeze(0)  # which `_feedback` damps in place
-    order, feedback = gptq._feedback(damped, torch.ones(1, 45), 300)
+    order, feedback, pivots = gptq._feedback(damped, torch.ones(1, 45), 300, torch.ones(1, 45))
     sorted_weight, hessian = weight[:, order[0]], damped[0][order[0]][:, order[0]]
     assert (hessian.diagonal().diff() <= 0).all()
     values = sorted_weight.T.unsqueeze(0).contiguous()
     limits = (torch.full_like(values, value) for value in (0.25, -127, 127))
     qdata = gptq._round_in_turn(values, *limits, feedback)
     assert_same(qdata[0].T.double(), by_least_squares(sorted_weight, hessian, 0.25))
+    assert pivots[0, order[0, 0]] * hessian.double().inverse()[0, 0] == pytest.approx(1, 1e-3)
 
 
 @SPELLINGS
@@ -453,13 +454,16 @@ def test_a_small_budget_gives_the_same_model_in_several_runs(mode, monkeypatch):
     want, runs, spilled = fxq.quantize(model, [x], **MODES[mode])(x), [], []
     monkeypatch.setattr(driver, "_LEAST_BUDGET", 1)
     monkeypatch.setattr(paging, "_LEAST_BYTES", 2048)  # which only the rounded weights reach
-    monkeypatch.setattr(
-        driver, "spilled", lambda *a: spilled.append(paging.spilled(*a)) or spilled[-1]
-    )
+
+    def on_disk(*arguments):
+        spilled.append(any(map(paging.is_mapped, tensors := paging.on_disk(*arguments))))
+        return tensors
+
+    monkeypatch.setattr(driver, "on_disk", on_disk)
     gather = driver.gather
     monkeypatch.setattr(driver, "gather", lambda *a: runs.append(len(a[1])) or gather(*a))
     assert_same(fxq.quantize(model, [x], **MODES[mode], inplace=True)(x), want)
-    assert runs == [1] * 4 and sum(tensor.nbytes >= 2048 for tensor in spilled) == 4
+    assert runs == spilled == [1] * 4
     assert not any(map(paging.is_mapped, model.buffers()))
 
 
@@ -468,11 +472,11 @@ def test_layers_with_one_input_share_a_factorization(monkeypatch):
         return self.out(self.a(x) * self.b(x) + self.c(x + 1))
 
     model = module(forward, **{name: linear(64, 64) for name in ("a", "b", "c", "out")})
-    x, factored, groups = correlated(512, 64), gptq._factored, []
-    monkeypatch.setattr(gptq, "_factored", lambda *a: groups.append(a[0].where) or factored(*a))
+    x, factored, groups = correlated(512, 64), tasks.factored, []
+    monkeypatch.setattr(tasks, "factored", lambda *a: groups.append(len(a[0])) or factored(*a))
     together = fxq.quantize(model, [x], **MODES["4 bits"], **only("compensate"))
     alone = fxq.quantize(chain(model.b), [x], **MODES["4 bits"], **only("compensate"))
-    assert len(groups) == 3 + 1
+    assert groups == [2, 1, 1, 1]
     assert_same(int8(together, "b").qdata(), int8(alone, 0).qdata())
 
 

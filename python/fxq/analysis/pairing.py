@@ -20,7 +20,7 @@ from fxq.capture.copying import check_model, cpu_copy, make_ready, move_to_cpu
 from fxq.data.calling import Forward, run_batch
 from fxq.errors import ConfigError
 from fxq.nn.quantized.recurrent import INT8_CLASSES
-from fxq.ops.paging import release
+from fxq.ops.paging import Keep, release
 from fxq.ops.weight_calls import Role, base_id, weight_call
 from fxq.paths import fetch, layer_name
 from fxq.tracking.function_mode import FunctionMode
@@ -139,7 +139,7 @@ class Twins:
         float_model: nn.Module,
         quantized: nn.Module,
         forward: Forward | None,
-        keep: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+        keep: Keep = list,
     ) -> None:
         self.quantized, self.forward, self.replays = quantized, forward, Replays(keep)
         self.float = float_twin(float_model, quantized)

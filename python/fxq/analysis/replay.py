@@ -20,6 +20,7 @@ from fxq.nn.quantized.layers import Int8Conv, Int8Linear
 from fxq.nn.quantized.weight_only import WeightOnlyEmbedding
 from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.ops import in_float
+from fxq.ops.paging import Keep
 from fxq.ops.weight_calls import Role, WeightCall
 
 
@@ -40,8 +41,8 @@ def _bare(layer: nn.Module, is_padded: bool) -> nn.Module:
 class Replays:
     """Copies of layers that share their tensors. Dropping one would drop its packed weights."""
 
-    def __init__(self, keep: Callable[[Tensor], Tensor]) -> None:
-        self.keep = keep  # says where a recorded input is to stay
+    def __init__(self, keep: Keep) -> None:
+        self.keep = keep  # for the inputs that are recorded
         self._bare: dict[tuple[nn.Module, bool], Any] = {}
 
     def bare(self, layer: nn.Module, is_padded: bool = False) -> nn.Module:
@@ -132,7 +133,7 @@ def recording(model: nn.Module, replays: Replays) -> Iterator[list[LayerCall]]:
     def forward(
         layer: WeightedLayer, run: Callable[..., Tensor], x: Tensor, *rest: object
     ) -> Tensor:
-        kept, start = replays.keep(x.clone()), time.perf_counter()
+        kept, start = replays.keep([x.clone()])[0], time.perf_counter()
         result = run(x, *rest)
         residual, output_padding = [*rest, None, None][:2]
         call = LayerCall(layer, replays, kept, time.perf_counter() - start)
@@ -143,7 +144,7 @@ def recording(model: nn.Module, replays: Replays) -> Iterator[list[LayerCall]]:
     def serve(
         layer: WeightedLayer, run: Callable[..., Tensor | None], use: WeightCall
     ) -> Tensor | None:
-        kept, start = replays.keep(use.input.clone()), time.perf_counter()
+        kept, start = replays.keep([use.input.clone()])[0], time.perf_counter()
         if (result := run(use)) is not None:
             seconds, use = time.perf_counter() - start, replace(use, input=kept)
             calls.append(LayerCall(layer, replays, kept, seconds, use))

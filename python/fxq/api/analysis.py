@@ -14,7 +14,7 @@ from fxq.analysis.pairing import Twins
 from fxq.analysis.summary import warn_of_low_coverage
 from fxq.api.common import ordinary_tensors
 from fxq.api.convert import finished
-from fxq.api.quantize import chosen_device, mapping_for
+from fxq.api.quantize import chosen_device, mapping_for, working_at
 from fxq.capture.copying import check_model, sharing_copy
 from fxq.config.mapping import QConfigMapping
 from fxq.data.batches import Batches
@@ -113,7 +113,7 @@ def autotune(
         options.pop("tokens", None),
     )
     techniques = Techniques(**{**dict.fromkeys(vars(Techniques())), **options})
-    with ordinary_tensors():
+    with ordinary_tensors(), working_at(place, model, forward):
         job = Job(
             model,
             Data(Batches(batches, model, forward, tokenizer), tokens=tokens),
@@ -125,11 +125,13 @@ def autotune(
     if not math.isfinite(baseline):
         raise ConfigError(f"evaluate gave {baseline} for the float model.")
 
+    def calibrated(moves: list[Move]) -> nn.Module:
+        with working_at(place, model, forward):
+            return job.calibrated(with_moves(start, moves))
+
     def attempt(moves: list[Move]) -> Trial:
         with ordinary_tensors():
-            quantized = finished(
-                converted(job.calibrated(with_moves(start, moves)), check_ranges, job.place)
-            )
+            quantized = finished(converted(calibrated(moves), check_ranges, job.place))
             drop = (baseline - _number(evaluate(quantized))) * (1 if higher_is_better else -1)
         bar.update()
         return Trial(moves, quantized, math.inf if math.isnan(drop) else drop)

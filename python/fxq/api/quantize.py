@@ -82,7 +82,7 @@ def chosen_device(device: object) -> torch.device | None:
     if device is None:
         return None
     try:
-        return torch.empty(0, device=device).device  # type: ignore[call-overload]
+        return torch.zeros(1, device=device).cpu().to(device).device  # type: ignore[call-overload]
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         raise ConfigError(
             f"Cannot compute on the device {device!r:.40}: {str(error).splitlines()[0]}"
@@ -176,7 +176,7 @@ def quantize(
         if place.is_paged:
             undoing.enter_context(restored_on_failure(model))
             take_over(model)
-        with working_at(place, model):
+        with working_at(place, model, forward):
             job = Job(
                 model,
                 options.data(batches, model, place),
@@ -191,10 +191,15 @@ def quantize(
 
 
 @contextlib.contextmanager
-def working_at(place: Workplace, model: nn.Module) -> Iterator[None]:
-    with talking_on(place.device or accelerator_of(model)), place.paging():
-        if all(parameter.device == place.device for parameter in model.parameters()):
+def working_at(place: Workplace, model: nn.Module, forward: Forward | None) -> Iterator[None]:
+    devices = list(dict.fromkeys(parameter.device for parameter in model.parameters()))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(talking_on(place.device or accelerator_of(model)))
+        stack.enter_context(place.paging())
+        if devices in ([], [place.device]):
             place.device = None
+        elif place.device and forward:
+            stack.enter_context(place.following(devices[0]))
         yield
 
 
@@ -204,7 +209,7 @@ def run_job(
     """Returns the converted model, and what was measured of it."""
     mapping, finishing = options.mapping(), contextlib.ExitStack()
     with restored_on_failure(job.model if job.inplace else nn.Module()) as restore:
-        probe = probe_for(job, holds_out=options.is_auto)
+        probe = probe_for(job, holds_out=options.is_auto or bool(job.data.unseen))
         job.is_random = probe.is_random
         if options.is_auto:
             search = ModeSearch(job, probe, restore)
@@ -227,7 +232,7 @@ def run_job(
     release_freed_memory()
     if not options.is_auto:
         with job.as_served():
-            outcome = Outcome(job.agreed(lambda: error_of(result, probe)), False)
+            outcome = Outcome(job.agreed(lambda: error_of(result, probe)), probe.is_unseen)
     return _measured(result, outcome), outcome
 
 

@@ -22,12 +22,19 @@ from fxq.runtime.state import attach_state, state_of
 
 # These do not change what a model computes in eval mode.
 _IRRELEVANT = ("inplace", "name_or_path", "sparse", "scale_grad_by_freq")
+# transformers adds these when hidden states are first asked for, and then sets this flag.
+_LAZY_HOOKS, HAS_LAZY_HOOKS = (
+    "transformers.utils.output_capturing",
+    "_output_capturing_hooks_installed",
+)
 
 Record = dict[str, Any]
 
 
 def count_hooks(module: nn.Module) -> int:
-    return len(hooks_of(module)) + len(pre_hooks_of(module)) + has_own_forward(module)
+    hooks = (*hooks_of(module).values(), *pre_hooks_of(module).values())
+    counted = [hook for hook in hooks if getattr(hook, "__module__", "") != _LAZY_HOOKS]
+    return len(counted) + has_own_forward(module)
 
 
 def _matters(module: nn.Module, name: str) -> bool:
@@ -79,7 +86,9 @@ def conflicts(saved: Record, given: Record, model: nn.Module) -> Iterator[tuple[
                 yield True, f"the {name} of {where(path)} is {b} here, and {a} in the file"
         defining = getattr(modules.get(path), "__constants__", ())
         for name, b in now["settings"].items():
-            if (a := was["settings"].get(name, b)) != b:
+            # It follows a config's pad token, which people set after they have built the model.
+            is_free = name == "padding_idx" and not isinstance(modules.get(path), nn.EmbeddingBag)
+            if (a := was["settings"].get(name, b)) != b and not is_free:
                 # A file restores no text there, since that could name code.
                 is_lost = "'" in a + b and not type(modules.get(path)).__module__.startswith(
                     "torch.nn."

@@ -36,7 +36,7 @@ class Padding:
     @classmethod
     def of(cls, module: nn.Module, call: Call) -> "Padding":
         found = (_real_positions(*argument) for argument in _arguments(module, call))
-        return cls([mask for mask in found if mask is not None])
+        return cls([mask.cpu() for mask in found if mask is not None])  # where they are read
 
     def real(self, shape: tuple[int, ...]) -> Tensor | None:
         """Returns where the real positions are, if a mask fits this shape and has padding."""

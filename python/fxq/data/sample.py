@@ -77,6 +77,7 @@ class Data:
         self.batches, self.forward = batches, batches.forward
         self.is_shard = is_shard  # every rank takes part, and all get the same samples
         self.tokens = tokens  # the size of the techniques' sample, if the user has chosen it
+        self.unseen: list[Numbered] = []  # other batches, which take the place of held-out items
         self._held: list[Piece] = []
         self._samples: dict[Size, Sample] = {}
 
@@ -163,6 +164,8 @@ class Data:
 
     def hold_out(self) -> "Sample":
         """Takes items out of all that follows, if there are enough. It comes before any sample."""
+        if self.unseen:
+            return Sample(self.unseen, self.forward, " of those held out")
 
         def own() -> list[Piece]:
             self._held = self._pieces(FOR_ERRORS, 1 / _SPARE)
@@ -192,3 +195,8 @@ class Sample:
 
     def named(self) -> Iterator[tuple[str, Any]]:
         return ((f"calibration batch {n}{self._whose}", batch) for n, batch in self._numbered)
+
+    def tokens(self) -> int:
+        """In the first input of each batch, with its padding."""
+        firsts = (tensor for _, batch in self._numbered for tensor in tensors_in(batch)[:1])
+        return sum(tensor.numel() for tensor in firsts if _are_tokens(tensor))

@@ -18,8 +18,10 @@ _IGNORED = (
     *("quantization_config", "transformers_weights"),
 )
 _IGNORED_WORDS = ("drop", "initializer")
-# Constructors take nothing from these, so a new value is all that a model needs.
-_FREE = (
+# Constructors take nothing from these but a `padding_idx`, which a file restores too. So a new
+# value is all that a model needs.
+FREE = (
+    *("pad_token_id", "bos_token_id", "eos_token_id"),
     "id2label",
     "label2id",
     "use_cache",
@@ -69,7 +71,7 @@ def describe_configs(model: nn.Module) -> Entry:
 
 def _differences(saved: Entry, given: Entry, prefix: str) -> Iterator[str]:
     """A field that only one has is from another version of the library, and has its default."""
-    for key in (key for key in saved if key in given and key not in (*_IGNORED, *_FREE)):
+    for key in (key for key in saved if key in given and key not in (*_IGNORED, *FREE)):
         was, now = saved[key], given[key]
         if isinstance(was, dict) and isinstance(now, dict):
             yield from _differences(was, now, f"{prefix}{key}.")
@@ -94,6 +96,6 @@ def restore_configs(model: nn.Module, described: Entry) -> Iterator[str]:
     """Restores what can be, and yields each other difference. A module may be built on a field."""
     for path, name, config in _configs(model):
         saved = decode(described.get(f"{path}:{name}")) or {}
-        free = [key for key in saved if key not in _IGNORED and (name == _RESTORED or key in _FREE)]
+        free = [key for key in saved if key not in _IGNORED and (name == _RESTORED or key in FREE)]
         _restore(config, saved, [key for key in free if not _has_object(saved[key])])
         yield from _differences(saved, _fields(config), f"{where(path)} has {name}.")

@@ -7,10 +7,13 @@ from torch import Tensor
 
 from fxq.io.drafts import replacing
 from fxq.io.shards import stored_in
+from fxq.ops.paging import mapped
 
 
 def _mapped(path: Path) -> dict[str, Tensor]:
-    return {name: stored.mapped() for name, stored in stored_in(path).items()}
+    found = stored_in(path)
+    with path.open("rb") as file:
+        return dict(zip(found, mapped(file, [each.region for each in found.values()]), strict=True))
 
 
 class Journal:

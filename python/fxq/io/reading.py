@@ -15,7 +15,7 @@ from fxq._torch import (
     transient_of,
 )
 from fxq.capture.adapters import adapt_again
-from fxq.capture.architecture import architecture_of, conflicts, count_hooks, record
+from fxq.capture.architecture import HAS_LAZY_HOOKS, architecture_of, conflicts, count_hooks, record
 from fxq.capture.computed_weights import bake_weight_hooks
 from fxq.capture.copying import make_ready
 from fxq.errors import FileError, warn
@@ -160,7 +160,7 @@ class _Reader:
             is_code = callable(getattr(type(module), name, None))
             is_ours = name in _RESERVED or name.startswith("_fxq") or kinds.is_own(module)
             require(not (is_code or is_ours), f"the attribute {name!r:.60} cannot be set")
-            if is_stock or not _has_text(value):
+            if (is_stock or not _has_text(value)) and name != HAS_LAZY_HOOKS:
                 vars(module)[name] = value
 
     def _fill(self, module: nn.Module, entry: Entry) -> None:

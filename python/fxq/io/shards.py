@@ -4,7 +4,6 @@ The library maps a whole file at once, which the system refuses for one that is 
 """
 
 import json
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from torch import Tensor
 from fxq.errors import FileError
 from fxq.io.container import check_header
 from fxq.io.drafts import replacing
-from fxq.ops.paging import mapped
+from fxq.ops.paging import Region, mapped
 
 _DTYPES = {
     "F64": torch.float64,
@@ -42,12 +41,16 @@ class StoredTensor:
     shape: tuple[int, ...]
 
     @property
+    def region(self) -> Region:
+        return Region(self.offset, self.dtype, self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.region.nbytes
 
     def mapped(self) -> Tensor:
         with self.path.open("rb") as file:
-            return mapped(file, self.offset, self.dtype, self.shape)
+            return mapped(file, [self.region])[0]
 
     def __getitem__(self, index: object) -> Tensor:
         """As a slice of the library's is read."""

@@ -66,4 +66,4 @@ def load_pretrained(
             f"{opened.name!r} is {found}. fxq reads its own format and compressed-tensors."
         )
     opened.fetch_weights()
-    return opened.model_class().from_pretrained(opened.folder, config=opened.config)
+    return opened.model_classes()[0].from_pretrained(opened.folder, config=opened.config)

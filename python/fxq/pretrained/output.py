@@ -26,11 +26,19 @@ def in_gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
+def check_room(folder: Path, needed: int, way_out: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise FileError(
+            f"This needs about {in_gigabytes(needed)} in {str(folder)!r} while it runs, and "
+            f"{in_gigabytes(free)} is free. Make room, or {way_out}."
+        )
+
+
 class Output:
     def __init__(self, folder: Path) -> None:
         self.folder, self.work = folder, folder / _WORK
         self.journal, self.draft = Journal(self.work), self.work / "result"
-        self._job = ""
+        self._job, self._is_done = "", False
 
     def _refuse(self, problem: str) -> FileError:
         return FileError(f"{str(self.folder)!r} {problem}. Name a new or an empty folder.")
@@ -44,7 +52,7 @@ class Output:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """If the job fails before it has a step to go on from, nothing is left."""
-        made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
+        made = [path for path in (self.folder, *self.folder.parents) if not os.path.exists(path)]
         with contextlib.ExitStack() as stack:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -61,7 +69,7 @@ class Output:
             try:
                 yield
             finally:
-                if (self.folder / _CONFIG).exists() or not self.journal.size():
+                if self._is_done or not self.journal.size():
                     shutil.rmtree(self.work)
                     for path in made:
                         with contextlib.suppress(OSError):
@@ -71,12 +79,7 @@ class Output:
         if (self.folder / _CONFIG).exists():
             return
         shutil.rmtree(self.draft, ignore_errors=True)
-        free = shutil.disk_usage(self.folder).free + self.journal.size()
-        if free < needed:
-            raise FileError(
-                f"This needs about {in_gigabytes(needed)} in {str(self.folder)!r} while it runs, "
-                f"and {in_gigabytes(free)} is free. Make room, or name a folder on another disk."
-            )
+        check_room(self.folder, needed - self.journal.size(), "name a folder on another disk")
 
     def start(self, job: str) -> dict[str, Any] | None:
         """`job` stands for all that the result depends on. Returns its report, if it is done."""
@@ -86,6 +89,7 @@ class Output:
         if record and (self.folder / _CONFIG).exists():
             for name in (name for name in record["files"] if not (self.folder / name).exists()):
                 raise self._refuse(f"held this model, but has lost {name!r}")
+            self._is_done = True
             return record["report"]
         if self.journal.size() and _record_in(self.work).get("job") != job:
             raise FileError(
@@ -109,3 +113,4 @@ class Output:
             )
         for name in names:
             (self.draft / name).rename(self.folder / name)
+        self._is_done = True

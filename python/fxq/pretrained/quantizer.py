@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -12,16 +13,19 @@ from fxq._torch import buffers_of, transient_of
 from fxq.api.files import load_into
 from fxq.api.saving import METHOD
 from fxq.errors import ConfigError, FileError
+from fxq.io.configs import FREE
 from fxq.io.folders import INDEX
 
 _IGNORED = "_keys_to_ignore_on_load_unexpected"
 
 
+@register_quantization_config(METHOD)
 class FxqConfig(QuantizationConfigMixin):
     def __init__(self, **_: object) -> None:
         self.quant_method = METHOD  # type: ignore[assignment]
 
 
+@register_quantizer(METHOD)
 class FxqQuantizer(HfQuantizer):
     """transformers builds the model on the meta device, and is shown no weights to fill."""
 
@@ -30,6 +34,7 @@ class FxqQuantizer(HfQuantizer):
     def update_attn_implementation(self, config: Any) -> Any:
         """This is the one hook that sees the config before the files are looked for."""
         config.transformers_weights = INDEX
+        self._wanted = {name: getattr(config, name) for name in FREE if hasattr(config, name)}
         return config
 
     def update_device_map(self, device_map: Any) -> None:
@@ -55,13 +60,29 @@ class FxqQuantizer(HfQuantizer):
             model.config.dtype,
             copy.deepcopy(getattr(model, "generation_config", None)),
         )
-        if load_into(model, self._folder) is not model:
-            raise FileError(f"{str(self._folder)!r} holds a plain graph. Read it with fxq.load.")
+        self._load(model)
+        model.config.update(
+            {k: v for k, v in self._wanted.items() if getattr(model.config, k) != v}
+        )
         if generation is not None:  # which the user may have edited in its file, or passed
             model.generation_config = generation
         if dtype != model.dtype:
             _cast(model, dtype)
         return model if self._device is None else model.to(self._device)
+
+    def _load(self, model: Any) -> None:
+        try:
+            loaded = load_into(model, self._folder)
+        except FileError as error:
+            problem, advice, _ = str(error).partition(" Build the float model")
+            if not advice:
+                raise
+            saved = "".join(model.config.architectures or ["the class that was saved"])
+            raise FileError(
+                f"{problem} Load it as {saved}, with the config that it has."
+            ) from error
+        if loaded is not model:
+            raise FileError(f"{str(self._folder)!r} holds a plain graph. Read it with fxq.load.")
 
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True
@@ -77,9 +98,3 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
     model.to(dtype)
     for module, buffers in kept:
         buffers_of(module).update(buffers)
-
-
-def register(registry: Any) -> None:
-    if METHOD not in registry.AUTO_QUANTIZER_MAPPING:
-        registry.register_quantization_config(METHOD)(FxqConfig)
-        registry.register_quantizer(METHOD)(FxqQuantizer)

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
@@ -29,8 +30,8 @@ from fxq.distributed.ranks import Ranks, has_other_ranks, talking_on
 from fxq.errors import CalibrationError, FileError, check_choice, check_type
 from fxq.io.shards import StoredTensor
 from fxq.ir.plan import Outcome
-from fxq.pretrained.output import Output, in_gigabytes
-from fxq.pretrained.source import Source, digest_of
+from fxq.pretrained.output import Output, check_room, in_gigabytes
+from fxq.pretrained.source import Source
 from fxq.pretrained.targets import FORMATS, OwnFormat
 from fxq.ptq.auto import judge
 from fxq.ptq.blocks.workplace import Workplace
@@ -89,13 +90,15 @@ def device_for(device: object) -> torch.device:
 
 @contextlib.contextmanager
 def _with_ranks(device: torch.device, merges: bool) -> Iterator[Ranks]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(talking_on(device))
-        if merges and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    is_ours = merges and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    with talking_on(device):
+        if is_ours:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=_PATIENCE)
-            stack.callback(dist.destroy_process_group)
         yield Ranks(merges and has_other_ranks())
+        # Not after an error, when it could wait for ranks that are in a collective.
+        if is_ours:
+            dist.destroy_process_group()
 
 
 def _without_a_cache(model: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -113,8 +116,11 @@ def _without_a_cache(model: nn.Module) -> contextlib.AbstractContextManager[None
 def _describe(data: Data) -> tuple[str, int]:
     """A digest of the batches, and how many values the first input of each has in all."""
     digest, count = hashlib.sha256(), 0
-    for _, batch in data.batches.draw():
-        tensors = tensors_in(data.batches.formed(batch))
+    for batch in (
+        *(data.batches.formed(b) for _, b in data.batches.draw()),
+        *(b for _, b in data.unseen),
+    ):
+        tensors = tensors_in(batch)
         count += tensors[0].numel() if tensors else LEAST_TOKENS
         for tensor in tensors:
             digest.update(repr(tensor.shape).encode())
@@ -122,11 +128,18 @@ def _describe(data: Data) -> tuple[str, int]:
     return digest.hexdigest(), count
 
 
-def _room_for(tensors: Mapping[str, StoredTensor], options: Options) -> int:
+def _room_for(source: Source, tensors: Mapping[str, StoredTensor], options: Options) -> int:
     """The finished steps and the shards each hold the rounded weights, and auto tries several."""
-    matrices = sum(t.nbytes // t.dtype.itemsize for t in tensors.values() if len(t.shape) > 1)
+    matrices = {name: stored for name, stored in tensors.items() if len(stored.shape) > 1}
+    count = sum(stored.nbytes // stored.dtype.itemsize for stored in matrices.values())
     per_weight = 1 if options.weight_bits == 8 else 0.5 + 3 / options.group_size
-    return int(matrices * per_weight * (4 if options.is_auto else 2.4))
+    dtype, width = source.dtype(tensors), getattr(source.config.get_text_config(), "hidden_size", 0)
+    # Loading stacks these or casts them, and keeps the results in float.
+    made = (
+        t for name, t in matrices.items() if t.dtype != dtype or re.search(r"experts\.\d", name)
+    )
+    floats = sum(math.prod(stored.shape) for stored in made) + (options.tokens or 0) * width
+    return int(count * per_weight * (4 if options.is_auto else 2.4)) + floats * dtype.itemsize
 
 
 def _scheme_of(model: nn.Module) -> str:
@@ -148,6 +161,15 @@ class _Run:
         )
         self.tensors = ranks.each(source.tensors)
 
+    def check_room(self) -> None:
+        needed = _room_for(self.source, self.tensors, self.target.options)
+        if self.ranks.own:
+            check_room(
+                Path(tempfile.gettempdir()), needed, "set TMPDIR to a folder on another disk"
+            )
+        else:
+            self.output.check_room(needed)
+
     def _loaded(self) -> nn.Module:
         return self.ranks.each(lambda: self.source.model(self.tensors, self.place.folder))
 
@@ -167,17 +189,12 @@ class _Run:
             options.techniques,
         )
         rules = re.sub(r" at 0x\w+", "", repr(options.mapping().to_dict()))
-        parts = (
-            self.source.fields,
-            digest_of(self.tensors),
-            digests,
-            chosen,
-            rules,
-            options.check_ranges,
-        )
-        return hashlib.sha256(
-            repr((metadata.version("fxq"), type(self.target).__name__, parts)).encode()
-        ).hexdigest()
+        code = getattr(options.forward, "__code__", None)
+        forward = (code.co_code, code.co_names) if code else type(options.forward)
+        source = self.ranks.of_first(lambda: self.source.digest(self.tensors))
+        fxq = metadata.version("fxq"), type(self.target).__name__
+        parts = (fxq, source, digests, forward, chosen, rules, options.check_ranges)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _write(self, model: nn.Module, outcome: Outcome) -> dict[str, Any]:
         (draft := self.output.draft).mkdir()
@@ -195,15 +212,18 @@ class _Run:
         )
         return report
 
-    def report(self, batches: Iterable[Any]) -> dict[str, Any]:
+    def report(self, batches: Iterable[Any], held_out: list[Any]) -> dict[str, Any]:
         data = None
         for options in self.target.attempts():
             model = self._loaded()
-            with working_at(self.place, model), _without_a_cache(model):
+            with working_at(self.place, model, options.forward), _without_a_cache(model):
                 if data is None:
                     data = options.data(batches, model, self.place)
                     data.tokens = (
                         data.tokens or MOST_TOKENS if options.weight_bits < 8 else data.tokens
+                    )
+                    data.unseen = (
+                        list(options.data(held_out, model, self.place)) if held_out else []
                     )
                     name = self._name(data)
                     if done := self.ranks.of_first(partial(self.output.start, name)):
@@ -221,7 +241,7 @@ def float_source(source: str | os.PathLike[str], trust_remote_code: bool) -> Sou
     opened = Source(source, trust_remote_code)
     if opened.quantization:
         raise FileError(f"{opened.name!r} is already quantized. Start from the float model.")
-    opened.model_class()
+    opened.model_classes()
     return opened
 
 
@@ -234,12 +254,14 @@ def quantize_pretrained(
     format: str = "fxq",
     *,
     trust_remote_code: bool = False,
+    held_out: Iterable[Any] = (),
     progress: bool = False,
     **options: Any,
 ) -> Report:
     """Quantizes the transformers model in a folder or on the hub, and writes it to `output`.
 
     `batches` and `options` are those of `quantize`. `format` is "fxq" or "compressed-tensors".
+    The error is measured on the batches that are `held_out`, if there are any.
     The device is by default an accelerator if there is one. Called again after it was stopped, it
     goes on from the last block that it finished. `progress` shows that in a log too, and not only
     on a terminal.
@@ -261,5 +283,5 @@ def quantize_pretrained(
                 progress,
             )
         run = _Run(opened, folder, target, place, ranks)
-        ranks.of_first(lambda: folder.check_room(_room_for(run.tensors, target.options)))
-        return Report(**run.report(batches))
+        ranks.each(run.check_room)
+        return Report(**run.report(batches, list(held_out)))

@@ -1,5 +1,6 @@
 """Registers fxq's quantizer when transformers imports its own, which takes seconds."""
 
+import contextlib
 import importlib
 import importlib.abc
 import sys
@@ -11,7 +12,8 @@ _REGISTRY = "transformers.quantizers.auto"
 
 
 def _register() -> None:
-    importlib.import_module("fxq.pretrained.quantizer").register(sys.modules[_REGISTRY])
+    with contextlib.suppress(ImportError):  # a transformers that takes none has to go on working
+        importlib.import_module("fxq.pretrained.quantizer")
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from fxq.errors import ConfigError, FileError, check_type
+from fxq.errors import ConfigError, FileError, check_type, warn
 from fxq.io.folders import INDEX
 from fxq.io.shards import StoredTensor, files_in, stored_in
 from fxq.ops.paging import Folder, is_mapped, spilled
@@ -44,7 +44,14 @@ _COMPANIONS = (
     *("generation_config.json", "LICENSE*", "NOTICE*"),
     *("modules.json", "*sentence_*config.json", "config_sentence_transformers.json", "[0-9]_*/*"),
 )
-_SAMPLED = 1 << 12  # bytes of each tensor, by which a checkpoint is told from another
+_HEADS = (
+    *("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_SPEECH_SEQ_2_SEQ_", "FOR_MASKED_LM_"),
+    *("FOR_IMAGE_CLASSIFICATION_", "FOR_SEQUENCE_CLASSIFICATION_", ""),
+)
+
+
+def _some(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 def required(package: str) -> Any:
@@ -94,6 +101,10 @@ class Source:
         self.transformers, self.name = required("transformers"), os.fspath(source)
         self.is_trusted, self._is_local = trust_remote_code, os.path.exists(source)
         self._companions = [*_COMPANIONS, *["*.py"] * trust_remote_code]
+        if not self._is_local and (
+            self.name.startswith((".", "/", "~")) or self.name.count("/") > 1
+        ):
+            raise FileError(f"There is no folder {self.name!r}.")
         patterns = ["config.json", *self._companions]
         self.folder = Path(source) if self._is_local else _downloaded(self.name, patterns)
         try:
@@ -121,21 +132,23 @@ class Source:
             )
         return FileError(f"transformers cannot build the model in {self.name!r}: {reason}")
 
-    def model_class(self) -> Any:
-        name = next(iter(self.config.architectures or ()), "AutoModel")
-        remote = [
-            str(r) for r in self.fields.get("auto_map", {}).values() if str(r).endswith(f".{name}")
-        ]
+    def model_classes(self) -> list[Any]:
+        """The one that the config names, or else those that its weights may be for."""
+        if not self.config.architectures:
+            tables = (getattr(self.transformers, f"MODEL_{kind}MAPPING") for kind in _HEADS)
+            found = [table[type(self.config)] for table in tables if type(self.config) in table]
+            if not found:
+                raise self._unknown('its config.json names no "architectures".')
+            return [each[0] if isinstance(each, tuple) else each for each in found]
+        name, codes = self.config.architectures[0], self.fields.get("auto_map", {}).values()
+        remote = [code for code in map(str, codes) if code.endswith(f".{name}")]
         if remote and self.is_trusted:
-            code = importlib.import_module("transformers.dynamic_module_utils")
-            return code.get_class_from_dynamic_module(remote[0], self.folder)
-        if name == "AutoModel":
-            found = self.transformers.MODEL_MAPPING.get(type(self.config), None)
-        else:
-            found = getattr(self.transformers, name, None)
-        if not (isinstance(found, type) and issubclass(found, self.transformers.PreTrainedModel)):
+            loader = importlib.import_module("transformers.dynamic_module_utils")
+            return [loader.get_class_from_dynamic_module(remote[0], self.folder)]
+        cls = getattr(self.transformers, name, None)
+        if not (isinstance(cls, type) and issubclass(cls, self.transformers.PreTrainedModel)):
             raise self._unknown(f"it has no class {name!r:.60}.")
-        return found
+        return [cls]
 
     def fetch_weights(self) -> None:
         if not self._is_local:
@@ -166,6 +179,16 @@ class Source:
         found = {path for pattern in self._companions for path in self.folder.glob(pattern)}
         return sorted(path.relative_to(self.folder) for path in found if path.is_file())
 
+    def digest(self, tensors: Mapping[str, StoredTensor]) -> str:
+        digest, shards = hashlib.sha256(), sorted({stored.path for stored in tensors.values()})
+        for path in (
+            *shards,
+            *(self.folder / name for name in ("config.json", *self.companions())),
+        ):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
     def tokenizer(self) -> Any:
         try:
             tokenizer = self.transformers.AutoTokenizer.from_pretrained(
@@ -180,40 +203,38 @@ class Source:
             raise FileError(f"{self.name!r} has no tokenizer. Save the model's own beside it.")
         return tokenizer
 
-    def model(self, tensors: Mapping[str, Any], scratch: Folder) -> Any:
-        config, sizes = copy.deepcopy(self.config), Counter[torch.dtype]()
-        for own in (config, config.get_text_config(decoder=True)):
-            vars(own).pop("quantization_config", None)
+    def dtype(self, tensors: Mapping[str, Any]) -> torch.dtype:
+        """The config's, or else that of most of the weights."""
+        sizes = Counter[torch.dtype]()
         for stored in (stored for stored in tensors.values() if stored.dtype.is_floating_point):
             sizes[stored.dtype] += torch.Size(stored.shape).numel()
-        dtype = config.dtype or max(sizes, key=sizes.__getitem__, default=torch.float32)
+        return self.config.dtype or max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+    def model(self, tensors: Mapping[str, Any], scratch: Folder) -> Any:
+        config, dtype = copy.deepcopy(self.config), self.dtype(tensors)
+        for own in (config, config.get_text_config(decoder=True)):
+            vars(own).pop("quantization_config", None)
         options = {"config": config, "dtype": dtype, "output_loading_info": True}
-        options["use_kernels"] = False  # which are code from the hub
-        with _spilling(scratch):
-            model, found = self.model_class().from_pretrained(
-                None, state_dict=dict(tensors), ignore_mismatched_sizes=True, **options
-            )
-        if wrong := sorted(
-            [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
-        ):
-            more = f", or for {len(wrong) - 1} more" if wrong[1:] else ""
+        # The hub's kernels are remote code too.
+        options |= {"use_kernels": False, "ignore_mismatched_sizes": True}
+        fits = []
+        for cls in self.model_classes():
+            with _spilling(scratch):
+                model, found = cls.from_pretrained(None, state_dict=dict(tensors), **options)
+            wrong = sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])])
+            fits.append((wrong, sorted(found["unexpected_keys"]), model))
+            if not any(fits[-1][:2]):
+                break
+        wrong, unused, model = min(fits, key=lambda fit: (len(fit[0]), len(fit[1])))
+        if wrong:
             raise FileError(
-                f"{self.name!r} has no weights of the right shape for {wrong[0]!r}{more}. Its "
+                f"{self.name!r} has no weights of the right shape for {_some(wrong)}. Its "
                 "config.json and its shards must be those of one model."
             )
+        if unused:
+            warn(f"{type(model).__name__} has no use for {_some(unused)}, which is left out.")
         if model.can_generate() and (self.folder / "generation_config.json").exists():
             model.generation_config = self.transformers.GenerationConfig.from_pretrained(
                 self.folder
             )
         return model
-
-
-def digest_of(tensors: Mapping[str, StoredTensor]) -> str:
-    digest = hashlib.sha256()
-    for name, stored in sorted(tensors.items()):
-        with stored.path.open("rb") as file:
-            file.seek(stored.offset + stored.nbytes // 2)
-            digest.update(
-                f"{name} {stored.shape}".encode() + file.read(min(_SAMPLED, stored.nbytes // 2))
-            )
-    return digest.hexdigest()

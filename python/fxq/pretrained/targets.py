@@ -58,11 +58,15 @@ class CompressedTensors(OwnFormat):
     def restrict(self, job: Job, options: Options) -> Options:
         from fxq.export.compressed_tensors import folding, layers, schemes, writing
 
-        group_size = options.group_size if options.weight_bits == 4 else None
-        scheme = schemes.Scheme(options.weight_bits, group_size, options.mode == "dynamic")
         blocks, (_, batch) = blocks_of(job.model), job.data.smallest()
         run = partial(run_batch, job.model, batch, job.data.forward, "the first batch")
-        weights = layers.quantizable(job.model, blocks, run)
+        weights, is_dynamic = layers.quantizable(job.model, blocks, run), options.mode == "dynamic"
+        if is_dynamic and any(weight.dim() == 3 for weight in weights.values()):
+            is_dynamic = not self.options.is_auto
+            if is_dynamic:
+                warn('transformers cannot load W8A8 experts. "weight_only" suits it and vLLM.')
+        group_size = options.group_size if options.weight_bits == 4 else None
+        scheme = schemes.Scheme(options.weight_bits, group_size, is_dynamic)
         self._writer = writing.Writer(job.model, weights, scheme)
         if options.techniques.smooth is not False:
             self._writer.folds = folding.find_folds(job.model, blocks, weights, run)

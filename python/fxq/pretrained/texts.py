@@ -18,6 +18,7 @@ _CHARACTERS = 16  # that are kept for each token that is wanted. Few tokens have
 _PASSAGE, _LONGEST_LINE = 1 << 13, 1 << 26  # characters
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 512, 2048  # tokens
 
+Batches = list[dict[str, Tensor]]
 Document = str | list[Any]  # a text, or the messages of a chat
 
 
@@ -36,9 +37,14 @@ def _record(line: str) -> Document:
     try:
         record = json.loads(line)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError("is not one whole JSON object") from error
+        kind = (
+            "opens a JSON array"
+            if line.lstrip().startswith("[")
+            else "is not one whole JSON object"
+        )
+        raise ValueError(kind) from error
     if not isinstance(record, dict):
-        raise ValueError("is not one JSON object")
+        raise ValueError(f"is a JSON {'array' if isinstance(record, list) else 'value'}")
     messages, text = record.get("messages"), record.get("text")
     if isinstance(messages, list) and messages:
         if not all(isinstance(message, dict) and "role" in message for message in messages):
@@ -80,8 +86,9 @@ def _drawn(documents: Iterable[Document], characters: int) -> list[Document]:
 
 
 class Texts:
-    def __init__(self, path: Path, tokens: int) -> None:
-        self.name, self.tokens = repr(str(path)), tokens
+    def __init__(self, path: Path, tokens: int, spare: int = 0) -> None:
+        """`spare` more tokens are held out, if the file has them."""
+        self.name, self.tokens, self.spare = repr(str(path)), tokens, spare
         try:
             with path.open(encoding="utf-8-sig") as file:
                 start = file.buffer.peek()  # type: ignore[attr-defined]
@@ -91,7 +98,7 @@ class Texts:
                 is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
                 self.has_records = is_json or opening.startswith((b'{"', b'[{"'))
                 documents = _records(file) if self.has_records else _passages(file)
-                self.documents = _drawn(documents, tokens * _CHARACTERS)
+                self.documents = _drawn(documents, (tokens + spare) * _CHARACTERS)
         except OSError as error:
             raise CalibrationError(f"Cannot read {self.name}: {error.strerror}.") from error
         except UnicodeError as error:
@@ -128,7 +135,7 @@ class Texts:
             if not isinstance(document, str):
                 yield ids(self._as_chat(tokenizer, document))[:window]
                 continue
-            waiting += ids(document[: self.tokens * _CHARACTERS])
+            waiting += ids(document[: (self.tokens + self.spare) * _CHARACTERS])
             whole = len(waiting) if self.has_records else len(waiting) // room * room
             yield from (before + waiting[i : i + room] + after for i in range(0, whole, room))
             waiting = waiting[whole:]
@@ -136,16 +143,19 @@ class Texts:
 
     def batches(
         self, tokenizer: Any, positions: int | None, batch_tokens: int
-    ) -> list[dict[str, Tensor]]:
-        """Rows of one length make a batch, so that none needs padding."""
+    ) -> tuple[Batches, Batches]:
+        """Returns those to calibrate on, and those that are held out."""
         window = min(max(_SHORTEST_WINDOW, self.tokens // 128), _LONGEST_WINDOW)
         window = min(window, positions or window, tokenizer.model_max_length)
-        by_length, left = defaultdict[int, list[list[int]]](list), self.tokens
-        for row in filter(None, self._rows(tokenizer, window)):
-            by_length[len(row[:left])].append(row[:left])
-            if (left := left - len(row)) <= 0:
-                break
-        stacks = (
-            torch.tensor(rows).split(max(1, batch_tokens // n)) for n, rows in by_length.items()
-        )
-        return [{"input_ids": ids} for ids in itertools.chain(*stacks)]
+        rows = filter(None, self._rows(tokenizer, window))
+        return _stacked(rows, self.tokens, batch_tokens), _stacked(rows, self.spare, batch_tokens)
+
+
+def _stacked(rows: Iterator[list[int]], tokens: int, batch_tokens: int) -> Batches:
+    """Rows of one length make a batch, so that none needs padding."""
+    by_length = defaultdict[int, list[list[int]]](list)
+    while tokens > 0 and (row := next(rows, [])[:tokens]):
+        by_length[len(row)].append(row)
+        tokens -= len(row)
+    stacks = (torch.tensor(same).split(max(1, batch_tokens // n)) for n, same in by_length.items())
+    return [{"input_ids": ids} for ids in itertools.chain(*stacks)]

@@ -93,7 +93,7 @@ def judge(model: nn.Module, outcome: Outcome) -> None:
     figure = f"The quantized model's result is off by {outcome.error:.0%}"
     if outcome.choices is None:
         if outcome.error > RUINED:
-            warn(f'{figure}. Try mode="auto", or find the layers at fault with fxq.compare.')
+            warn(f'{figure}. Try mode="auto" at 8 bits, or find the cause with fxq.compare.')
     elif math.isnan(outcome.error):
         warn(
             "The model's result has no numbers to compare with float's, so its modes are untested."

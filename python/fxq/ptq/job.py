@@ -13,6 +13,7 @@ from fxq.capture.copying import move_to_cpu, sharing_copy
 from fxq.config.mapping import QConfigMapping
 from fxq.data.batches import Numbered
 from fxq.data.calling import BATCH_FORMS, example_of
+from fxq.data.items import on_device
 from fxq.data.sample import FOR_ERRORS, Data
 from fxq.data.variety import Variety
 from fxq.distributed.calibration import merging_ranks
@@ -83,6 +84,8 @@ class Job:
         self.example = example_of(
             self.model, batches.shortened(batches.first, None), batches.forward
         )
+        if self.place.device and isinstance(self.example, Call):
+            self.example = on_device(self.example, next(self.model.parameters()).device)
 
     def observe(self, prepared: nn.Module, numbered: Iterable[Numbered]) -> None:
         if _has_ranges(prepared):

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxq._torch import Args, Kwargs, children_of, forward_from_source
+from fxq._torch import Args, Kwargs, children_of, forward_from_source, without_modes
 from fxq.ir.input_guards import GUARDS, bind_placeholders
 from fxq.ir.outline import ModuleCall, Value, values_in
 from fxq.nn.quantized.base import FloatFormat, FloatWriter, refuse_gradient
@@ -164,7 +164,9 @@ class Cut:
             qparams, debug = self._qparams(node)
             ends = (qparams[2:] - qparams[1]) * qparams[0]
             bounds = bounds_for(float(ends.min()), float(ends.max()), qparams, math.inf)
-            check = RangeCheck(bounds.to(qparams.device), "A value that passes between modules")
+            with without_modes():
+                bounds = bounds.to(qparams.device)
+            check = RangeCheck(bounds, "A value that passes between modules")
             floats = self._entry(Quantize(qparams, debug, None, check), floats)
         self.copies[node] = floats
 

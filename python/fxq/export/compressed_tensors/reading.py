@@ -1,7 +1,6 @@
 """Reads the integers of a compressed-tensors checkpoint into a prepared model's weight table."""
 
 import contextlib
-import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
@@ -21,7 +20,7 @@ from fxq.export.compressed_tensors.schemes import Scheme, mapping_for, scheme_of
 from fxq.formats.base import WeightFormat
 from fxq.formats.tuning import Tuning, WeightQParams
 from fxq.io.shards import StoredTensor
-from fxq.ops.paging import mapped
+from fxq.ops.paging import Region, mapped
 from fxq.runtime.state import whole_plan
 
 _PARTS = (
@@ -44,8 +43,8 @@ class _Zeros:
 
     def __getitem__(self, _: object) -> Tensor:
         with tempfile.TemporaryFile() as file:
-            file.truncate(math.prod(self.shape) * self.dtype.itemsize)
-            return mapped(file, 0, self.dtype, self.shape)
+            file.truncate((region := Region(0, self.dtype, self.shape)).nbytes)
+            return mapped(file, [region])[0]
 
 
 class Reader:

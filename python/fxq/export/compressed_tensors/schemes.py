@@ -10,6 +10,7 @@ from fxq._torch import Args, Function, Kwargs
 from fxq.config.mapping import QConfigMapping
 from fxq.config.qconfig import QConfig, default_dynamic_qconfig, get_weight_only_qconfig
 from fxq.errors import FileError
+from fxq.ops.in_float import activate
 from fxq.ops.weights import SMALLEST_SCALE
 from fxq.tracking.function_mode import FunctionMode
 
@@ -80,4 +81,4 @@ class AsServed(FunctionMode):
         x = x.float() if smoothing is None else x * smoothing
         step = (x.abs().amax(-1, keepdim=True) / 127.5).clamp(min=SMALLEST_SCALE)
         x = (x / step).round().clamp(-128, 127) * step
-        return torch.ops.fxq.weight_only_8(x, weight, scale, bias, activation)
+        return activate(torch.ops.fxq.weight_only_8(x, weight, scale, bias, "none"), activation)

@@ -1,9 +1,8 @@
 """Quantizes a layer's weights as the weight table says, and corrects its bias."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from fxq.formats.base import Packed
 from fxq.formats.tuning import Tuning, checksum_of, in_chunks
 from fxq.ir.weights import WeightUse
 from fxq.nn.quantized.weighted import QuantizedWeight
-from fxq.ops.paging import is_mapped, release
+from fxq.ops.paging import Keep, is_mapped, release
 from fxq.ops.weights import for_outputs, least_scale_for_bias, per_input
 
 
@@ -89,10 +88,10 @@ def rounded_weights(
 class StoredWeights:
     """Gives all the users of a float weight one set of tensors, where they came out equal.
 
-    `keep` says where such a tensor is to stay.
+    `keep` says where those are to stay.
     """
 
-    def __init__(self, keep: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
+    def __init__(self, keep: Keep = list) -> None:
         self._keep, self._known = keep, defaultdict[int, list[QuantizedWeight]](list)
 
     def of(self, source: Tensor | None, rounded: QuantizedWeight) -> QuantizedWeight:
@@ -104,7 +103,6 @@ class StoredWeights:
             if known.format.layout == rounded.format.layout and all(torch.equal(*p) for p in pairs):  # type: ignore[arg-type]
                 release(known.packed)
                 return replace(rounded, packed=known.packed)
-        kept: list[Any] = [None if part is None else self._keep(part) for part in rounded.packed]
-        release(kept)
+        release(kept := self._keep([part for part in rounded.packed if part is not None]))
         alike.append(rounded := replace(rounded, packed=Packed(*kept)))
         return rounded

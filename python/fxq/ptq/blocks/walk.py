@@ -8,6 +8,7 @@ the model's own, and only the results that are still to be read are kept.
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -54,6 +55,7 @@ class _Results:
         self._place, self._used, self._room = place, 0, -1
         self._kept: dict[tuple[int, int], tuple[Any, torch.device | None]] = {}
         self._blanks: dict[str, tuple[Any, torch.device | None]] = {}  # by their shapes
+        self._last_readers = defaultdict[int, dict[int, float]](dict)  # by batch, and by stage
 
     def _keep(self, tensor: Tensor) -> Tensor:
         if self._room < 0:
@@ -66,18 +68,22 @@ class _Results:
         self._used += tensor.nbytes
         return tensor.detach().clone()
 
-    def put(self, key: tuple[int, int], result: object) -> None:
-        device = next((tensor.device for tensor in tensors_in(result)), None)
-        self._kept[key] = copy_of(result, self._keep), device
+    def put(self, key: tuple[int, int], result: object, last_reader: float) -> None:
+        """`key` is a batch and a stage. What only this stage had still to read is forgotten."""
+        (turn, stage), device = key, next((t.device for t in tensors_in(result)), None)
+        self._kept[key], live = (copy_of(result, self._keep), device), self._last_readers[turn]
+        for spent in [earlier for earlier, last in live.items() if last <= stage]:
+            self._forget((turn, spent))
+            del live[spent]
+        live[stage] = last_reader
 
-    def forget(self, key: tuple[int, int]) -> None:
-        if key in self._kept:
-            result, device = self._kept[key]
-            self._used -= sum(t.nbytes for t in tensors_in(result) if not is_mapped(t))
-            form = repr([(path, getattr(y, "shape", type(y))) for path, y in leaves_of(result)])
-            if form not in self._blanks:
-                self._blanks[form] = copy_of(result, partial(_blank, device)), None
-            self._kept[key] = self._blanks[form]
+    def _forget(self, key: tuple[int, int]) -> None:
+        result, device = self._kept[key]
+        self._used -= sum(t.nbytes for t in tensors_in(result) if not is_mapped(t))
+        form = repr([(path, getattr(y, "shape", type(y))) for path, y in leaves_of(result)])
+        if form not in self._blanks:
+            self._blanks[form] = copy_of(result, partial(_blank, device)), None
+        self._kept[key] = self._blanks[form]
 
     def get(self, key: tuple[int, int]) -> object:
         """A copy, since the next block may change its input."""
@@ -135,24 +141,20 @@ class Walk:
         if stage < self.stage:
             self.is_in_stage = stage == self.stage - 1
             return self._results.get((self.turn, stage))
-        if stage == self.stage:
-            result = proceed()
+        if stage == self.stage:  # or else this batch goes past the stage's block
+            self.is_in_stage, result = True, proceed()
             if self._advances:
-                self._results.put((self.turn, stage), result)
+                self._results.put((self.turn, stage), result, self.chain.last_readers[stage])
         raise Enough
 
     def run(self, advances: bool, before: Callable[[], object] = lambda: None) -> None:
         """Runs this stage on each batch. If it `advances`, the next stage gets what it gives."""
-        readers = self.chain.last_readers if advances else []
-        spent = [stage for stage, last in enumerate(readers) if last == self.stage]
         self._advances = advances
         for turn, (name, batch) in enumerate(self.named):
             self.turn, self.is_in_stage = turn, self.stage == 0
             before()
             with contextlib.suppress(Enough):
                 run_batch(self.model, self.place.fetched(batch), self.forward, name)
-            for stage in spent:
-                self._results.forget((self.turn, stage))
 
     @contextlib.contextmanager
     def with_weights(self, others: dict[Tensor, Tensor]) -> Iterator[None]:

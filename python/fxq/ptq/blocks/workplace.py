@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import CALL, Function, buffers_of, parameters_of, without_modes
+from fxq._torch import CALL, Function, buffers_of, parameters_of, tree_map_only, without_modes
 from fxq.data.items import on_device
 from fxq.io.journal import Journal
 from fxq.nn.quantized.weighted import WeightedLayer
-from fxq.ops.paging import Folder, is_mapped, release, spilled
+from fxq.ops.paging import Folder, on_disk, release
 from fxq.paths import PRIVATE
 from fxq.runtime.graph_module import installed_graph
 from fxq.runtime.guards import force_a_call
-from fxq.tracking.watching import intercepted
+from fxq.tracking.watching import intercepted, patched
 
 _Slot = tuple[dict[str, Any], str]  # a table of a module's, and a name in it
 
@@ -92,21 +92,47 @@ class Workplace:
     shows_progress: bool = False  # even if that goes to no terminal
     copies: dict[Tensor, Tensor] = field(default_factory=dict)  # the weights now on the device
     originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of each copy
+    _is_running: bool = False
 
     @property
     def is_streaming(self) -> bool:
         """Whether using a weight means fetching it."""
         return self.is_paged or self.device is not None
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A tensor to hold on to, which stays on disk if the model does."""
-        return spilled(tensor, self.folder) if self.is_paged and not is_mapped(tensor) else tensor
+    def keep(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Tensors to hold on to, which stay on disk if the model does."""
+        return on_disk(tensors, self.folder) if self.is_paged else tensors
 
-    def paging(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def paging(self) -> Iterator[None]:
         """While it lasts, each module gives back the memory of its weights as it returns."""
-        if not self.is_paged:
-            return contextlib.nullcontext()
-        return intercepted(nn.Module, CALL, _then_release)
+        with (
+            intercepted(nn.Module, CALL, _then_release)
+            if self.is_paged
+            else contextlib.nullcontext()
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def following(self, home: torch.device) -> Iterator[None]:
+        """Takes arguments to wherever the model is just then, which `forward=` cannot know."""
+        is_inside = False
+
+        def call(
+            original: Function, module: nn.Module, /, *args: object, **kwargs: object
+        ) -> object:
+            nonlocal is_inside
+            if is_inside:
+                return original(module, *args, **kwargs)
+            device, is_inside = self.device if self._is_running else home, True
+            try:
+                args, kwargs = tree_map_only(Tensor, lambda x: x.to(device), (args, kwargs))
+                return original(module, *args, **kwargs)
+            finally:
+                is_inside = False
+
+        with intercepted(nn.Module, CALL, call):
+            yield
 
     def fetched(self, batch: Any) -> Any:
         return batch if self.device is None else on_device(batch, self.device)
@@ -166,6 +192,7 @@ class Workplace:
             self._holding_the_rest(model),
             self.holding(outside_of(blocks, model)),
             around_blocks(blocks, self._visit),
+            patched(self, "_is_running", True),
         ):
             yield
 

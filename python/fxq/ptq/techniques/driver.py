@@ -15,10 +15,10 @@ from fxq.distributed.ranks import Ranks
 from fxq.errors import warn
 from fxq.io.shards import within
 from fxq.ops.native import release_freed_memory
-from fxq.ops.paging import is_mapped, spilled
+from fxq.ops.paging import on_disk
 from fxq.ptq.blocks.scouting import Scout
 from fxq.ptq.blocks.walk import Chain, Walk
-from fxq.ptq.blocks.workplace import Workplace
+from fxq.ptq.blocks.workplace import Workplace, blocks_of
 from fxq.ptq.calibration import observers_replaced
 from fxq.ptq.techniques.layers import Layer, layers_of
 from fxq.ptq.techniques.statistics import Statistics
@@ -47,9 +47,11 @@ class _Driver:
     ) -> None:
         self.tasks, self.scout, self.place, self.ranks = tasks, scout, place, Ranks(data.is_shard)
         layers = [layer for task in tasks for layer in task.layers]
-        # At 8 bits, what earlier blocks lose is too little for later ones to make up for.
         has_4_bits = any(layer.is_low_bit for layer in layers)
-        self.propagates = has_4_bits and PROPAGATE
+        sample = data.for_statistics(has_4_bits)
+        # Later blocks make up for a little of what earlier ones lose, in a third more time. That
+        # suits those who have chosen a large sample. At 8 bits there is too little to make up for.
+        self.propagates = has_4_bits and sample.tokens() > _ENOUGH_ROWS_AT_4_BITS
         size = sum(layer.weight.nbytes for layer in layers)
         self.spills = place.is_paged or (place.is_frugal and size > _LEAST_BUDGET)
         is_small = sum(map(Task.size, tasks)) <= _LEAST_BUDGET
@@ -60,8 +62,7 @@ class _Driver:
         self.budget = max(
             _LEAST_BUDGET, 2 * size // max(len(chain.blocks), 20 if place.is_frugal else 4)
         )
-        sample = list(enumerate(data.for_statistics(has_4_bits).named()))
-        own = sample[self.ranks.own :: self.ranks.count]
+        own = list(enumerate(sample.named()))[self.ranks.own :: self.ranks.count]
         self.numbers, self.batches = [number for number, _ in own], len(sample)
         self.walk = Walk(model, chain, (named for _, named in own), data.forward, place)
         kinds = [(x.where, x.use.mode.value, x.format.layout) for x in layers]
@@ -70,7 +71,12 @@ class _Driver:
 
     def _by_stage(self) -> dict[int, list[Task]]:
         blocks = self.walk.chain.blocks
-        homes = {id(p): stage for stage, block in enumerate(blocks) for p in block.parameters()}
+        homes, stage = dict[int, int](), 0
+        for block in blocks_of(
+            self.walk.model
+        ):  # one that only other batches run leads to the next
+            homes |= dict.fromkeys(map(id, block.parameters()), stage)
+            stage = blocks.index(block) + 1 if block in blocks else stage
         found = defaultdict[int, list[Task]](list)
         for task in self.tasks:
             weight = id(task.layers[0].stored)
@@ -95,9 +101,9 @@ class _Driver:
         with self._undisturbed():
             self.ranks.each(lambda: gather(self.walk, found, self.numbers, advances, runs_once))
         if self.ranks.count > 1:
-            shares = self.ranks.gathered([statistics.share() for statistics in found.values()])
-            for statistics, *own in zip(found.values(), *shares, strict=True):
-                statistics.join(own)
+            own = self.ranks.each(lambda: [statistics.share() for statistics in found.values()])
+            for statistics, *shares in zip(found.values(), *self.ranks.gathered(own), strict=True):
+                statistics.join(shares)
                 self.ranks.add_up(statistics.hessian)
         self.rows_at_4_bits += [s.distinct for layer, s in found.items() if layer.is_low_bit]
         return found
@@ -125,11 +131,14 @@ class _Driver:
         )
         if earlier is None:
             choices = self.ranks.each(lambda: journal.write(step, choices) if journal else choices)
+        if self.spills:
+            choices = dict(
+                zip(choices, on_disk(list(choices.values()), self.place.folder), strict=True)
+            )
         by_task = defaultdict[int, _Choices](dict)
         for key, value in choices.items():
             number, _, name = key.partition("/")
-            is_kept = is_mapped(value) or not self.spills
-            by_task[int(number)][name] = value if is_kept else spilled(value, self.place.folder)
+            by_task[int(number)][name] = value
         for i, task in enumerate(tasks):
             task.take(by_task[i])
         return earlier is None and advances
@@ -166,9 +175,6 @@ class _Driver:
                         release_freed_memory()
                 if stage < last and not has_advanced:
                     self._advance(tasks)
-
-
-PROPAGATE = False
 
 
 def apply(

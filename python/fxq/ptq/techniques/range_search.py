@@ -58,7 +58,8 @@ def fix_qparams(layer: Layer, importance: Tensor | None = None) -> WeightQParams
 
 
 def search_ranges(layer: Layer, statistics: Statistics) -> None:
-    """A weight's error counts by the mean square of its input."""
-    squares = with_silence_filled(statistics.mean_square) * input_scaling(layer).square()
+    """A weight's error counts by the mean square of its input, or by what GPTQ leaves of that."""
+    squares = statistics.mean_square if statistics.pivots is None else statistics.pivots
+    squares = with_silence_filled(squares) * input_scaling(layer).square()
     importance = squares / squares.mean(1, keepdim=True).clamp(min=1e-30) + 16 / statistics.distinct
     fix_qparams(layer, importance)

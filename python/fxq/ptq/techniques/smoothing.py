@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq.ir.plan import Edge, Plan
+from fxq.locks import cached_property
 from fxq.observers.reading import Mode
 from fxq.observers.scaled import Scaled
 from fxq.ops import definitions
@@ -100,7 +101,10 @@ class _Reader:
     def __init__(self, layer: Layer, statistics: Statistics) -> None:
         self.layer, self.statistics = layer, statistics
         self.weight, self.x = _some_outputs(layer), statistics.rows.transpose(0, 1)
-        self.wanted = self.x @ self._by_group(self.weight).mT
+
+    @cached_property
+    def wanted(self) -> Tensor:
+        return self.x @ self._by_group(self.weight).mT
 
     def _by_group(self, weight: Tensor) -> Tensor:
         return weight.flatten(1).unflatten(0, (self.layer.groups, -1))
@@ -123,6 +127,8 @@ class _Reader:
         weight = self.weight / per_input(factors, self.weight, slice(None))
         format = self.layer.format
         rounded = format.fake_quantize(weight, format.choose_qparams(weight, self.layer.where))
+        if (pivots := self.statistics.pivots) is not None:
+            return float((((rounded - weight) * factors).square().sum(0) * pivots).sum())
         got = self._rounded_inputs(factors) @ self._by_group(rounded).mT
         return float(torch.linalg.vector_norm(got - self.wanted, dtype=torch.float64)) ** 2
 
@@ -139,7 +145,8 @@ def _candidates(readers: list[_Reader], peaks: Tensor) -> Iterator[Tensor]:
     if all(reader.weight.size(1) == 1 for reader in readers):
         weights = torch.ones_like(weights)  # each channel has a scale of its own to absorb it
     if layer.use.mode is Mode.WEIGHT_ONLY:
-        inputs = _with_prior(statistics.mean_square.flatten().sqrt(), statistics.distinct)
+        squares = statistics.mean_square if statistics.pivots is None else statistics.pivots
+        inputs = _with_prior(squares.flatten().sqrt(), statistics.distinct)
         ratio = _with_prior(weights.square().mean(1).sqrt(), 4096) / inputs
         yield from (ratio**strength for strength in _WEIGHT_ONLY_STRENGTHS)
     else:
@@ -147,12 +154,14 @@ def _candidates(readers: list[_Reader], peaks: Tensor) -> Iterator[Tensor]:
         yield from (tops ** (1 - strength) / inputs**strength for strength in _STRENGTHS)
 
 
-def _least_gain(junction: Junction) -> float:
+def _least_gain(junction: Junction, statistics: Statistics) -> float:
     """The share of the error that has to go, for the factors to be worth their cost."""
     use = junction.readers[0].use
     if junction.writer:
         return 0.5
-    return 0.5 if use.mode is Mode.WEIGHT_ONLY and use.format.bits == 8 else 0.2
+    if use.mode is not Mode.WEIGHT_ONLY:
+        return 0.2
+    return 0.5 if use.format.bits == 8 else 0.2 if statistics.pivots is None else 0.03
 
 
 def _best_factors(junction: Junction, readers: list[_Reader]) -> Tensor | None:
@@ -160,7 +169,7 @@ def _best_factors(junction: Junction, readers: list[_Reader]) -> Tensor | None:
     low, high = statistics.extremes
     peaks = high.maximum(-low) if junction.edge else statistics.row_peaks
     least = sum(reader.error(torch.ones_like(peaks)) for reader in readers)
-    least *= 1 - _least_gain(junction)
+    least *= 1 - _least_gain(junction, statistics)
     # A fixed range clips a channel that later passes its peak. Factors that know only half of the
     # sample meet such channels in the other half, which counts against them and widens the range.
     known = statistics.half_peaks if junction.edge else peaks

@@ -106,6 +106,7 @@ class Statistics:
         self._marks = [zeros(0).long()]  # a number for each row, by which repeats are known
         self._probe = torch.arange(groups * inputs, device="cpu").square().sin().to(device)
         self._waiting: list[Tensor] = []
+        self.pivots: Tensor | None = None  # GPTQ's, if the other techniques are to go by them
         count, width = blocks_for(inputs, needs.hessian_width) if needs.hessian_width else (0, 0)
         self.hessian = zeros(groups * count, width, width)
 
@@ -116,8 +117,9 @@ class Statistics:
 
     def _some_places(self, total: int) -> Tensor:
         self.positions += total
-        places = torch.randperm(total, generator=self._random, device="cpu")
-        return places[: -(-self.needs.rows // self.batches)]
+        if total <= (most := -(-self.needs.rows // self.batches)):
+            return torch.arange(total, device="cpu")
+        return torch.randperm(total, generator=self._random, device="cpu")[:most]
 
     def _some_rows(self, call: WeightCall) -> Tensor:
         """Samples the rows that a call multiplies the weight by."""

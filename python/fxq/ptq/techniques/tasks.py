@@ -14,7 +14,7 @@ from fxq.ops.weight_calls import Role
 from fxq.passes.prepare.observe import has_data
 from fxq.ptq.blocks.scouting import Scout
 from fxq.ptq.blocks.workplace import Workplace
-from fxq.ptq.techniques.gptq import LOW_BIT_WIDTH, WIDTH, compensate
+from fxq.ptq.techniques.gptq import LOW_BIT_WIDTH, WIDTH, compensate, factored
 from fxq.ptq.techniques.layers import Layer
 from fxq.ptq.techniques.range_search import search_ranges
 from fxq.ptq.techniques.smoothing import Junction, apply_factors, smooth, static_junctions
@@ -67,11 +67,11 @@ _DEFAULTS = {
 
 def _likeness(layer: Layer, scout: Scout) -> object:
     """What is equal for the layers that read one value alike, as query, key and value do."""
-    seen, use, factors = scout.uses.get(id(layer.stored)), layer.use, layer.tuning.smoothing
+    seen, use = scout.uses.get(id(layer.stored)), layer.use
     if not seen or use.role is not Role.LINEAR or layer.expert is not None:
         return layer
     how = (use.mode, use.row_quant_max, layer.format.layout, layer.is_tied, layer.inputs)
-    return *how, *seen.inputs, *seen.stages, None if factors is None else (*factors.tolist(),)
+    return *how, *seen.inputs, *seen.stages
 
 
 def _alike(layers: list[Layer], key: Callable[[Layer], object]) -> list[list[Layer]]:
@@ -88,11 +88,11 @@ class Task:
         self,
         layers: list[Layer],
         techniques: Techniques,
-        junction: Junction | None,
+        junctions: list[Junction],
         scout: Scout,
         rows: int | None,
     ) -> None:
-        self.layers, self.techniques, self.junction = layers, techniques, junction
+        self.layers, self.techniques, self.junctions = layers, techniques, junctions
         needs = {layer: own for layer in layers if (own := self._needs_of(layer, rows))}
         groups = _alike(list(needs), lambda layer: (_likeness(layer, scout), needs[layer]))
         # Each list has one set of statistics, which is taken at its first layer.
@@ -103,10 +103,10 @@ class Task:
         width, most = (LOW_BIT_WIDTH, _ALL_ROWS) if layer.is_low_bit else (WIDTH, rows or _ROWS)
         width = width if does("compensate", layer) else 0
         if not (
-            self.junction or width or does("search_ranges", layer) or does("correct_bias", layer)
+            self.junctions or width or does("search_ranges", layer) or does("correct_bias", layer)
         ):
             return None
-        smooths = self.junction is not None
+        smooths = bool(self.junctions)
         # A language model's first token is a thousand times the others in some layers, and all the
         # later ones attend to it. At 4 bits, rounding has to get it right.
         return Needs(most, smooths, smooths and bool(layer.static_sites), width, layer.is_low_bit)
@@ -141,16 +141,24 @@ class Task:
         seen = [(group, s) for group, _ in self.sharers if (s := found.pop(group[0])).count]
         for layer in self.layers:
             vars(layer.tuning).update(vars(layer.tuning.on(layer.weight.device)))
-        if self.junction:
-            smooth(self.junction, {layer: s for group, s in seen for layer in group})
+        # At 4 bits all the error is the weights', so the other techniques aim at what GPTQ leaves.
+        early = {s: factored(group, s) for group, s in seen if group[0].is_low_bit}
+        for statistics, factorization in early.items():
+            statistics.pivots = factorization.pivots if factorization else None
+        for junction in self.junctions:
+            smooth(junction, {layer: s for group, s in seen for layer in group})
         for group, statistics in seen:
             for layer in group:
                 if does("search_ranges", layer):
                     search_ranges(layer, statistics)
                 if does("correct_bias", layer) and statistics.distinct >= _ROWS_FOR_A_MEAN:
                     means[layer] = {"input_mean": statistics.mean}
-            if statistics.needs.hessian_width:
-                compensate(group, statistics)
+            factorization = (
+                early[statistics] if statistics in early else factored(group, statistics)
+            )
+            for layer in group:
+                if factorization:
+                    compensate(layer, statistics.needs.hessian_width, factorization)
         choices: dict[str, Tensor] = {}
         for i, layer in enumerate(self.layers):
             own = replace(layer.tuning, gain=None).as_tensors() | means.get(layer, {})
@@ -167,8 +175,8 @@ class Task:
                 layer.sites[0].step.weight.input_mean = mean  # type: ignore[union-attr]
 
     def finish(self) -> None:
-        if self.junction:
-            apply_factors(self.junction)
+        for junction in self.junctions:
+            apply_factors(junction)
 
 
 def _check_order(name: str, junction: Junction) -> None:
@@ -186,20 +194,27 @@ def tasks_for(
     foldable: Foldable | None,
 ) -> list[Task]:
     """Groups the layers into tasks, in their order."""
-    alike = _alike(
-        [layer for layer in layers if not layer.static_sites], lambda x: _likeness(x, scout)
-    )
-    groups: dict[Layer, tuple[list[Layer], Junction | None]] = {x: ([x], None) for x in layers}
-    groups |= {layer: (group, None) for group in alike for layer in group}
-    for junction in (*map(Junction, alike), *static_junctions(layers)):
+
+    def is_wanted(junction: Junction) -> bool:
         name, first = "equalize" if junction.writer else "smooth", junction.readers[0]
-        if foldable:
-            if not (rounding := foldable([layer.stored for layer in junction.readers])):
-                continue
-            junction.representable = rounding
-        if techniques.wants(name, first) and first.tuning.smoothing is None:
-            _check_order(name, junction)
-            groups |= dict.fromkeys(junction.readers, (junction.readers, junction))
-    distinct = {id(group): (group, junction) for group, junction in groups.values()}.values()
-    tasks = (Task(group, techniques, junction, scout, rows) for group, junction in distinct)
+        if not techniques.wants(name, first) or first.tuning.smoothing is not None:
+            return False
+        _check_order(name, junction)
+        return True
+
+    def junctions_in(group: list[Layer]) -> list[Junction]:
+        """Each of these layers can multiply its input itself, unless the factors are folded."""
+        if foldable is None:
+            return [Junction([layer]) for layer in group]
+        rounding = foldable([layer.stored for layer in group])
+        return [Junction(group, representable=rounding)] if rounding else []
+
+    groups = {layer: ([layer], list[Junction]()) for layer in layers}
+    others = [layer for layer in layers if not layer.static_sites]
+    for group in _alike(others, lambda layer: _likeness(layer, scout)):
+        groups |= dict.fromkeys(group, (group, list(filter(is_wanted, junctions_in(group)))))
+    for junction in filter(is_wanted, static_junctions(layers)):
+        groups |= dict.fromkeys(junction.readers, (junction.readers, [junction]))
+    distinct = {id(group): (group, junctions) for group, junctions in groups.values()}.values()
+    tasks = (Task(group, techniques, junctions, scout, rows) for group, junctions in distinct)
     return [task for task in tasks if task.sharers]
