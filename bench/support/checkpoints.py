@@ -44,7 +44,7 @@ def _quantize(folder: Path, shape: tuple[int, ...], options: dict[str, Any]) -> 
     vocabulary = transformers.AutoConfig.from_pretrained(folder).vocab_size
     batches = [{"input_ids": ids} for ids in torch.randint(vocabulary, shape)]
     transformers.logging.disable_progress_bar()
-    assert transformers.LlamaForCausalLM  # importing it is not to be timed
+    _ = transformers.LlamaForCausalLM  # importing it is not to be timed
     start = time.perf_counter()
     fxq.quantize_pretrained(folder, folder / "out", batches, **options)
     return memory.peak(), time.perf_counter() - start

@@ -18,7 +18,7 @@ def main(source: str, output: str, tokens: str, group_size: str, symmetric: str)
     weights = {"num_bits": 4, "group_size": int(group_size), "symmetric": symmetric == "True"}
     groups = {"all": {"targets": ["Linear"], "weights": weights}}
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    assert transformers.LlamaForCausalLM  # importing it is not to be timed
+    _ = transformers.LlamaForCausalLM  # importing it is not to be timed
     start = time.perf_counter()
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     recipe = GPTQModifier(ignore=["lm_head"], config_groups=groups)

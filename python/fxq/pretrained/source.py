@@ -183,7 +183,7 @@ class Source:
         digest, shards = hashlib.sha256(), sorted({stored.path for stored in tensors.values()})
         for path in (
             *shards,
-            *(self.folder / name for name in ("config.json", *self.companions())),
+            *(self.folder / name for name in (Path("config.json"), *self.companions())),
         ):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -1,6 +1,7 @@
 """Where a job computes, and where it keeps what has no room in memory."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +13,14 @@ from fxq._torch import CALL, Function, buffers_of, parameters_of, tree_map_only,
 from fxq.data.items import on_device
 from fxq.io.journal import Journal
 from fxq.nn.quantized.weighted import WeightedLayer
+from fxq.ops.native import release_freed_memory
 from fxq.ops.paging import Folder, on_disk, release
 from fxq.paths import PRIVATE
 from fxq.runtime.graph_module import installed_graph
 from fxq.runtime.guards import force_a_call
 from fxq.tracking.watching import intercepted, patched
 
+_SECONDS_BETWEEN_TRIMS = 0.25
 _Slot = tuple[dict[str, Any], str]  # a table of a module's, and a name in it
 
 
@@ -72,16 +75,6 @@ def around_blocks(blocks: Iterable[nn.Module], call: Callable[..., object]) -> I
         yield
 
 
-def _then_release(
-    original: Function, module: nn.Module, /, *args: object, **kwargs: object
-) -> object:
-    try:
-        return original(module, *args, **kwargs)
-    finally:
-        inner = list(module.modules())
-        release(t for m in inner for t in (*parameters_of(m).values(), *buffers_of(m).values()))
-
-
 @dataclass
 class Workplace:
     device: torch.device | None = None  # if that is not where the model is
@@ -93,6 +86,7 @@ class Workplace:
     copies: dict[Tensor, Tensor] = field(default_factory=dict)  # the weights now on the device
     originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of each copy
     _is_running: bool = False
+    _next_trim: float = 0
 
     @property
     def is_streaming(self) -> bool:
@@ -101,13 +95,34 @@ class Workplace:
 
     def keep(self, tensors: list[Tensor]) -> list[Tensor]:
         """Tensors to hold on to, which stay on disk if the model does."""
-        return on_disk(tensors, self.folder) if self.is_paged else tensors
+        if not self.is_paged:
+            return tensors
+        self._trim()
+        return on_disk(tensors, self.folder)
+
+    def _trim(self) -> None:
+        """What a layer keeps is small, but pins down the heap that its temporaries have left."""
+        if time.monotonic() > self._next_trim:
+            release_freed_memory()
+            self._next_trim = time.monotonic() + _SECONDS_BETWEEN_TRIMS
+
+    def _then_release(
+        self, original: Function, module: nn.Module, /, *args: object, **kwargs: object
+    ) -> object:
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            tables = (
+                table for m in module.modules() for table in (parameters_of(m), buffers_of(m))
+            )
+            release(tensor for table in tables for tensor in table.values())
+            self._trim()
 
     @contextlib.contextmanager
     def paging(self) -> Iterator[None]:
         """While it lasts, each module gives back the memory of its weights as it returns."""
         with (
-            intercepted(nn.Module, CALL, _then_release)
+            intercepted(nn.Module, CALL, self._then_release)
             if self.is_paged
             else contextlib.nullcontext()
         ):
