@@ -116,7 +116,13 @@ class Walk:
     def _each_stage(self) -> Generator[int, None, None]:
         for stage in range(len(self.chain.blocks) + 1):
             self.stage = stage
-            with self.place.holding(self._own_modules()):
+            own = self._own_modules()
+            pages = (
+                self.place.keeping_pages([*own, *self._outside])
+                if own
+                else contextlib.nullcontext()
+            )
+            with self.place.holding(own), pages:
                 yield self.stage
 
     @contextlib.contextmanager

@@ -86,6 +86,7 @@ class Workplace:
     copies: dict[Tensor, Tensor] = field(default_factory=dict)  # the weights now on the device
     originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of each copy
     _is_running: bool = False
+    _keeps_pages: bool = False
     _next_trim: float = 0
 
     @property
@@ -112,11 +113,21 @@ class Workplace:
         try:
             return original(module, *args, **kwargs)
         finally:
-            tables = (
-                table for m in module.modules() for table in (parameters_of(m), buffers_of(m))
-            )
-            release(tensor for table in tables for tensor in table.values())
-            self._trim()
+            if not self._keeps_pages:
+                self._give_back(module.modules())
+
+    def _give_back(self, modules: Iterable[nn.Module]) -> None:
+        tables = (table for m in modules for table in (parameters_of(m), buffers_of(m)))
+        release(tensor for table in tables for tensor in table.values())
+        self._trim()
+
+    @contextlib.contextmanager
+    def keeping_pages(self, modules: list[nn.Module]) -> Iterator[None]:
+        """For modules that are about to run many times, while no others do."""
+        with patched(self, "_keeps_pages", True):
+            yield
+        if self.is_paged:
+            self._give_back(modules)
 
     @contextlib.contextmanager
     def paging(self) -> Iterator[None]:

@@ -171,7 +171,7 @@ class _Driver:
                 for i, group in enumerate(groups):
                     advances = group is groups[-1] and stage < last and not self.propagates
                     has_advanced = self._tune(group, f"{self.name}-{stage}-{i}", advances)
-                    if self.spills:
+                    if self.spills and (len(groups) > 1 or not self.place.is_paged):
                         release_freed_memory()
                 if stage < last and not has_advanced:
                     self._advance(tasks)
