@@ -1,5 +1,6 @@
 """Folder to folder, beside llm-compressor. LLM_COMPRESSOR_PYTHON names a Python that has it."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -47,6 +48,7 @@ def _cell(task: Task, folder: Path, seconds: float) -> str:
 
 
 def rows(data: Path, models: Collection[str]) -> Iterator[tuple[str, ...]]:
+    importlib.import_module("fxq.export.compressed_tensors.writing")  # untimed, as the peer's are
     for name in ("SmolLM2-135M", "SmolLM2-360M") if "SmolLM2" in models else ():
         patterns = ["*.json", "*.txt", "model.safetensors"]
         source = snapshot_download(f"HuggingFaceTB/{name}-Instruct", allow_patterns=patterns)
