@@ -34,7 +34,8 @@ std::tuple<Tensor, Tensor> round_in_turn(const Tensor& targets, const Tensor& we
   const Tensor steps = at::empty(targets.sizes(), at::kFloat);
   const Tensor errors = at::empty(targets.sizes(), at::kFloat);
   if (!targets.numel()) return {steps, errors};
-  float *all_steps = steps.mutable_data_ptr<float>(), *all_errors = errors.mutable_data_ptr<float>();
+  float *all_steps = steps.mutable_data_ptr<float>(),
+        *all_errors = errors.mutable_data_ptr<float>();
   const int64_t tasks = (outputs + kOutputsInTask - 1) / kOutputsInTask;
   const int64_t grain = 1 + (1 << 14) / (inputs * std::min(outputs, kOutputsInTask));
   const kernels::Kernels& kernel = kernels::active();
