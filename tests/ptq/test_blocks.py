@@ -222,3 +222,20 @@ def test_with_many_tokens_a_block_is_tuned_on_what_the_rounded_ones_give(
             not are_rounded,
             are_rounded,
         ]
+
+
+def test_experts_that_are_already_rounded_still_feed_later_blocks(monkeypatch):
+    model, one_token = built("Mixtral"), {"input_ids": TOKENS[0]["input_ids"][:1, :1]}
+    prepared = fxq.prepare_fx(
+        model, {"": fxq.get_weight_only_qconfig(4, 32)}, (), example_kwargs=TOKENS[0]
+    )
+    with pytest.warns(UserWarning, match="4-bit weights need"):
+        fxq.compensate(prepared, [one_token])
+    monkeypatch.setattr(driver, "_ENOUGH_ROWS_AT_4_BITS", 0)
+    stacks, with_weights = [], walk.Walk.with_weights
+    monkeypatch.setattr(
+        walk.Walk, "with_weights", lambda self, w: stacks.extend(w.items()) or with_weights(self, w)
+    )
+    with pytest.warns(UserWarning, match="4-bit weights need"):
+        fxq.compensate(prepared, TOKENS)
+    assert stacks and all(sqnr(rounded, stored) > 12 for stored, rounded in stacks)

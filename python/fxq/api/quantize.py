@@ -30,6 +30,7 @@ from fxq.ops.paging import read_into_memory
 from fxq.passes import pipeline
 from fxq.passes.convert.weights import check_convertible
 from fxq.ptq.auto import ModeSearch, error_of, judge
+from fxq.ptq.blocks.pager import Pager
 from fxq.ptq.blocks.workplace import Workplace
 from fxq.ptq.job import Job, converted, probe_for
 from fxq.ptq.probe import RUINED
@@ -168,12 +169,12 @@ def quantize(
     reading = (tokens, check_ranges, forward, tokenizer, merge_ranks)
     options = Options(mode, weight_bits, group_size, qconfig_mapping, techniques, *reading)
     check_model(model)
-    place = Workplace(chosen_device(device), is_offloaded(model), inplace)
-    if place.is_paged:
+    place = Workplace(chosen_device(device), Pager(is_offloaded(model)), inplace)
+    if place.pager.is_on:
         place.device = place.device or chosen_device(execution_device(model))
         model = model if inplace else offloaded_copy(model)
     with contextlib.ExitStack() as undoing:
-        if place.is_paged:
+        if place.pager.is_on:
             undoing.enter_context(restored_on_failure(model))
             take_over(model)
         with working_at(place, model, forward):
@@ -181,7 +182,7 @@ def quantize(
                 model,
                 options.data(batches, model, place),
                 techniques,
-                inplace or place.is_paged,
+                inplace or place.pager.is_on,
                 place,
             )
             result, outcome = run_job(job, options, undoing.close)
@@ -195,7 +196,7 @@ def working_at(place: Workplace, model: nn.Module, forward: Forward | None) -> I
     devices = list(dict.fromkeys(parameter.device for parameter in model.parameters()))
     with contextlib.ExitStack() as stack:
         stack.enter_context(talking_on(place.device or accelerator_of(model)))
-        stack.enter_context(place.paging())
+        stack.enter_context(place.pager.paging())
         if devices in ([], [place.device]):
             place.device = None
         elif place.device and forward:
@@ -246,7 +247,7 @@ def _searched(
         best = finished(
             converted(
                 cpu_copy(search.prepared)
-                if job.place.is_paged
+                if job.place.pager.is_on
                 else deep_copy(search.prepared, True),
                 check_ranges,
                 job.place,

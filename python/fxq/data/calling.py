@@ -4,6 +4,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -63,27 +64,36 @@ def borrowed(model: nn.Module) -> Iterator[Snapshot]:
         yield snapshot
 
 
-@contextlib.contextmanager
-def outermost_calls(
-    model: nn.Module, around: Callable[[str, Call, Callable[[], object]], object]
-) -> Iterator[None]:
-    """Sends each call that enters the model's modules to `around(path, call, proceed)`."""
-    paths, is_inside = {module: path for path, module in model.named_modules()}, False
+def around_outermost(
+    counts: Callable[[nn.Module], bool], around: Callable[[nn.Module, Call, Function], object]
+) -> contextlib.AbstractContextManager[None]:
+    """Sends each call of such a module, unless inside another, to `around(module, call, run)`."""
+    is_inside = False
 
     def call(original: Function, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         nonlocal is_inside
-        if is_inside or module not in paths:
+        if is_inside or not counts(module):
             return original(module, *args, **kwargs)
         is_inside = True
         try:
-            return around(
-                paths[module], Call(args, kwargs), lambda: original(module, *args, **kwargs)
-            )
+            return around(module, Call(args, kwargs), partial(original, module))
         finally:
             is_inside = False
 
-    with intercepted(nn.Module, CALL, call):
-        yield
+    return intercepted(nn.Module, CALL, call)
+
+
+def outermost_calls(
+    model: nn.Module, around: Callable[[str, Call, Callable[[], object]], object]
+) -> contextlib.AbstractContextManager[None]:
+    """Sends each call that enters the model's modules to `around(path, call, proceed)`."""
+    paths = {module: path for path, module in model.named_modules()}
+    return around_outermost(
+        paths.__contains__,
+        lambda module, call, run: around(
+            paths[module], call, partial(run, *call.args, **call.kwargs)
+        ),
+    )
 
 
 class _Called(BaseException):

@@ -124,8 +124,13 @@ def _defined(name: str, kernel: Callable[..., object], *arguments: object) -> ob
         return _checked(name, kernel, *arguments)
 
 
+DEFINITIONS = {
+    name: definition
+    for name, definition in vars(definitions).items()
+    if name[0] != "_" and hasattr(torch.ops.fxq, name)
+}
 _INT8_KERNELS: dict[str, Callable[..., object]] = {
-    **{k: v for k, v in vars(definitions).items() if k[0] != "_" and hasattr(torch.ops.fxq, k)},
+    **DEFINITIONS,
     "conv_transpose": functools.partial(definitions.conv, transposed=True),
     "bounded_qparams": _bounded_qparams,
     "quantize_normalized": _quantize_normalized,

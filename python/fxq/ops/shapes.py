@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fxq._torch import tree_map_only
-from fxq.ops import definitions
-from fxq.ops.devices import library
+from fxq.ops.devices import DEFINITIONS, library
 
 Sizes = Sequence[int]  # or symbols for them
 
@@ -127,13 +126,12 @@ def _shape_of(name: str, *args: object) -> object:
         if name in _SHAPES:
             return _SHAPES[name](*args)
         # Some arguments may be real tensors that nothing has checked, so their data is not read.
-        return getattr(definitions, name)(*tree_map_only(Tensor, torch.empty_like, args))
+        return DEFINITIONS[name](*tree_map_only(Tensor, torch.empty_like, args))
     except (AttributeError, ArithmeticError) as error:  # the native op's checks have not run
         raise ValueError(f"fxq::{name}: an argument is missing or out of range.") from error
 
 
 # An op with no entry of its own has its definition run on fake tensors.
-_DEFINED = (name for name in vars(definitions) if name[0] != "_" and hasattr(torch.ops.fxq, name))
-SHAPED = sorted({*_SHAPES, *_DEFINED})
+SHAPED = sorted({*_SHAPES, *DEFINITIONS})
 for _name in SHAPED:
     torch.library.register_fake(f"fxq::{_name}", partial(_shape_of, _name), lib=library)

@@ -15,6 +15,7 @@ from fxq.errors import ConfigError, FileError
 from fxq.ops.paging import read_into_memory
 from fxq.passes import pipeline
 from fxq.pretrained.source import Source, required
+from fxq.ptq.blocks.pager import Pager
 from fxq.ptq.blocks.workplace import Workplace
 from fxq.ptq.job import converted
 
@@ -35,11 +36,11 @@ def _from_compressed_tensors(source: Source, example: object) -> nn.Module:
 
     reader, place = (
         Reader(source.name, source.quantization, source.tensors()),
-        Workplace(is_paged=True),
+        Workplace(pager=Pager(is_on=True)),
     )
     model = source.model(reader.float_tensors(), None)
     mapping, configs = reader.mapping_for(model), (None, backend_without_pair_limit())
-    with place.paging():
+    with place.pager.paging():
         call = example_of(model, _tokens_for(model) if example is None else example, None)
         prepared = pipeline.prepare(model, call, mapping, configs, inplace=True)
     reader.fill(prepared)

@@ -34,6 +34,7 @@ from fxq.pretrained.output import Output, check_room, in_gigabytes
 from fxq.pretrained.source import Source
 from fxq.pretrained.targets import FORMATS, OwnFormat
 from fxq.ptq.auto import judge
+from fxq.ptq.blocks.pager import Pager
 from fxq.ptq.blocks.workplace import Workplace
 from fxq.ptq.job import Job
 from fxq.ptq.modes import FAIR
@@ -171,7 +172,7 @@ class _Run:
             self.output.check_room(needed)
 
     def _loaded(self) -> nn.Module:
-        return self.ranks.each(lambda: self.source.model(self.tensors, self.place.folder))
+        return self.ranks.each(lambda: self.source.model(self.tensors, self.place.pager.folder))
 
     def _name(self, data: Data) -> str:
         digests, counts = zip(*self.ranks.gathered(_describe(data)), strict=True)
@@ -275,13 +276,10 @@ def quantize_pretrained(
             Output(Path(output)),
         )
         ranks.of_first(lambda: stack.enter_context(folder.opened()))
-        place = Workplace(device, is_paged=True)
+        place = Workplace(device, Pager(is_on=True))
         if not ranks.own:
-            place.folder, place.journal, place.shows_progress = (
-                folder.work,
-                folder.journal,
-                progress,
-            )
+            place.pager.folder = folder.work
+            place.journal, place.shows_progress = folder.journal, progress
         run = _Run(opened, folder, target, place, ranks)
         ranks.each(run.check_room)
         return Report(**run.report(batches, list(held_out)))

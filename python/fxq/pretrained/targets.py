@@ -52,8 +52,12 @@ class CompressedTensors(OwnFormat):
         self.options = replace(options, techniques=replace(options.techniques, correct_bias=False))
 
     def attempts(self) -> Iterator[Options]:
-        modes = ("dynamic", "weight_only") if self.options.is_auto else (self.options.mode,)
-        return (replace(self.options, mode=mode) for mode in modes)
+        if not self.options.is_auto:
+            yield self.options
+            return
+        yield replace(self.options, mode="dynamic")
+        if self._scheme.is_dynamic:  # which it is not for experts
+            yield replace(self.options, mode="weight_only")
 
     def restrict(self, job: Job, options: Options) -> Options:
         from fxq.export.compressed_tensors import folding, layers, schemes, writing
@@ -66,7 +70,7 @@ class CompressedTensors(OwnFormat):
             if is_dynamic:
                 warn('transformers cannot load W8A8 experts. "weight_only" suits it and vLLM.')
         group_size = options.group_size if options.weight_bits == 4 else None
-        scheme = schemes.Scheme(options.weight_bits, group_size, is_dynamic)
+        self._scheme = scheme = schemes.Scheme(options.weight_bits, group_size, is_dynamic)
         self._writer = writing.Writer(job.model, weights, scheme)
         if options.techniques.smooth is not False:
             self._writer.folds = folding.find_folds(job.model, blocks, weights, run)

@@ -119,7 +119,7 @@ def converted(
 ) -> nn.Module:
     """Changes `prepared`."""
     all_qparams = pipeline.read_calibration(prepared) if all_qparams is None else all_qparams
-    lowering = Lowering("", False, check_ranges, StoredWeights(place.keep))
+    lowering = Lowering("", False, check_ranges, StoredWeights(place.pager.keep))
     pipeline.convert(move_to_cpu(prepared), all_qparams, lowering, False)
     return prepared
 

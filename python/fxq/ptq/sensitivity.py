@@ -34,7 +34,10 @@ class Sensitivity:
     """Runs the float model with some of its layers' results swapped for their int8 ones."""
 
     def __init__(self, float_model: nn.Module, quantized: nn.Module, probe: Probe) -> None:
-        self.probe, self.twins = probe, Twins(float_model, quantized, replay, probe.place.keep)
+        self.probe, self.twins = (
+            probe,
+            Twins(float_model, quantized, replay, probe.place.pager.keep),
+        )
         count = min(len(probe.calls), max(3, len(probe.calls) // 4))
         self.calls = probe.calls[:count]
         self.meter = Meter(self.twins)

@@ -62,7 +62,7 @@ class _Results:
             free = torch.cuda.mem_get_info(tensor.device)[0] if tensor.is_cuda else 0
             self._room = max(_MOST_IN_MEMORY, free // 3)
         if self._used + tensor.nbytes > self._room and is_mapped(
-            copy := spilled(tensor, self._place.folder)
+            copy := spilled(tensor, self._place.pager.folder)
         ):
             return copy
         self._used += tensor.nbytes
@@ -118,7 +118,7 @@ class Walk:
             self.stage = stage
             own = self._own_modules()
             pages = (
-                self.place.keeping_pages([*own, *self._outside])
+                self.place.pager.keeping_pages([*own, *self._outside])
                 if own
                 else contextlib.nullcontext()
             )

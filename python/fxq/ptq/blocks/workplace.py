@@ -1,7 +1,6 @@
-"""Where a job computes, and where it keeps what has no room in memory."""
+"""Where a job computes: a device that holds one block's weights at a time."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from fxq._torch import CALL, Function, buffers_of, parameters_of, tree_map_only, without_modes
+from fxq.data.calling import around_outermost
 from fxq.data.items import on_device
 from fxq.io.journal import Journal
 from fxq.nn.quantized.weighted import WeightedLayer
-from fxq.ops.native import release_freed_memory
-from fxq.ops.paging import Folder, on_disk, release
+from fxq.ops.paging import release
 from fxq.paths import PRIVATE
+from fxq.ptq.blocks.pager import Pager
 from fxq.runtime.graph_module import installed_graph
 from fxq.runtime.guards import force_a_call
+from fxq.tracking.calls import Call
 from fxq.tracking.watching import intercepted, patched
 
-_SECONDS_BETWEEN_TRIMS = 0.25
 _Slot = tuple[dict[str, Any], str]  # a table of a module's, and a name in it
 
 
@@ -78,87 +78,28 @@ def around_blocks(blocks: Iterable[nn.Module], call: Callable[..., object]) -> I
 @dataclass
 class Workplace:
     device: torch.device | None = None  # if that is not where the model is
-    is_paged: bool = False  # the model's weights are mapped from files
+    pager: Pager = field(default_factory=Pager)
     is_frugal: bool = False  # rounded weights wait on disk, if they are many
-    folder: Folder = None
     journal: Journal | None = None
     shows_progress: bool = False  # even if that goes to no terminal
     copies: dict[Tensor, Tensor] = field(default_factory=dict)  # the weights now on the device
     originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of each copy
     _is_running: bool = False
-    _keeps_pages: bool = False
-    _next_trim: float = 0
 
     @property
     def is_streaming(self) -> bool:
         """Whether using a weight means fetching it."""
-        return self.is_paged or self.device is not None
+        return self.pager.is_on or self.device is not None
 
-    def keep(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Tensors to hold on to, which stay on disk if the model does."""
-        if not self.is_paged:
-            return tensors
-        self._trim()
-        return on_disk(tensors, self.folder)
-
-    def _trim(self) -> None:
-        """What a layer keeps is small, but pins down the heap that its temporaries have left."""
-        if time.monotonic() > self._next_trim:
-            release_freed_memory()
-            self._next_trim = time.monotonic() + _SECONDS_BETWEEN_TRIMS
-
-    def _then_release(
-        self, original: Function, module: nn.Module, /, *args: object, **kwargs: object
-    ) -> object:
-        try:
-            return original(module, *args, **kwargs)
-        finally:
-            if not self._keeps_pages:
-                self._give_back(module.modules())
-
-    def _give_back(self, modules: Iterable[nn.Module]) -> None:
-        tables = (table for m in modules for table in (parameters_of(m), buffers_of(m)))
-        release(tensor for table in tables for tensor in table.values())
-        self._trim()
-
-    @contextlib.contextmanager
-    def keeping_pages(self, modules: list[nn.Module]) -> Iterator[None]:
-        """For modules that are about to run many times, while no others do."""
-        with patched(self, "_keeps_pages", True):
-            yield
-        if self.is_paged:
-            self._give_back(modules)
-
-    @contextlib.contextmanager
-    def paging(self) -> Iterator[None]:
-        """While it lasts, each module gives back the memory of its weights as it returns."""
-        with (
-            intercepted(nn.Module, CALL, self._then_release)
-            if self.is_paged
-            else contextlib.nullcontext()
-        ):
-            yield
-
-    @contextlib.contextmanager
-    def following(self, home: torch.device) -> Iterator[None]:
+    def following(self, home: torch.device) -> contextlib.AbstractContextManager[None]:
         """Takes arguments to wherever the model is just then, which `forward=` cannot know."""
-        is_inside = False
 
-        def call(
-            original: Function, module: nn.Module, /, *args: object, **kwargs: object
-        ) -> object:
-            nonlocal is_inside
-            if is_inside:
-                return original(module, *args, **kwargs)
-            device, is_inside = self.device if self._is_running else home, True
-            try:
-                args, kwargs = tree_map_only(Tensor, lambda x: x.to(device), (args, kwargs))
-                return original(module, *args, **kwargs)
-            finally:
-                is_inside = False
+        def moved(module: nn.Module, call: Call, run: Function) -> object:
+            device = self.device if self._is_running else home
+            args, kwargs = tree_map_only(Tensor, lambda x: x.to(device), (call.args, call.kwargs))
+            return run(*args, **kwargs)
 
-        with intercepted(nn.Module, CALL, call):
-            yield
+        return around_outermost(lambda _: True, moved)
 
     def fetched(self, batch: Any) -> Any:
         return batch if self.device is None else on_device(batch, self.device)

@@ -14,8 +14,6 @@ from fxq.data.sample import Data
 from fxq.distributed.ranks import Ranks
 from fxq.errors import warn
 from fxq.io.shards import within
-from fxq.ops.native import release_freed_memory
-from fxq.ops.paging import on_disk
 from fxq.ptq.blocks.scouting import Scout
 from fxq.ptq.blocks.walk import Chain, Walk
 from fxq.ptq.blocks.workplace import Workplace, blocks_of
@@ -53,7 +51,7 @@ class _Driver:
         # suits those who have chosen a large sample. At 8 bits there is too little to make up for.
         self.propagates = has_4_bits and sample.tokens() > _ENOUGH_ROWS_AT_4_BITS
         size = sum(layer.weight.nbytes for layer in layers)
-        self.spills = place.is_paged or (place.is_frugal and size > _LEAST_BUDGET)
+        self.spills = place.pager.is_on or (place.is_frugal and size > _LEAST_BUDGET)
         is_small = sum(map(Task.size, tasks)) <= _LEAST_BUDGET
         is_one_stage = is_small and not (self.propagates or place.is_streaming)
         chain = Chain() if is_one_stage else scout.chain()
@@ -72,9 +70,8 @@ class _Driver:
     def _by_stage(self) -> dict[int, list[Task]]:
         blocks = self.walk.chain.blocks
         homes, stage = dict[int, int](), 0
-        for block in blocks_of(
-            self.walk.model
-        ):  # one that only other batches run leads to the next
+        # A block that only other batches run is tuned with the one that follows it.
+        for block in blocks_of(self.walk.model):
             homes |= dict.fromkeys(map(id, block.parameters()), stage)
             stage = blocks.index(block) + 1 if block in blocks else stage
         found = defaultdict[int, list[Task]](list)
@@ -132,9 +129,8 @@ class _Driver:
         if earlier is None:
             choices = self.ranks.each(lambda: journal.write(step, choices) if journal else choices)
         if self.spills:
-            choices = dict(
-                zip(choices, on_disk(list(choices.values()), self.place.folder), strict=True)
-            )
+            spilled = self.place.pager.spill(list(choices.values()))
+            choices = dict(zip(choices, spilled, strict=True))
         by_task = defaultdict[int, _Choices](dict)
         for key, value in choices.items():
             number, _, name = key.partition("/")
@@ -148,10 +144,8 @@ class _Driver:
         for task in tasks if self.propagates else ():
             with task.fetched(self.place):
                 for layer in task.layers:
-                    if layer.stored not in rounded:
-                        rounded[layer.stored] = torch.empty_like(
-                            layer.stored, device=layer.weight.device
-                        )
+                    if layer.stored not in rounded:  # not every expert of a stack has a task
+                        rounded[layer.stored] = layer.stored.to(layer.weight.device, copy=True)
                     layer.part_of(rounded[layer.stored]).copy_(layer.rounded())
         with self.walk.with_weights(rounded), self._undisturbed():
             self.ranks.each(lambda: self.walk.run(advances=True))
@@ -171,8 +165,6 @@ class _Driver:
                 for i, group in enumerate(groups):
                     advances = group is groups[-1] and stage < last and not self.propagates
                     has_advanced = self._tune(group, f"{self.name}-{stage}-{i}", advances)
-                    if self.spills and (len(groups) > 1 or not self.place.is_paged):
-                        release_freed_memory()
                 if stage < last and not has_advanced:
                     self._advance(tasks)
 
