@@ -12,9 +12,17 @@ import torch
 
 import fxq
 
-ON_ANY_DEVICE = ("observers", "fake-quantize", "training", "checkpoint")
+ON_ANY_DEVICE = (
+    "observers",
+    "fake-quantize",
+    "training",
+    "low-bit-training",
+    "gpu-training",
+    "checkpoint",
+)
 TIMED = (
     *ON_ANY_DEVICE,
+    "host-bound",
     "calibration",
     "latency",
     "generation",
@@ -35,6 +43,7 @@ ON_DATA = (
     "onnx-export",
     "compressor",
     "sample-size",
+    "recovery",
 )
 MODELS = (
     "ResNet-18",
@@ -70,7 +79,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help=f"for {', '.join(ON_ANY_DEVICE)}")
     options = parser.parse_args()
     chosen = options.only or (
-        [n for n in TIMED if n != "checkpoint"] if options.device == "cpu" else ON_ANY_DEVICE
+        [n for n in TIMED if n not in ("checkpoint", "gpu-training")]
+        if options.device == "cpu"
+        else ON_ANY_DEVICE
     )
     if set(ON_DATA) & set(options.only or ()) and not options.data:
         parser.error(f"{', '.join(ON_DATA)} need --data DIR")

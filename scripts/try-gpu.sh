@@ -41,11 +41,13 @@ build() {
 # These run each case on the GPU if there is one.
 test() {
   "$python" -m pytest tests/observers/test_fake_quantize.py tests/ops/test_devices.py \
-    tests/api/test_other_devices.py
+    tests/ops/test_round_weights.py tests/api/test_other_devices.py tests/gpu
 }
 
 bench() {
   "$python" -m bench --device "$device" --only observers fake-quantize training
+  "$python" -c "import transformers" 2> /dev/null || fail "$python has no transformers."
+  "$python" -m bench --device "$device" --only low-bit-training gpu-training
 }
 
 calibrate() {

@@ -59,6 +59,7 @@ const Kernels* completed_from_avx2() {
       to.masked_gradient = from.masked_gradient;
       to.learned_gradient = from.learned_gradient;
       to.largest_pair_mean = from.largest_pair_mean;
+      to.round_groups = from.round_groups;
     }
     return table;
   }();

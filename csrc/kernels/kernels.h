@@ -344,6 +344,18 @@ struct Rounding {
   Steps steps;
 };
 
+// One output's weights, to round to 4 bits in groups whose size is a multiple of 8.
+struct GroupRounding {
+  const void* x;
+  void* y;
+  int64_t n;
+  int64_t group_size;
+  bool symmetric;
+  const float* smoothing;   // null, or what divides each weight first and multiplies it afterwards
+  const float* scale;       // for each group, or null for those that cover it
+  const float* zero_point;  // given with `scale`
+};
+
 // A result that would not stay in the cache can bypass it, which saves reading its lines first. It
 // must then be float32 on a 32-byte boundary, and the caller must fence.
 struct Output {
@@ -433,6 +445,7 @@ struct FloatKernels {
   float (*learned_gradient)(const Rounding& rounding, const void* dy, Output dx, float* terms);
   // The largest finite |a[i] / 2 + b[i] / 2| where paired[i] is -1 and not 0.
   float (*largest_pair_mean)(const void* a, const void* b, const int32_t* paired, int64_t n);
+  void (*round_groups)(const GroupRounding& rounding);
 };
 
 // What weights must be packed for.

@@ -20,6 +20,7 @@
 #define FXQ_UNLESS_VNNI(loop) nullptr
 #else
 #include "kernels/loops/fake_quantize.h"
+#include "kernels/loops/groups.h"
 #include "kernels/loops/histogram.h"
 #define FXQ_UNLESS_VNNI(loop) loop
 #endif
@@ -43,6 +44,7 @@ constexpr FloatKernels kFloatKernels = {
     .masked_gradient = FXQ_UNLESS_VNNI(masked_gradient<T>),
     .learned_gradient = FXQ_UNLESS_VNNI(learned_gradient<T>),
     .largest_pair_mean = FXQ_UNLESS_VNNI(largest_pair_mean<T>),
+    .round_groups = FXQ_UNLESS_VNNI(round_groups<T>),
 };
 
 extern const Kernels kTable = {

@@ -54,15 +54,22 @@ struct Result {
   std::string_view activation;
 };
 
-// Gives y, which is already computed, its place in the autograd graph.
+bool is_tracked(const Tensor& x) { return at::GradMode::is_enabled() && x.requires_grad(); }
+
+// Gives y, which is already computed, its place in the autograd graph. `other` is the learned ratio
+// if there is no mask, and else a residual that was added to x.
 struct StraightThrough : torch::autograd::Function<StraightThrough> {
   static constexpr bool is_traceable = true;
 
-  static Tensor forward(AutogradContext* context, const Tensor& /*x*/, const OptionalTensor& ratio,
+  static Tensor forward(AutogradContext* context, const Tensor& /*x*/, const OptionalTensor& other,
                         const Result& result) {
-    context->save_for_backward(
-        {result.mask, result.unrounded, result.qparams, ratio.value_or(Tensor())});
-    context->saved_data["order"] = memory_order(result.y);
+    if (result.mask.defined()) {
+      context->save_for_backward({result.mask});
+      context->saved_data["order"] = memory_order(result.y);
+      context->saved_data["sums"] = other.has_value();
+      return result.y;
+    }
+    context->save_for_backward({result.unrounded, result.qparams, other.value_or(Tensor())});
     context->saved_data["axis"] = result.axis;
     context->saved_data["activation"] = std::string(result.activation);
     return result.y;
@@ -70,22 +77,31 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const variable_list saved = context->get_saved_variables();
-    const Tensor &dy = gradients[0], &mask = saved[0], &x = saved[1], &ratio = saved[3];
+    const Tensor& dy = gradients[0];
     auto& data = context->saved_data;
-    if (mask.defined()) return {masked_gradient(dy, mask, data["order"].toIntVector()), {}, {}};
+    if (saved.size() == 1) {
+      const Tensor dx = masked_gradient(dy, saved[0], data["order"].toIntVector());
+      return {dx, data["sums"].toBool() ? dx : Tensor(), {}};
+    }
+    const Tensor &x = saved[0], &ratio = saved[2];
     if (!x.defined()) return {dy, {}, {}};
-    const auto [dx, sums] = learned_gradient(dy, x, saved[2], data["axis"].toOptional<int64_t>(),
+    const auto [dx, sums] = learned_gradient(dy, x, saved[1], data["axis"].toOptional<int64_t>(),
                                              data["activation"].toStringView());
     if (!ratio.defined()) return {dx, {}, {}};
     return {dx, sums.sum_to_size_symint(ratio.sym_sizes()).div(ratio.detach()), {}};
   }
 };
 
-bool is_tracked(const Tensor& x) { return at::GradMode::is_enabled() && x.requires_grad(); }
+// Where the whole gradient passes, y takes the place of x in the graph, and no node runs for it.
+// A node made at the start of a step would run at its very end, and hold back DDP's all-reduces.
+void pass_gradient(const Tensor& y, const Tensor& x) {
+  namespace variables = torch::autograd::impl;
+  if (is_tracked(x)) variables::set_gradient_edge(y, variables::gradient_edge(x));
+}
 
-Tensor attached(const Tensor& x, const OptionalTensor& ratio, const Result& result) {
-  if (!is_tracked(x) && !(ratio && is_tracked(*ratio))) return result.y;
-  return StraightThrough::apply(x, ratio, result);
+Tensor attached(const Tensor& x, const OptionalTensor& other, const Result& result) {
+  if (!is_tracked(x) && !(other && is_tracked(*other))) return result.y;
+  return StraightThrough::apply(x, other, result);
 }
 
 template <typename Op, typename... Arguments>
@@ -109,14 +125,31 @@ std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
     const Tensor& x, const Tensor& min, const Tensor& max, const Tensor& seen,
     const Tensor& skipped, const OptionalTensor& observing, const Tensor& rounding,
     const OptionalTensor& ratio, Axis axis, std::optional<double> averaging, int64_t quant_min,
-    int64_t quant_max, bool symmetric, double least_scale, std::string_view activation) {
+    int64_t quant_max, bool symmetric, double least_scale, std::string_view activation,
+    const OptionalTensor& residual) {
   static const auto op = find_op<decltype(observe_fake_quantize)>("fxq::observe_fake_quantize");
   const auto [y, mask, qparams] =
       below_autograd(op, x, min, max, seen, skipped, observing, rounding, ratio, axis, averaging,
-                     quant_min, quant_max, symmetric, least_scale, activation);
+                     quant_min, quant_max, symmetric, least_scale, activation, residual);
   const Result result =
       ratio ? Result{y, {}, x, qparams, axis, activation} : Result{y, mask, {}, {}, {}, {}};
-  return {attached(x, ratio, result), mask, qparams};
+  return {attached(x, ratio ? ratio : residual, result), mask, qparams};
+}
+
+std::vector<Tensor> round_weights(at::TensorList weights, at::TensorList switches,
+                                  const c10::List<OptionalTensor>& held, at::IntArrayRef rules) {
+  static const auto op = find_op<decltype(round_weights)>("fxq::round_weights");
+  const std::vector<Tensor> rounded = below_autograd(op, weights, switches, held, rules);
+  for (size_t i = 0; i < rounded.size(); ++i) pass_gradient(rounded[i], weights[i]);
+  return rounded;
+}
+
+Tensor round_per_token(const Tensor& x, const OptionalTensor& smoothing, const Tensor& rounding,
+                       int64_t quant_max) {
+  static const auto op = find_op<decltype(round_per_token)>("fxq::round_per_token");
+  const Tensor y = below_autograd(op, x, smoothing, rounding, quant_max);
+  pass_gradient(y, x);
+  return y;
 }
 
 // For gradient penalties. A gradient is linear in dy, so its own gradient passes at the same
@@ -147,6 +180,8 @@ void untracked(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 TORCH_LIBRARY_IMPL(fxq, Autograd, library) {
   library.impl("fake_quantize", fake_quantize);
   library.impl("observe_fake_quantize", observe_fake_quantize);
+  library.impl("round_weights", round_weights);
+  library.impl("round_per_token", round_per_token);
   library.impl("masked_gradient", tracked_masked_gradient);
   library.impl("learned_gradient", tracked_learned_gradient);
   for (const char* name : {"weight_qparams", "observe_min_max", "observe_histogram"}) {

@@ -1,5 +1,6 @@
 // Fake quantization on the CPU. python/fxq/ops/neutral defines what each op means.
 #include <ATen/Parallel.h>
+#include <ATen/ops/add.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
@@ -110,13 +111,25 @@ std::tuple<Tensor, Tensor> fake_quantize(const Tensor& x, const Tensor& qparams,
   return rounded(Job(check, x, qparams, axis, activation), masked && !ratio);
 }
 
+Tensor with_residual(const Check& check, const Tensor& x, const Tensor& residual) {
+  check.floats("x", x);
+  check.tensor("residual", residual, x.scalar_type());
+  check.that(residual.sizes() == x.sizes(), "residual has shape ", residual.sizes(), ", but x has ",
+             x.sizes());
+  const Tensor own = dense(x);
+  Tensor sum = empty_recycled(own.sizes(), own.strides(), own.scalar_type());
+  return at::add_out(sum, own, residual);
+}
+
 std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
-    const Tensor& x, const Tensor& min, const Tensor& max, const Tensor& seen,
+    const Tensor& input, const Tensor& min, const Tensor& max, const Tensor& seen,
     const Tensor& skipped, const OptionalTensor& observing, const Tensor& rounding,
     const OptionalTensor& ratio, std::optional<int64_t> axis, std::optional<double> averaging,
     int64_t quant_min, int64_t quant_max, bool symmetric, double least_scale,
-    std::string_view activation) {
+    std::string_view activation, const OptionalTensor& residual) {
   constexpr Check check("observe_fake_quantize");
+  check.that(!residual || !ratio, "a learned ratio needs the sum itself, and takes no residual");
+  const Tensor x = residual ? with_residual(check, input, *residual) : input;
   Ranges ranges(check, x, axis, {min, max, skipped, seen}, averaging);
   check.that(-128 <= quant_min && quant_min < quant_max && quant_max <= 255,
              "the codes must lie within -128..255, not ", quant_min, "..", quant_max);
@@ -219,7 +232,7 @@ TORCH_LIBRARY_FRAGMENT(fxq, library) {
       "observe_fake_quantize(Tensor x, Tensor(a!) min, Tensor(b!) max, Tensor(c!) seen, "
       "Tensor(d!) skipped, Tensor? observing, Tensor rounding, Tensor? ratio, int? axis, "
       "float? averaging, int quant_min, int quant_max, bool symmetric, float least_scale, "
-      "str activation) -> (Tensor, Tensor, Tensor)",
+      "str activation, Tensor? residual=None) -> (Tensor, Tensor, Tensor)",
       tags);
   library.def(
       "fake_quantize(Tensor x, Tensor grid, Tensor? ratio, int? axis, str activation, bool masked) "

@@ -1,6 +1,7 @@
 """Every private name of torch that fxq uses, so that a new release can break only this file."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +33,9 @@ copy_each, zero_each = torch._foreach_copy_, torch._foreach_zero_
 grouped_mm, traceable_assert = torch._grouped_mm, torch._assert
 forward_from_source = graph_module._forward_from_src
 wrapped_functions = _symbolic_trace._wrapped_fns_to_patch  # those marked with `fx.wrap`
+current_function_mode = torch.overrides._get_current_function_mode
 next_autograd_number = torch.autograd._get_sequence_nr
+backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 
 CALL = "_call_impl"  # the method of `nn.Module` that every call goes through
 LINE_NUMBERS = ("_lineno_map", "_prologue_start")  # which the compiler asks any GraphModule for
@@ -60,6 +63,7 @@ load_pre_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda m: (
     m._load_state_dict_pre_hooks
 )
 state_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda module: module._state_dict_hooks
+state_pre_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda m: m._state_dict_pre_hooks
 transient_of: Callable[[nn.Module], set[str]] = lambda module: module._non_persistent_buffers_set
 
 
@@ -162,7 +166,7 @@ def is_in_forward_ad() -> bool:
 
 def is_in_backward() -> bool:
     """A forward there is a checkpoint's second, in which an op with a switch does not observe."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
 
 
 def running_autograd_number() -> int | None:
@@ -175,8 +179,27 @@ def enter_as_no_grad(context: torch.inference_mode) -> None:
     context._inference_mode_context.__enter__()  # its __exit__ leaves this
 
 
-# ---- DistributedDataParallel
+# ---- DistributedDataParallel and FSDP
 
 active_ddp = DistributedDataParallel._get_active_ddp_module
 is_joining: Callable[[DistributedDataParallel], bool] = lambda ddp: ddp._join_config.enable
 refresh_buffers = DistributedDataParallel._assign_modules_buffers
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether `fully_shard` has been called on it."""
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def mesh_of(sharded: Any) -> Any:
+    """The ranks that a sharded module's data is split among, or None if it has no parameters."""
+    state = sharded._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return groups[0] and groups[0].mesh_info.mesh
+
+
+def fsdp_class(earlier: type, own: type) -> type:
+    """The class that `fully_shard` would make of `own`, as it made `earlier`."""
+    wrapper, users = earlier.__bases__
+    members = {"__deepcopy__": vars(earlier)["__deepcopy__"]}
+    return earlier if own is users else type(earlier.__name__, (wrapper, own), members)

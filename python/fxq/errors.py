@@ -1,11 +1,13 @@
 """Every error and warning of fxq's own."""
 
 import difflib
+import importlib
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable
 from types import UnionType
+from typing import Any
 
 _INNER_PACKAGES = ("fxq", "torch", "contextlib")
 
@@ -73,3 +75,12 @@ def check_type(
 ) -> None:
     if not isinstance(value, expected):
         raise ConfigError(f"{what} must be {wanted}, not {type(value).__name__} {value!r:.60}.")
+
+
+def required(package: str) -> Any:
+    """Imports an optional package."""
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        name = (error.name or package).replace("_", "-")
+        raise ConfigError(f"This needs a package that is missing: pip install {name}") from error

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+LAYER_MARK = "_"  # ends the name of each layer that fxq adds
 PRIVATE = "_fxq"  # the child that holds the modules which fxq adds
 
 

@@ -81,7 +81,7 @@ def test_what_cannot_be_shared_is_said(ranks):
 
 
 @pytest.mark.parametrize("kind", ["default", "learned"])
-def test_fsdp2_with_sync_ranges_trains_as_ddp_does(ranks, kind):
+def test_fsdp2_trains_as_ddp_does(ranks, kind):
     (state, graph_break), (other, _) = (rank[f"fsdp {kind}"] for rank in ranks)
     assert_same(without_norm_statistics(state), without_norm_statistics(other))
     torch.testing.assert_close(state, ranks[0][kind])
@@ -89,6 +89,12 @@ def test_fsdp2_with_sync_ranges_trains_as_ddp_does(ranks, kind):
     whole, x = prepared_net(kind).eval(), batch()
     whole.load_state_dict(state)
     assert sqnr(fxq.convert_fx(whole)(x), whole(x)) > 50
+
+
+@pytest.mark.parametrize("start", ["meta", "sharded"])
+def test_a_model_that_no_rank_holds_whole_trains_the_same(ranks, start):
+    for rank in ranks:
+        assert_same(rank[f"fsdp from {start}"][0], rank["fsdp default"][0])
 
 
 def test_sync_ranges_checks_its_model():
@@ -117,7 +123,7 @@ def test_quantize_merges_ranks_too(ranks, set_threads):
 
 def test_ranks_choose_the_same_modes_from_all_their_data(ranks):
     assert_same(*(rank["auto"] for rank in ranks))
-    first = {key.removeprefix("0._fxq._0.") for key in ranks[0]["auto"]}
+    first = {key.removeprefix("0._fxq._0_.") for key in ranks[0]["auto"]}
     assert "weight_int8" in first and "input_grid" not in first
 
 

@@ -79,7 +79,7 @@ def test_smaller_groups_are_closer():
 def test_a_layer_narrower_than_a_group_gets_8_bits():
     result = quantized(chain(linear(8, 64), linear(64, 8)), batch((8,)), 4)
     assert [key for key in result.state_dict() if "int" in key.split("_")[-1][:3]] == [
-        "0._fxq._0.weight_int8", "1._fxq._1.weight_int4",
+        "0._fxq._0_.weight_int8", "1._fxq._1_.weight_int4",
     ]  # fmt: skip
 
 

@@ -98,7 +98,7 @@ def test_the_file_is_plain_safetensors_and_the_same_for_every_engine(tmp_path):
         fxq.save(quantized := fxq.convert_fx(prepared, engine=engine), tmp_path / engine)
         with safetensors.safe_open(tmp_path / engine, "pt") as file:
             found.add(file.metadata()["fxq.sha256"])
-            key = "6._fxq._6.weight_int8"
+            key = "6._fxq._6_.weight_int8"
             assert_same(file.get_tensor(key), quantized.state_dict()[key])
     assert len(found) == 1
 

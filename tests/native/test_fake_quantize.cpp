@@ -59,6 +59,22 @@ void test_rounding(Suite& suite, FloatType type, Mix mix, int64_t n) {
     trial.call(trial.table.of[type].fake_quantize, rounding, y, mask);
     make_canonical(type, y.data, n);
   });
+  suite.check("round_groups", {type, mix, n}, [&](Trial& trial, Random& random) {
+    const int64_t size = 8 * random.between(1, 5), groups = (n + size - 1) / size;
+    const auto some = [&](int64_t count, auto draw) { return trial.input(generate(count, draw)); };
+    const auto factor = [&] { return random.multiplier(0.5f); };
+    const auto zero_point = [&] { return float(random.between(0, 15)); };
+    const GroupRounding rounding{trial.input(random.encoded(type, n, mix)),
+                                 result(trial, type, n).data,
+                                 n,
+                                 size,
+                                 random.one_in(2),
+                                 random.one_in(2) ? some(n, factor) : nullptr,
+                                 random.one_in(3) ? some(groups, factor) : nullptr,
+                                 some(groups, zero_point)};
+    trial.call(trial.table.of[type].round_groups, rounding);
+    make_canonical(type, rounding.y, n);
+  });
   suite.check("masked_gradient", {type, mix, n}, [&](Trial& trial, Random& random) {
     const uint8_t* dy = trial.input(random.encoded(type, n, mix));
     const Output dx = result(trial, type, n);

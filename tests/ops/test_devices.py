@@ -1,5 +1,6 @@
 """Observers away from the CPU kernels, and what compilers need to know about the ops."""
 
+import contextlib
 import importlib.util
 import os
 import subprocess
@@ -10,11 +11,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 import fxq
-from fxq.ops import neutral
+from fxq.ops import devices, neutral
+from fxq.ops.neutral.weights import WeightRule
 from helpers import FLOAT_TYPES, assert_same, float_tensors
+from op_calls import valid_calls
 
 OBSERVERS = [
     fxq.MinMaxObserver,
@@ -69,6 +72,13 @@ def use_every_op(device="cpu", dtype=torch.float32):
         qparams, _ = torch.ops.fxq.weight_qparams(x, *given_tensors, on, 127, flag, flag, 1e-30)
         y, _ = torch.ops.fxq.fake_quantize(x, qparams, given_tensors[2], 0, "none", False)
         y.sum().backward()
+    matrix, factors = x.flatten(1), torch.ones(60, device=device)
+    rules = [*WeightRule(pair_limit=True), *WeightRule(group_size=24)]
+    both = torch.ops.fxq.round_weights([x, matrix], [on, on], [gain, *[None] * 4, factors], rules)
+    both += [torch.ops.fxq.round_per_token(matrix, each, on, 255) for each in (None, factors)]
+    both += [fxq.FakeQuantize()((x, x.contiguous())), fxq.FakeQuantize()(x.repeat(40, 1, 1, 1))]
+    both += [fxq.FakeQuantize(**by_channel)(x.repeat(200, 1, 1, 1))]
+    sum(y.sum() for y in both).backward()
     tile = torch.ones(2, 3, 3, device=device)
     torch.ops.fxq.round_in_turn(*[tile] * 6)
 
@@ -132,7 +142,7 @@ def compile_for_a_gpu():
             target, options = GPUTarget("cuda", 90, 32), {"enable_fp_fusion": False}
             assert triton.compile(source, target, options).asm["cubin"]
 
-    launch._launch = compile_only
+    launch.launch = compile_only
     with KernelsOf("triton"):
         for dtype in FLOAT_TYPES[::2]:
             use_every_op("meta", dtype)
@@ -163,3 +173,24 @@ def test_every_gptq_kernel_equals_the_definition(device, shape):
     given = tile(*shape)
     got = torch.ops.fxq.round_in_turn(*(tensor.to(device) for tensor in given))
     assert_same(tuple(tensor.cpu() for tensor in got), neutral.round_in_turn(*given))
+
+
+def test_no_cuda_kernel_gets_a_tensor_from_another_device():
+    for name in neutral.__all__:
+        leaves, layout = tree_flatten(valid_calls()[name])
+        for at in [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)][1:]:
+            mixed = [leaf.to("meta") if i == at else leaf for i, leaf in enumerate(leaves)]
+            with pytest.raises(ValueError, match="is on meta, but .* is on cpu"):
+                devices._on_cuda(name, *layout.unflatten(mixed))
+
+
+@pytest.mark.parametrize("options", [{}, {"qscheme": "per_channel_affine", "ch_axis": 1}])
+def test_a_range_that_takes_many_programs_equals_the_cpus(other_device, options):
+    x, found = torch.randn(7, 3, 31, 33), []
+    x[6, 2, 30, 32], x[0, 0, 0, :2] = 9, torch.nan
+    for device in (other_device, None):
+        quantizer = fxq.FakeQuantize(**options)
+        with contextlib.nullcontext() if device else torch._C._DisableTorchDispatch():
+            ys = [quantizer((x * size).to(device)).cpu() for size in (1, 2)]
+        found.append((ys, {name: value.cpu() for name, value in quantizer.state_dict().items()}))
+    assert_same(*found)

@@ -16,6 +16,7 @@ from fxq.ptq.blocks import walk
 from fxq.ptq.blocks.scouting import Scout
 from fxq.ptq.techniques import driver
 from fxq.ptq.techniques.tasks import Task
+from fxq.runtime.state import whole_plan
 from helpers import assert_same, batch, chain, in_python, linear, module, sqnr
 
 pytestmark = pytest.mark.usefixtures("small_tensors_are_paged")
@@ -225,12 +226,14 @@ def test_with_many_tokens_a_block_is_tuned_on_what_the_rounded_ones_give(
 
 
 def test_experts_that_are_already_rounded_still_feed_later_blocks(monkeypatch):
-    model, one_token = built("Mixtral"), {"input_ids": TOKENS[0]["input_ids"][:1, :1]}
+    model, few_tokens = built("Mixtral"), {"input_ids": TOKENS[0]["input_ids"][:2]}
     prepared = fxq.prepare_fx(
         model, {"": fxq.get_weight_only_qconfig(4, 32)}, (), example_kwargs=TOKENS[0]
     )
     with pytest.warns(UserWarning, match="4-bit weights need"):
-        fxq.compensate(prepared, [one_token])
+        fxq.compensate(prepared, [few_tokens])
+    experts = [use.experts for _, use in whole_plan(prepared).weights.uses() if use.experts]
+    assert {tuning.qdata is None for tuning in experts[0].values()} == {False, True}
     monkeypatch.setattr(driver, "_ENOUGH_ROWS_AT_4_BITS", 0)
     stacks, with_weights = [], walk.Walk.with_weights
     monkeypatch.setattr(

@@ -19,6 +19,7 @@ import fxq
 from checkpoints import TOKENS, built
 from fxq.ptq.techniques import driver
 from fxq.ptq.techniques.tasks import Task
+from helpers import batch
 from trainable import gradients, prepared_net, ranges_of, residual_net, state_of
 
 
@@ -28,13 +29,12 @@ def shard(step, rank, shape=(4, 8, 8)):
     return torch.randn(8, *shape, generator=generator) * (1 + step) + (6 * rank - 3)
 
 
-def run(model, steps=range(3), shape=(4, 8, 8), after=lambda model: None):
+def run(model, steps=range(3), shape=(4, 8, 8)):
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for step in steps:
         optimizer.zero_grad()
         model(shard(step, dist.get_rank(), shape)).square().mean().backward()
         optimizer.step()
-        after(model)
     return model
 
 
@@ -105,12 +105,32 @@ def with_ddp():
     return results
 
 
-def with_fsdp(kind):
-    whole = prepared_net(kind)
-    sharded = copy.deepcopy(whole)
-    for block in (sharded.stem, sharded.conv, sharded.fc, sharded):
+def by_block(model):
+    for block in (model.stem, model.conv, model.fc, model):
         fully_shard(block)
-    run(sharded, after=fxq.sync_ranges)
+    return model
+
+
+def sharded_net(whole, start):
+    if start == "whole":
+        return by_block(copy.deepcopy(whole))
+    torch.manual_seed(0)
+    model, rest = residual_net().train(), (fxq.get_default_qat_qconfig_mapping(), (batch(),))
+    if start == "sharded":
+        prepared = []
+        assert not collectives(lambda: prepared.append(fxq.prepare_qat_fx(by_block(model), *rest)))
+        return prepared[0]
+    sharded = by_block(fxq.prepare_qat_fx(copy.deepcopy(model).to("meta"), *rest))
+    options = checkpoints.StateDictOptions(full_state_dict=True)
+    checkpoints.set_model_state_dict(
+        sharded.to_empty(device="cpu"), model.state_dict(), options=options
+    )
+    return sharded
+
+
+def with_fsdp(kind, start="whole"):
+    whole = prepared_net(kind)
+    sharded = run(sharded_net(whole, start))
     try:
         fxq.convert_fx(sharded)
     except fxq.FxqError as error:
@@ -178,5 +198,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     found = with_calibration() | with_ddp() | with_blocks(sys.argv[1])
     found |= {f"fsdp {kind}": with_fsdp(kind) for kind in ("default", "learned")}
+    found |= {f"fsdp from {start}": with_fsdp("default", start) for start in ("meta", "sharded")}
     torch.save(found, f"{sys.argv[1]}/{dist.get_rank()}.pt")
     dist.destroy_process_group()

@@ -23,6 +23,13 @@ def valid_calls():
         "masked_gradient": (x, qdata(36), [0, 2, 3, 1]),
         "learned_gradient": (x, x, all_qparams, 1, "none"),
         "weight_qparams": (kernel.float(), *per_channel, on, on, 127, True, False, 1e-30),
+        "round_weights": (
+            [kernel.float(), matrix.float()],
+            [on, on],
+            [per_channel[0], None, torch.ones(2), *per_channel, torch.ones(6)],
+            [127, 1, 0, 0, 0, 0, 127, 0, 8, 0, 0, 0],
+        ),
+        "round_per_token": (x, torch.ones(6), on, 255),
         "round_in_turn": (*[x[0]] * 5, x[1]),
         "quantize": (torch.randn(9), g),
         "quantize_normalized": ([x[:, :1], x[:, 1:]], *per_channel, g, "relu"),

@@ -14,6 +14,8 @@ from fxq.errors import ConfigError, check_choice
 from fxq.io.foreign import keep_apart_from_float
 from fxq.io.migrations.modules import warn_of_bypass
 from fxq.io.migrations.state_dicts import accept_old_state_dicts
+from fxq.io.torch_ao import take_torch_ao_state
+from fxq.nn.weight_bank import end_forward, start_forward
 from fxq.observers.steps import end_step, start_step
 from fxq.ops.native import engines
 from fxq.passes import pipeline
@@ -21,12 +23,19 @@ from fxq.passes.convert.builders import Lowering
 from fxq.passes.convert.calibrated import warn_of_coarse_ranges
 from fxq.passes.convert.edited import take_in_edits
 from fxq.passes.plan.request import check_attributes
+from fxq.passes.prepare import lora
 from fxq.passes.prepare.custom_modules import convert_custom_modules
+from fxq.passes.prepare.functional import start_rounding, stop_rounding
 from fxq.runtime.deferred import check_built
 from fxq.runtime.graph_module import GraphModule
 from fxq.runtime.scripting import allow_scripting
 from fxq.runtime.state import state_of
 from fxq.runtime.training import remove_training_aids
+
+_TRAINING_HOOKS = (
+    *(start_step, end_step, start_forward, end_forward, start_rounding, stop_rounding),
+    *(share_ranges_under_ddp, warn_of_bypass, take_torch_ao_state, *lora.HOOKS),
+)
 
 
 def finished(model: nn.Module) -> nn.Module:
@@ -56,8 +65,8 @@ def _converted(
     check_prepared("convert_fx", prepared)
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)
-    model = deep_copy(prepared, to_cpu=True)
-    remove_training_aids(model, share_ranges_under_ddp, start_step, end_step, warn_of_bypass)
+    model = lora.with_adapters_merged(deep_copy(prepared, to_cpu=True))
+    remove_training_aids(model, *_TRAINING_HOOKS)
     set_eval(model)
     take_in_edits(model)
     if isinstance(model, GraphModule):

@@ -15,6 +15,7 @@ from torch import nn
 from fxq.analysis.summary import warn_of_low_coverage
 from fxq.api.common import Config, ordinary_tensors
 from fxq.api.convert import finished
+from fxq.api.prepare import ready_for_calibration
 from fxq.capture.copying import check_model, cpu_copy, deep_copy, restored_on_failure
 from fxq.config.mapping import QConfigMapping, as_mapping
 from fxq.config.qconfig import default_dynamic_qconfig, default_qconfig, get_weight_only_qconfig
@@ -33,7 +34,7 @@ from fxq.ptq.auto import ModeSearch, error_of, judge
 from fxq.ptq.blocks.pager import Pager
 from fxq.ptq.blocks.workplace import Workplace
 from fxq.ptq.job import Job, converted, probe_for
-from fxq.ptq.probe import RUINED
+from fxq.ptq.probe import RUINED, Probe
 from fxq.ptq.techniques.tasks import Techniques
 from fxq.runtime.state import whole_plan
 
@@ -137,6 +138,7 @@ def quantize(
     weight_bits: int = 8,
     group_size: int = 32,
     inplace: bool = False,
+    convert: bool = True,
     device: torch.device | str | int | None = None,
     tokens: int | None = None,
     check_ranges: bool = True,
@@ -164,12 +166,18 @@ def quantize(
     With `inplace`, `model` itself is converted, and each float weight is freed as its layer is
     done. If this raises, it is left as it was. `check_ranges` is that of `convert_fx`, and
     `forward`, `tokenizer` and `merge_ranks` are those of `calibrate`.
+
+    Without `convert`, it returns the calibrated model, for `prepare_qat_fx` or `convert_fx`.
     """
     techniques = Techniques(equalize, smooth, search_ranges, compensate, correct_bias)
     reading = (tokens, check_ranges, forward, tokenizer, merge_ranks)
     options = Options(mode, weight_bits, group_size, qconfig_mapping, techniques, *reading)
     check_model(model)
     place = Workplace(chosen_device(device), Pager(is_offloaded(model)), inplace)
+    if place.pager.is_on and not convert:
+        raise ConfigError(
+            "convert=False keeps the float weights. Load the model without offloading."
+        )
     if place.pager.is_on:
         place.device = place.device or chosen_device(execution_device(model))
         model = model if inplace else offloaded_copy(model)
@@ -185,6 +193,9 @@ def quantize(
                 inplace or place.pager.is_on,
                 place,
             )
+            if not convert:
+                with restored_on_failure(model if inplace else nn.Module()) as restore:
+                    return ready_for_calibration(_calibrated(job, options, restore)[0])
             result, outcome = run_job(job, options, undoing.close)
     read_into_memory([*result.parameters(), *result.buffers()])
     judge(result, outcome)
@@ -204,20 +215,24 @@ def working_at(place: Workplace, model: nn.Module, forward: Forward | None) -> I
         yield
 
 
+def _calibrated(
+    job: Job, options: Options, restore: Callable[[], None]
+) -> tuple[nn.Module, Outcome | Probe]:
+    """Returns the prepared model, and what was measured of it, or else what can measure it."""
+    probe = probe_for(job, holds_out=options.is_auto or bool(job.data.unseen))
+    job.is_random = probe.is_random
+    if not options.is_auto:
+        return job.calibrated(options.mapping()), probe
+    return _searched(ModeSearch(job, probe, restore), options.mapping(), options.check_ranges)
+
+
 def run_job(
     job: Job, options: Options, on_no_return: Callable[[], object] = tuple
 ) -> tuple[nn.Module, Outcome]:
     """Returns the converted model, and what was measured of it."""
-    mapping, finishing = options.mapping(), contextlib.ExitStack()
+    finishing = contextlib.ExitStack()
     with restored_on_failure(job.model if job.inplace else nn.Module()) as restore:
-        probe = probe_for(job, holds_out=options.is_auto or bool(job.data.unseen))
-        job.is_random = probe.is_random
-        if options.is_auto:
-            search = ModeSearch(job, probe, restore)
-            prepared, outcome = _searched(search, mapping, options.check_ranges)
-            del search
-        else:
-            prepared = job.calibrated(mapping)
+        prepared, outcome = _calibrated(job, options, restore)
         all_qparams = pipeline.read_calibration(prepared)
         if job.inplace:  # later on there is no way back
             check_convertible(prepared)
@@ -231,9 +246,9 @@ def run_job(
             gc.collect()  # the tracer's remains refer to the weights
         result = finished(converted(prepared, options.check_ranges, job.place, all_qparams))
     release_freed_memory()
-    if not options.is_auto:
+    if isinstance(outcome, Probe):
         with job.as_served():
-            outcome = Outcome(job.agreed(lambda: error_of(result, probe)), probe.is_unseen)
+            outcome = Outcome(job.agreed(partial(error_of, result, outcome)), outcome.is_unseen)
     return _measured(result, outcome), outcome
 
 

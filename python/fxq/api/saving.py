@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from fxq.analysis.summary import summary
 from fxq.api.common import ordinary_tensors
-from fxq.errors import ConfigError, FileError
+from fxq.errors import ConfigError, FileError, check_choice, required
 from fxq.io import folders, writing
 from fxq.io.shards import write_json
 from fxq.io.values import Entry
@@ -42,12 +43,39 @@ def write_for_transformers(model: Any, folder: Path, shard_size: int) -> None:
     write_json(folder / "config.json", config_of(model) | ours)
 
 
+def _compressed_tensors_of(model: Any) -> Callable[[Any, Path, int], None]:
+    """Raises now, before anything is written, for what that format cannot hold."""
+    required("compressed_tensors")
+    from fxq.export.compressed_tensors.converted import writer_for
+
+    check_unchanged(model, "saved")
+    writer = writer_for(model)
+
+    def write(model: Any, folder: Path, shard_size: int) -> None:
+        # transformers would load the earlier weights in place of the new ones.
+        for earlier in (
+            path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin")
+        ):
+            if earlier.name.startswith(("model", "pytorch_model", "fxq")):
+                raise FileError(
+                    f"{str(folder)!r} already has {earlier.name!r}. Name another folder."
+                )
+        config = config_of(model)
+        config.pop("transformers_weights", None)
+        config.pop("quantization_config", None)
+        write_json(folder / "config.json", config)
+        writer.write(model, folder, shard_size)
+
+    return write
+
+
 @ordinary_tensors()
 def save_pretrained(
     model: Any,
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
     *,
+    format: str = "fxq",
     max_shard_size: int | str | None = None,
     push_to_hub: bool = False,
     variant: str | None = None,
@@ -62,8 +90,10 @@ def save_pretrained(
             "A converted model's save_pretrained takes no variant or push_to_hub. Use another "
             "folder, or call model.push_to_hub."
         )
+    check_choice("format", format, ("fxq", "compressed-tensors"))
     if not is_main_process:
         return
+    write = write_for_transformers if format == "fxq" else _compressed_tensors_of(model)
     try:
         (folder := Path(save_directory)).mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -72,7 +102,7 @@ def save_pretrained(
         custom_object_save(model, folder, config=model.config)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-    write_for_transformers(model, folder, convert_file_size_to_int(max_shard_size or "500MB"))
+    write(model, folder, convert_file_size_to_int(max_shard_size or "500MB"))
 
 
 def offer_save_pretrained(model: nn.Module) -> None:

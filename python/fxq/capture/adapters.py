@@ -96,6 +96,10 @@ def sharing_parameters(model: nn.Module) -> set[nn.Module]:
     return {module for module in adaptable if any(holders[p] > 1 for p in module.parameters())}
 
 
+def adaptable_in(model: nn.Module) -> list[str]:
+    return [path for path, module in model.named_modules() if _adapter_for(module)]
+
+
 def _put_in(model: nn.Module, path: str, module: nn.Module, adapted: nn.Module) -> nn.Module:
     vars(adapted).update(
         {name: vars(module)[name] for name in HOOK_ATTRIBUTES if vars(module)[name]}

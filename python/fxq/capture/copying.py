@@ -27,17 +27,21 @@ from fxq.runtime.state import find_model_plan, state_of
 from fxq.tracking.snapshot import Snapshot
 
 
-def check_model(model: nn.Module) -> None:
+def check_is_eager(model: nn.Module) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise CaptureError(f"The model must be an eager nn.Module, not {type(model).__name__}.")
-    if find_model_plan(model) or any(state_of(g).plan for _, g in graphs_in(model)):
-        raise CaptureError("This model is already prepared or converted. Pass the float model.")
     for path, module in model.named_modules():
         where = repr(path) if path else "The model"
         if uncompiled(module) is not module:
             raise CaptureError(f"{where} is compiled. Quantize first, and compile the result.")
         if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise CaptureError(f"{where} has lazy parameters. Run the model once first.")
+
+
+def check_model(model: nn.Module) -> None:
+    check_is_eager(model)
+    if find_model_plan(model) or any(state_of(g).plan for _, g in graphs_in(model)):
+        raise CaptureError("This model is already prepared or converted. Pass the float model.")
 
 
 def _tensors_of(model: nn.Module) -> Iterator[Tensor]:
@@ -175,9 +179,9 @@ def make_ready(model: nn.Module, trainable: bool = False) -> nn.Module:
     return model
 
 
-def working_copy(model: nn.Module, trainable: bool = False) -> nn.Module:
+def working_copy(model: nn.Module) -> nn.Module:
     check_model(model)
-    return make_ready(deep_copy(model), trainable)
+    return make_ready(deep_copy(model))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,10 @@ from fxq._torch import (
     active_ddp,
     buffers_of,
     copy_each,
+    is_in_backward,
     is_joining,
+    is_sharded,
+    mesh_of,
     refresh_buffers,
 )
 from fxq.errors import ConfigError, FxqWarning
@@ -65,7 +68,7 @@ def _merge(state: list[list[Tensor]], group: "dist.ProcessGroup | None") -> None
 def sync_ranges(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
     """Widens each range of a model in training to cover those of all ranks, in one collective.
 
-    `DistributedDataParallel` does not need it. Without a process group it does nothing.
+    `DistributedDataParallel` and FSDP2 do not need it. Without a process group it does nothing.
     """
     if not isinstance(model, nn.Module) or not any(
         isinstance(m, Observing | Rounding) for m in model.modules()
@@ -120,7 +123,18 @@ library.impl("share_ranges", _share_ranges, "CompositeExplicitAutograd")
 torch.library.register_fake("fxq::share_ranges", lambda *_: None, lib=library)
 
 
+def _share_under_fsdp(model: nn.Module) -> None:
+    meshes = filter(None, (mesh_of(module) for module in model.modules() if is_sharded(module)))
+    if (mesh := next(meshes, None)) is not None and (state := _state(model))[0]:
+        for group in mesh.get_all_groups():
+            _merge(state, group)
+
+
 def share_ranges_under_ddp(model: nn.Module, *_: object) -> None:
-    """The forward hook of a model that is prepared for training."""
-    if model.training and dist.is_available() and dist.is_initialized():
+    """The forward hook of a model that is prepared for training. It serves FSDP too."""
+    if not (model.training and dist.is_available() and dist.is_initialized()):
+        return
+    if not is_sharded(model):
         torch.ops.fxq.share_ranges(*_state(model))
+    elif not is_in_backward():
+        torch.compiler.disable(_share_under_fsdp)(model)

@@ -34,6 +34,7 @@ class WeightFormat(Stored, abc.ABC):
     name: ClassVar[str]  # in qconfigs and files
     bits: ClassVar[int]
     panel: ClassVar[int] = 1  # how many outputs are packed together
+    is_symmetric: ClassVar[bool] = True
     group_size: int = 0  # how many inputs share a scale; zero for all
 
     def __init_subclass__(cls) -> None:

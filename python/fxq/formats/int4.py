@@ -13,7 +13,7 @@ from fxq.ops.weights import SMALLEST_SCALE, in_groups
 
 @dataclass(frozen=True)
 class Int4Format(WeightFormat):
-    name, bits, panel = "int4", 4, int4.PANEL
+    name, bits, panel, is_symmetric = "int4", 4, int4.PANEL, False
     group_size: int = 32
 
     def _covering(self, groups: Tensor, fraction: float) -> WeightQParams:

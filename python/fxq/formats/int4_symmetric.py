@@ -21,7 +21,7 @@ def _eights(scale: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SymmetricInt4Format(Int4Format):
-    name = "int4_symmetric"
+    name, is_symmetric = "int4_symmetric", True
 
     def _covering(self, groups: Tensor, fraction: float) -> WeightQParams:
         """The largest weight is half a step past 7, so clipping costs no more than rounding."""

@@ -49,6 +49,19 @@ class Tuning(Stored):
     def amplified(self, values: Tensor, at: slice = slice(None)) -> Tensor:
         return values if self.gain is None else values * per_output(self.gain[at], values)
 
+    def split(self, outputs: int, inputs: int, count: int) -> dict[int, "Tuning"]:
+        """One for each of `count` experts, whose rows this has one after another."""
+
+        def part(expert: int) -> Tuning:
+            at = slice(expert * outputs, (expert + 1) * outputs)
+            return Tuning(
+                None if self.smoothing is None else self.smoothing.view(-1, inputs)[expert],
+                qparams=self.qparams and self.qparams.of_outputs(at),
+                qdata=None if self.qdata is None else self.qdata[at],
+            )
+
+        return {expert: part(expert) for expert in range(count)}
+
     def as_tensors(self) -> dict[str, Tensor]:
         found = {"smoothing": self.smoothing, "gain": self.gain, "qdata": self.qdata}
         if qparams := self.qparams:

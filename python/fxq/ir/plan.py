@@ -5,7 +5,7 @@ name, and is pickled with prepared and converted models.
 """
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -136,6 +136,9 @@ class ModelPlan(Stored):
     is_converted: bool = False
     notes: list[str] | None = None  # set if it was loaded, and then `layers` is the whole summary
     outcome: Outcome | None = None
+    qconfigs: dict[str, Any] | None = (
+        None  # in calibration: the mapping, for training to go on with
+    )
 
     def uncalled(self) -> list[str]:
         """The layers that would be quantized if the example had used them."""

@@ -37,7 +37,7 @@ class WeightUse(Stored):
     inputs_first: bool = False  # as in `x @ weight`
     row_quant_max: int = 255  # where the input is quantized per token
     gain: Tensor | None = None  # what folding a norm multiplied the weight by
-    fake_quantizer: str = ""  # its node, in a model prepared for training
+    fake_quantizer: str = ""  # in training: its node, or else its path from the model
     tuning: Tuning | None = None  # until convert has applied it
     experts: dict[int, Tuning] | None = None  # in its place, for a stack of matrices
     input_mean: Tensor | None = None  # of each group's inputs, if the bias is to be corrected

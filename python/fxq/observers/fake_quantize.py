@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq._torch import Kwargs
+from fxq._torch import Kwargs, buffers_of, children_of
 from fxq.errors import ConfigError
 from fxq.observers.base import Factory, RangeObserver, check_floats
 from fxq.observers.min_max import (
@@ -22,6 +22,11 @@ from fxq.ops.dtypes import name_of, quant_range
 from fxq.ops.neutral.ranges import as_qparams
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "relu6": F.relu6}
+
+
+def summands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Stands in a graph for a sum that the fake quantizer after it will take."""
+    return a, b
 
 
 def _activated(x: Tensor, activation: str) -> Tensor:
@@ -56,6 +61,8 @@ class FakeQuantize(Observing, Rounding):
     In eval mode the range stays as it is. Until there is one, the input passes unchanged. The
     gradient passes wherever a value was not clipped.
     """
+
+    OPTIONAL = ("factors",)  # which multiply the channels before rounding, and divide them after
 
     def __init__(
         self,
@@ -92,27 +99,36 @@ class FakeQuantize(Observing, Rounding):
         return None
 
     def _fused(
-        self, x: Tensor, observing: Tensor | None, activation: str
+        self, x: Tensor, observing: Tensor | None, activation: str, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        observer = self.activation_post_process
+        # Where the host is the bottleneck, `nn.Module.__getattr__` would take longer than the op.
+        observer = children_of(self)["activation_post_process"]
         if observing is not None and self._is_in_step():
             self._observe(_activated(x.detach(), activation))
             observing = None
-        state = (observer.min_val, observer.max_val, observer.seen, observer.skipped)
-        switches = (observing, self.fake_quant_enabled, self._ratio())
+        state = buffers_of(observer)
         return torch.ops.fxq.observe_fake_quantize.default(
             x,
-            *state,
-            *switches,
+            state["min_val"],
+            state["max_val"],
+            state["seen"],
+            state["skipped"],
+            observing,
+            buffers_of(self)["fake_quant_enabled"],
+            self._ratio(),
             observer.axis,
             observer.averaging_constant,
-            *observer.qparams_rule,
+            observer.quant_min,
+            observer.quant_max,
+            observer.symmetric,
+            observer.eps,
             activation,
+            residual,
         )
 
     def _is_fused(self) -> bool:
-        is_own = type(self).calculate_qparams.__module__.startswith("fxq.")
-        return is_own and is_stock_min_max(self.activation_post_process)
+        is_own = type(self).calculate_qparams is FakeQuantize.calculate_qparams
+        return is_own and is_stock_min_max(children_of(self)["activation_post_process"])
 
     def _stacked_qparams(self) -> Tensor:
         observer, used = self.activation_post_process, self.fake_quant_enabled != 0
@@ -135,8 +151,9 @@ class FakeQuantize(Observing, Rounding):
     def _get_ready_for(self, x: Tensor) -> None:
         check_floats(self, x)
         self.follow(x)
-        if getattr(self.activation_post_process, "per_channel", False):
-            self.activation_post_process.get_ready_for(x)
+        observer = children_of(self)["activation_post_process"]
+        if getattr(observer, "per_channel", False):
+            observer.get_ready_for(x)
 
     def _round_to(self, qparams: Tensor, x: Tensor, activation: str) -> Tensor:
         axis = getattr(self.activation_post_process, "ch_axis", 0) if len(qparams) > 1 else None
@@ -144,22 +161,47 @@ class FakeQuantize(Observing, Rounding):
             x, qparams, self._ratio(), axis, activation, True
         )[0]
 
-    def forward(self, x: Tensor, activation: str = "none") -> Tensor:
-        """Fake-quantizes `x`, after any "relu" or "relu6", in one pass over the data."""
+    def _can_add(self, x: object, residual: object) -> bool:
+        """Whether the op can take the sum, which nothing else then needs to see."""
+        return (
+            type(self) is FakeQuantize
+            and self.training
+            and isinstance(x, Tensor)
+            and isinstance(residual, Tensor)
+            and (x.shape, x.dtype, x.device) == (residual.shape, residual.dtype, residual.device)
+            and "factors" not in buffers_of(self)
+            and not self._is_in_step()
+        )
+
+    def _rounded(self, x: Tensor, activation: str, residual: Tensor | None) -> Tensor:
         self._get_ready_for(x)
         if not self.training:
             self._offer_first_range(x, partial(_activated, activation=activation))
-        if is_recomputing() and x.numel() and (earlier := recall(self._grids)) is not None:
-            return self._round_to(earlier, x, activation)
-        since = now()
-        if self._is_fused() and not self.calibrating and x.numel():
-            observing = self.observer_enabled if self._is_training_step() else None
-            y, _, qparams = self._fused(x, observing, activation)
+        since, is_again, has_values = now(), is_recomputing(), x.numel() > 0
+        earlier = recall(self._grids) if is_again and has_values else None
+        if earlier is None and has_values and not self.calibrating and self._is_fused():
+            is_step = self.training and not is_again
+            observing = buffers_of(self)["observer_enabled"] if is_step else None
+            y, _, qparams = self._fused(x, observing, activation, residual)
         else:
+            x = x if residual is None else torch.empty_like(x).copy_(x + residual)
+            if earlier is not None:
+                return self._round_to(earlier, x, activation)
             self._observe(_activated(x.detach(), activation))
-            if self.calibrating or not x.numel():
+            if self.calibrating or not has_values:
                 return _activated(x, activation)
             qparams = self._stacked_qparams()
             y = self._round_to(qparams, x, activation)
         remember(self._grids, qparams, since)
         return y
+
+    def forward(self, x: Tensor | tuple[Tensor, Tensor], activation: str = "none") -> Tensor:
+        """Fake-quantizes `x`, or the sum of two, after any "relu" or "relu6", in one op."""
+        residual = None
+        if isinstance(x, tuple):
+            x, residual = x if self._can_add(*x) else (x[0] + x[1], None)
+        if "factors" not in buffers_of(self):
+            return self._rounded(x, activation, residual)
+        self.follow(x)
+        factors = buffers_of(self)["factors"]
+        return (self._rounded(x * factors, activation, None) / factors).to(x.dtype)

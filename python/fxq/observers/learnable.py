@@ -117,9 +117,9 @@ class LearnableFakeQuantize(FakeQuantize):
             self._search(x, "none", None, None)
 
     def _fused(
-        self, x: Tensor, observing: Tensor | None, activation: str
+        self, x: Tensor, observing: Tensor | None, activation: str, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         if observing is not None and not self._skips_search and self._is_enabled():
             is_first = (self.fraction.activation_post_process.seen == 0).all()
             self._search(x, activation, self._searched, observing * is_first)
-        return super()._fused(x, observing, activation)
+        return super()._fused(x, observing, activation, residual)

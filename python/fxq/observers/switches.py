@@ -6,12 +6,12 @@ device. It is a float because tools that average a model's buffers fail on bool,
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import children_of
+from fxq._torch import StateDict, buffers_of, children_of
 from fxq.observers.base import RangeObserver
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.recomputing import is_recomputing
@@ -57,6 +57,27 @@ class Switched(FixedDtypeModule):
     """Has all four switches, as torch.ao's functions expect. Each subclass obeys its own."""
 
     first_ranges: FirstRanges | None = None
+    OPTIONAL = tuple[str, ...]()  # the buffers that it has only if it began from calibration
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keeps its values through `to_empty`, since a float checkpoint will not bring any."""
+
+        def keeping_values(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result is tensor or tensor.is_meta else result.copy_(tensor)
+
+        return super()._apply(keeping_values, recurse)
+
+    def _load_from_state_dict(self, state: StateDict, prefix: str, *args: Any) -> None:
+        for name in self.OPTIONAL if f"{prefix}fake_quant_enabled" in state else ():
+            own, saved = buffers_of(self).get(name), state.get(prefix + name)
+            if saved is None:
+                buffers_of(self).pop(name, None)
+            elif own is None:
+                buffers_of(self)[name] = buffers_of(self)["fake_quant_enabled"].new_empty(
+                    saved.shape
+                )
+        super()._load_from_state_dict(state, prefix, *args)
 
     def enable_fake_quant(self, enabled: bool = True) -> None:
         pass

@@ -42,10 +42,19 @@ def _checked(name: str, kernel: Callable[..., object], *arguments: Any) -> objec
     return kernel(*arguments)
 
 
-def _on_cuda(name: str, x: Tensor, *arguments: object) -> object:
-    kernel = getattr(cuda_kernels(x.device), name, None) or getattr(neutral, name)
-    with torch.cuda.device(x.device):  # Triton launches on the current one
-        return kernel(x, *arguments)
+def _on_cuda(name: str, *arguments: Any) -> object:
+    """A kernel would read another device's address as its own."""
+    first = arguments[0][0] if type(arguments[0]) is list else arguments[0]
+    kernel = getattr(neutral, name)
+    if first.is_cuda:
+        kernel = getattr(cuda_kernels(first.device), name, kernel)
+    device = first.device
+    for given in arguments:
+        for value in given if type(given) is list else (given,):
+            if isinstance(value, Tensor) and value.device != device:
+                return _checked(name, kernel, *arguments)  # which says where
+    with torch.cuda.device(device):  # Triton launches on the current one
+        return kernel(*arguments)
 
 
 # ---- Results without data, for torch.compile
@@ -76,6 +85,8 @@ _SHAPES: dict[str, Callable[..., object]] = {
         _floats(x, qparams.size(0)),
     ),
     "weight_qparams": lambda w, *_: (_floats(w, w.size(0), 4), _floats(w, w.size(0))),
+    "round_weights": lambda weights, *_: list(map(torch.empty_like, weights)),
+    "round_per_token": lambda x, *_: x.new_empty(x.shape),
     "round_in_turn": lambda x, *_: (_floats(x, *x.shape), _floats(x, *x.shape)),
     "observe_min_max": lambda *_: None,
     "observe_histogram": lambda *_: None,

@@ -29,6 +29,7 @@ from fxq.passes.plan.model import plan_model
 from fxq.passes.plan.request import Request, read_request
 from fxq.passes.prepare.custom_modules import observe_custom_modules
 from fxq.passes.prepare.fold import fold_planned_norms
+from fxq.passes.prepare.functional import simulate_untraced, stop_simulating_untraced
 from fxq.passes.prepare.observe import cover_repeated_calls, insert_observers
 from fxq.passes.prepare.simulate import simulate_int8, stop_simulating
 from fxq.runtime.graph_module import GraphModule, graphs_in
@@ -45,8 +46,11 @@ def prepare(
     training: bool = False,
     inplace: bool = False,
 ) -> nn.Module:
-    """Adapts, captures, plans and observes a copy. `configs` are the custom and backend ones."""
-    model = make_ready(model) if inplace else working_copy(model, training)
+    """Adapts, captures, plans and observes. `configs` are the custom and backend ones.
+
+    It works on a copy unless it is `inplace`, or for training, where the caller makes that.
+    """
+    model = make_ready(model, training) if inplace or training else working_copy(model)
     # Qconfig rules may name the layers that adapters add, so they are read afterwards.
     left_alone = {
         *read_request(model, {}, *configs).sealed,
@@ -54,7 +58,7 @@ def prepare(
     }
     architecture = architecture_of(model)
     model, adapted = adapt(model, example, left_alone)
-    record(model, architecture, training, adapted)
+    record(model, architecture, training, [*architecture.get("adapted", ()), *adapted])
     with weight_hooks_lifted(model):
         return _observed(model, example, read_request(model, mapping, *configs), training, inplace)
 
@@ -76,6 +80,10 @@ def _observed(
         insert_observers(graph, training)
         if training:
             simulate_int8(graph)
+    if training:
+        simulate_untraced(model, whole_plan(model).weights, survey.uses)
+    else:
+        whole_plan(model).qconfigs = request.by_module()
     cover_repeated_calls(model, survey.repeated if training else [])
     observe_custom_modules(model, request, training)
     return recompiled(model, training)
@@ -99,6 +107,7 @@ def convert(
 ) -> None:
     """Turns a prepared model, in place, into an int8 one or a reference one."""
     graphs, whole = [graph for _, graph in graphs_in(model)], whole_plan(model)
+    stop_simulating_untraced(model, whole.weights)
     for graph in graphs:
         stop_simulating(graph)
         settle_devices(graph)
@@ -125,5 +134,5 @@ def convert(
         use.tuning = use.experts = use.input_mean = (
             None  # the table outlives convert, and these are large
         )
-    whole.is_converted = True
+    whole.is_converted, whole.qconfigs = True, None
     whole.engine = "reference" if reference else "debug" if lowering.debug else lowering.engine

@@ -11,10 +11,10 @@ from fxq.api.convert import finished
 from fxq.api.saving import METHOD
 from fxq.backends.native import backend_without_pair_limit
 from fxq.data.calling import example_of
-from fxq.errors import ConfigError, FileError
+from fxq.errors import ConfigError, FileError, required
 from fxq.ops.paging import read_into_memory
 from fxq.passes import pipeline
-from fxq.pretrained.source import Source, required
+from fxq.pretrained.source import Source
 from fxq.ptq.blocks.pager import Pager
 from fxq.ptq.blocks.workplace import Workplace
 from fxq.ptq.job import converted

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from fxq.errors import ConfigError, FileError, check_type, warn
+from fxq.errors import FileError, check_type, required, warn
 from fxq.io.folders import INDEX
 from fxq.io.shards import StoredTensor, files_in, stored_in
 from fxq.ops.paging import Folder, is_mapped, spilled
@@ -52,14 +52,6 @@ _HEADS = (
 
 def _some(names: list[str]) -> str:
     return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
-
-
-def required(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ModuleNotFoundError as error:
-        name = (error.name or package).replace("_", "-")
-        raise ConfigError(f"This needs a package that is missing: pip install {name}") from error
 
 
 def _downloaded(name: str, patterns: list[str]) -> Path:

@@ -10,9 +10,8 @@ from fxq.api.quantize import Options
 from fxq.api.saving import config_of, write_for_transformers
 from fxq.backends.native import backend_without_pair_limit
 from fxq.data.calling import run_batch
-from fxq.errors import ConfigError, warn
+from fxq.errors import ConfigError, required, warn
 from fxq.io.shards import write_json
-from fxq.pretrained.source import required
 from fxq.ptq.blocks.workplace import blocks_of
 from fxq.ptq.job import Job
 
@@ -71,7 +70,7 @@ class CompressedTensors(OwnFormat):
                 warn('transformers cannot load W8A8 experts. "weight_only" suits it and vLLM.')
         group_size = options.group_size if options.weight_bits == 4 else None
         self._scheme = scheme = schemes.Scheme(options.weight_bits, group_size, is_dynamic)
-        self._writer = writing.Writer(job.model, weights, scheme)
+        self._writer = writing.Writer(job.model, writing.floats_of(job.model), weights, scheme)
         if options.techniques.smooth is not False:
             self._writer.folds = folding.find_folds(job.model, blocks, weights, run)
         job.backend, job.foldable = backend_without_pair_limit(), self._writer.folds.rounding_for

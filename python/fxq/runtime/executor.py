@@ -8,6 +8,8 @@ import itertools
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from fxq._torch import (
     is_watched,
 )
 from fxq.nn.quantized.base import Int8Module
+from fxq.observers.switches import Switched
 from fxq.ops import native
 from fxq.runtime.recording import Symbol, UnrecordableError, on_symbols, program_of
 
@@ -151,6 +154,26 @@ def _forward_of(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Function 
     return forward_from_source(code.src, code.globals)
 
 
+def _for_training(root: Any) -> tuple[Any, native.Contents]:
+    """The graph with its modules found beforehand, which is much of a small step's time."""
+    graph, copies, found = fx.Graph(), dict[fx.Node, fx.Node](), SimpleNamespace()
+    graph.output(graph.graph_copy(root.graph, copies))
+    hooks, tables = [*GLOBAL_HOOKS, *(vars(root)[name] for name in HOOKS)], list[object]()
+    for number, node in enumerate(n for n in graph.nodes if n.op in ("call_module", "get_attr")):
+        along = list(itertools.takewhile(lambda m: m is not None, _along(root, node.target)))
+        rest = node.target.split(".")[len(along) - 1 :]
+        tables += map(children_of, along[:-1])
+        if node.op == "call_module" and isinstance(along[-1], Switched) and _is_as_made(along[-1]):
+            hooks += (vars(along[-1])[name] for name in HOOKS)
+            rest.append("forward")
+        setattr(found, name := f"module_{number}", along[-1])
+        node.target = ".".join([name, *rest])
+    code = graph.python_code("self")
+    forward = partial(forward_from_source(code.src, code.globals), found)
+    contents = native.Contents(list({id(table): table for table in hooks + tables}.values()))
+    return None if any(hooks) else lambda _, /, *args, **kwargs: forward(*args, **kwargs), contents
+
+
 class Executor:
     """One graph's, until it is recompiled."""
 
@@ -175,6 +198,8 @@ class Executor:
 
     def _made_for(self, root: Any) -> tuple[Any, native.Contents]:
         paths = {n: _along(root, str(n.target)) for n in root.graph.find_nodes(op="call_module")}
+        if any(isinstance(path[-1], Switched) for path in paths.values()):
+            return _for_training(root)
         paths = {
             n: path
             for n, path in paths.items()

@@ -24,11 +24,12 @@ from fxq._torch import (
     MEMBERS,
     buffers_of,
     children_of,
+    parameters_of,
     transient_of,
 )
 from fxq.errors import ConfigError
 from fxq.ir.metadata import Scope
-from fxq.paths import PRIVATE, fetch, join
+from fxq.paths import LAYER_MARK, PRIVATE, fetch, join
 from fxq.runtime.edits import edits_of
 from fxq.runtime.executor import Executor
 from fxq.runtime.guards import ModuleGuard
@@ -180,7 +181,8 @@ class GraphModule(fx.GraphModule, Traced):
     def take_name(self, node: fx.Node, name: str) -> None:
         """Gives a new node the name of the one that it has replaced, and so too its module."""
         node.name, home = name, str(node.target).rpartition(".")[0]
-        if self._fxq_state.rooms is not None and not hasattr(fetch(self, home), name):
+        if self._fxq_state.rooms is not None and _is_free(name, fetch(self, home)):
+            name = _marked(name, fetch(self, str(node.target)))
             fetch(self, home).add_module(name, self._pop(str(node.target)))
             node.target = join(home, name)
 
@@ -268,6 +270,19 @@ def rooms_among(guards: list[ModuleGuard]) -> list[str]:
     return [g.path for g in inlined if any(p.dim() > 1 for p in g.module.parameters(False))]
 
 
+def has_weight(module: nn.Module) -> bool:
+    return hasattr(type(module), "weight") or "weight" in parameters_of(module)
+
+
+def _marked(name: str, module: nn.Module) -> str:
+    """peft finds a user's layer by the end of its path, so none of ours may end alike."""
+    return name + LAYER_MARK * has_weight(module)
+
+
+def _is_free(name: str, home: nn.Module, taken: Collection[str] = ()) -> bool:
+    return not any(hasattr(home, form) or form in taken for form in (name, name + LAYER_MARK))
+
+
 def add_private(
     owner: nn.Module, home_path: str, name: str, module: nn.Module, taken: Collection[str] = ()
 ) -> str:
@@ -277,8 +292,8 @@ def add_private(
         parent.add_module(PRIVATE, Namespace())
     home = children_of(parent)[PRIVATE]
     names = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(1)))
-    free = next(
-        candidate for candidate in names if not (hasattr(home, candidate) or candidate in taken)
+    free = _marked(
+        next(candidate for candidate in names if _is_free(candidate, home, taken)), module
     )
     home.add_module(free, module)
     return join(home_path, free)

@@ -89,11 +89,6 @@ def _passes_input_guards(view: fx.GraphModule, args: Args, kwargs: Kwargs) -> bo
     return True
 
 
-def _wants_gradient(args: Args, kwargs: Kwargs) -> bool:
-    values = (*args, *kwargs.values()) if torch.is_grad_enabled() else ()
-    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
-
-
 class _Runner:
     """What a part has worked out. It is never copied, and is dropped when its graph changes."""
 
@@ -191,6 +186,13 @@ class _Runner:
         finally:
             self.state.is_observed = before
 
+    def _wants_gradient(self, edits: Edits, args: Args, kwargs: Kwargs) -> bool:
+        """For an input, or for what has been wrapped around a layer, such as an adapter."""
+        if not torch.is_grad_enabled():
+            return False
+        values = (*args, *kwargs.values(), *(self.module.parameters() if edits.called else ()))
+        return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
     def run(self, args: Args, kwargs: Kwargs) -> object:
         if torch.compiler.is_compiling():
             edits, piece = self.settled
@@ -200,7 +202,7 @@ class _Runner:
             edits, piece = self.settle()
         if is_in_forward_ad() and self.has_steps:
             raise InputError("Forward-mode derivatives, as of torch.func.jvp, pass no rounding.")
-        if self.is_lowered and _wants_gradient(args, kwargs) and not self.has_ports:
+        if self.is_lowered and not self.has_ports and self._wants_gradient(edits, args, kwargs):
             return self._in_python(None, args, kwargs)
         if piece is not None and self.path:
             values: dict[str, object] = {}

@@ -1,5 +1,6 @@
 """Finds where each module's call lies in a flat graph, and who observes at its borders."""
 
+import operator
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -14,7 +15,7 @@ from fxq.nn.quantized.edges import EntryPoint
 from fxq.nn.quantized.elementwise import Int8Lookup
 from fxq.nn.quantized.layers import LiveWeights
 from fxq.nn.quantized.weighted import WeightedLayer
-from fxq.observers.fake_quantize import ACTIVATIONS
+from fxq.observers.fake_quantize import ACTIVATIONS, summands
 from fxq.paths import PRIVATE, fetch
 from fxq.runtime.guards import ModuleGuard
 
@@ -43,6 +44,8 @@ class Slicer:
         written = {nodes[step.nodes[-1]]: observers[step.output or 0] for step in steps}
         self.int8 = {nodes[name] for name in nodes.keys() & outline.int8}
         found = {value: nodes[name] for value, name in outline.producers.items() if name in nodes}
+        for node in self.graph.find_nodes(op="call_function", target=summands):
+            node.target = operator.add
         unfolded = {node: self._unfolded(node) for node in self.observers if node.args[1:]}
         found = {value: unfolded.get(node, node) for value, node in found.items()}
         # The observer of each value that an int8 op will write.

@@ -1,11 +1,9 @@
 """Switches for quantization-aware training, each for use as `prepared.apply(switch)`."""
 
 import contextlib
-import copy
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +17,8 @@ from fxq._torch import (
     load_hooks_of,
     load_pre_hooks_of,
     pre_hooks_of,
+    state_hooks_of,
+    state_pre_hooks_of,
 )
 from fxq.compat.qconfigs import is_from_torch_ao
 from fxq.observers.switches import Observing, Rounding, Switched, switch
@@ -26,6 +26,14 @@ from fxq.paths import PRIVATE
 from fxq.runtime.state import attach_state, state_of
 
 FROZEN = "stats_frozen"  # a norm's buffer, by which a state_dict records `freeze_bn_stats`
+_HOOK_TABLES = (
+    hooks_of,
+    pre_hooks_of,
+    load_hooks_of,
+    load_pre_hooks_of,
+    state_hooks_of,
+    state_pre_hooks_of,
+)
 
 
 def _call(module: nn.Module, method: str, enabled: bool) -> None:
@@ -55,7 +63,7 @@ def _is_frozen(norm: nn.Module) -> bool:
     return state_of(norm).thawed_mode is not None
 
 
-def _record_freezing(module: nn.Module) -> None:
+def _record_freezing(module: nn.Module, *_: object) -> None:
     if FROZEN in buffers_of(module):
         module.get_buffer(FROZEN).fill_(_is_frozen(module))
 
@@ -122,41 +130,46 @@ def _take_float_state(
         type(a) is type(b) is Tensor and not a.is_meta and torch.equal(a, b.to(a)) for a, b in pairs
     )
     ours = {k: v for k, v in own.items() if PRIVATE in k or k.endswith(FROZEN)}
-    ours |= {} if is_same else {k: v for k, v in fresh.items() if type(ours.get(k)) is Tensor}
+    if not is_same:  # what calibration has chosen goes too
+        ours = {k: v for k, v in ours.items() if k in fresh or k.endswith((FROZEN, "_enabled"))}
+        ours |= {k: v for k, v in fresh.items() if type(ours.get(k)) is Tensor}
     state.update({prefix + k: v for k, v in ours.items() if prefix + k not in state})
 
 
-def accept_float_states(model: nn.Module) -> None:
-    ranges = {k: v for k, v in model.state_dict().items() if PRIVATE in k and "_enabled" not in k}
-    add_load_pre_hook(model, partial(_take_float_state, model, copy.deepcopy(ranges)))
+def accept_float_states(model: nn.Module, fresh: StateDict) -> None:
+    """`fresh` is the state of its quantizers from before they had seen anything."""
+    ranges = {key: value for key, value in fresh.items() if "_enabled" not in key}
+    add_load_pre_hook(model, partial(_take_float_state, model, ranges))
 
 
-def add_norm_switches(model: nn.Module) -> None:
+def add_norm_switches(model: nn.Module, is_meta: bool) -> None:
     for norm in model.modules():
         if isinstance(norm, BatchNorm) and norm.running_mean is not None:
             norm.register_buffer(FROZEN, switch(_is_frozen(norm)).to(norm.running_mean.device))
             norm.register_load_state_dict_post_hook(_freeze_as_loaded)
+            if is_meta:  # `to_empty` will leave anything in the switch
+                norm.register_state_dict_pre_hook(_record_freezing)
+
+
+def remove_hooks(model: nn.Module, is_unwanted: Callable[[object], bool]) -> None:
+    """`is_unwanted` is asked of the function behind each hook of each module."""
+    for table in (table_of(module) for module in model.modules() for table_of in _HOOK_TABLES):
+        found = {key: getattr(hook, "hook", hook) for key, hook in table.items()}
+        for key in [key for key, hook in found.items() if is_unwanted(getattr(hook, "func", hook))]:
+            del table[key]
 
 
 def remove_training_aids(model: nn.Module, *hooks: object) -> None:
     """Undoes `add_norm_switches`, and takes these functions out of every module's hooks."""
-    ours = (_freeze_as_loaded, _take_float_state, *hooks)
     for module in model.modules():
         update_bn_stats(module)
         if getattr(vars(module).get("apply"), "func", None) is _apply_switch:
             del vars(module)["apply"]
         if isinstance(module, BatchNorm):
             buffers_of(module).pop(FROZEN, None)
-        tables: Any = (
-            load_hooks_of(module),
-            hooks_of(module),
-            pre_hooks_of(module),
-            load_pre_hooks_of(module),
-        )
-        for table in tables:
-            found = {key: getattr(hook, "hook", hook) for key, hook in table.items()}
-            for key in [key for key, hook in found.items() if getattr(hook, "func", hook) in ours]:
-                del table[key]
+    remove_hooks(
+        model, (_freeze_as_loaded, _record_freezing, _take_float_state, *hooks).__contains__
+    )
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from fxq.data.calling import borrowed
 from fxq.errors import ConfigError
 from fxq.ops.weight_calls import Role
 
-_NARROWEST = 16  # runtimes build a narrower layer, such as an expert's gate, in float
+NARROWEST = 16  # runtimes build a narrower layer, such as an expert's gate, in float
 
 
 def quantizable(
@@ -31,7 +31,7 @@ def quantizable(
         for weight in (p for p in module.parameters(recurse=False) if id(p) in uses):
             seen = uses[id(weight)]
             is_stack = weight.dim() == 3 and {role for role, _ in seen.roles} == {Role.LINEAR}
-            is_linear = isinstance(module, nn.Linear) and min(weight.shape) >= _NARROWEST
+            is_linear = isinstance(module, nn.Linear) and min(weight.shape) >= NARROWEST
             if (is_stack or is_linear) and not (
                 seen.is_router or seen.is_read or owners[weight] > 1
             ):

@@ -42,6 +42,7 @@ class Scheme:
     def for_library(self) -> QuantizationScheme:
         strategy = "group" if self.group_size else "channel"
         weights = {"num_bits": self.bits, "strategy": strategy, "group_size": self.group_size}
+        weights["symmetric"] = self.is_symmetric
         inputs = {"num_bits": 8, "strategy": "token", "dynamic": True} if self.is_dynamic else None
         return QuantizationScheme.model_validate(
             {

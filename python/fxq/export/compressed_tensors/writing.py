@@ -18,8 +18,11 @@ from fxq.export.compressed_tensors.schemes import Scheme
 from fxq.io.drafts import replacing
 from fxq.io.shards import within, write_index
 from fxq.nn.quantized.experts import Experts
+from fxq.nn.quantized.tensor_subclass import WeightSubclass
 from fxq.nn.quantized.weighted import WeightedLayer
+from fxq.ops.int4 import by_output
 from fxq.ops.paging import release
+from fxq.paths import PRIVATE, join
 
 
 def _check_widths(weights: Mapping[str, Tensor], group_size: int) -> None:
@@ -33,15 +36,36 @@ def _check_widths(weights: Mapping[str, Tensor], group_size: int) -> None:
         )
 
 
-class Writer:
-    """It is made from the float model, and raises then for what the format cannot hold."""
+def floats_of(model: nn.Module) -> dict[str, Tensor]:
+    """The float model's tensors, or a converted one's subclasses for them. Tied ones come once."""
+    stored = model.state_dict(keep_vars=True)
+    named = [(k, t) for k, t in (*model.named_parameters(), *model.named_buffers()) if k in stored]
+    for path, module in model.named_modules():
+        named += (
+            (join(path, k), v) for k, v in vars(module).items() if isinstance(v, WeightSubclass)
+        )
+    firsts = {id(tensor): (path, tensor) for path, tensor in reversed(named) if PRIVATE not in path}
+    return {
+        path: t if isinstance(t, WeightSubclass) else t.detach()
+        for path, t in named
+        if firsts.get(id(t), [""])[0] == path
+    }
 
-    def __init__(self, model: Any, weights: Mapping[str, Tensor], scheme: Scheme) -> None:
+
+class Writer:
+    """It raises as it is made, for what the format cannot hold. `floats` has tied tensors once."""
+
+    def __init__(
+        self,
+        model: Any,
+        floats: Mapping[str, Tensor],
+        weights: Mapping[str, Tensor],
+        scheme: Scheme,
+    ) -> None:
         self.scheme, self.folds = scheme, Folds()
         self._rows = layers_in_checkpoint(model, {path: (*w.shape,) for path, w in weights.items()})
         _check_widths(weights, scheme.group_size or 1)
-        names = {path for path, _ in (*model.named_parameters(), *model.named_buffers())}
-        self._floats = {k: v for k, v in model.state_dict().items() if k in names}  # tied ones once
+        self._floats = dict(floats)
         self._linears = [path for path, m in model.named_modules() if isinstance(m, nn.Linear)]
         self._tables = {
             f"{path}.weight" for path, m in model.named_modules() if isinstance(m, nn.Embedding)
@@ -80,7 +104,12 @@ class Writer:
         if not self.scheme.is_packed:
             return {f"{name}.weight": qdata, f"{name}.weight_scale": scale}
         scale = scale.bfloat16() if self.scheme.has_4_bit_groups else scale  # as fxq reads it back
-        return {
+        tensors = {}
+        if not self.scheme.is_symmetric:  # the format's values and zero points are from -8 to 7
+            zero = by_output(layer.weight_zero_point, layer.stored_shape()[0])[numbers].char() - 8
+            qdata = (qdata.unflatten(1, (zero.size(1), -1)) + zero.unsqueeze(2)).flatten(1)
+            tensors[f"{name}.weight_zero_point"] = pack_to_int32(zero, 4, packed_dim=0).contiguous()
+        return tensors | {
             f"{name}.weight_packed": pack_to_int32(qdata, self.scheme.bits),
             f"{name}.weight_scale": scale.to(dtype),
             f"{name}.weight_shape": torch.tensor(qdata.shape),
@@ -107,9 +136,17 @@ class Writer:
     def write(self, model: Any, folder: Path, shard_size: int) -> None:
         """`folder` has the float model's config by now."""
         layers = {m.source: m for m in model.modules() if isinstance(m, WeightedLayer) and m.source}
+        layers = {
+            rows.path: layers[rows.path] for rows in self._rows.values() if rows.path in layers
+        }
         gains = self._fold(layers)
         floats = revert_weight_conversion(
-            model, {k: v for k, v in self._floats.items() if k not in layers}
+            model,
+            {
+                k: v.dequantize() if isinstance(v, WeightSubclass) else v
+                for k, v in self._floats.items()
+                if k not in layers
+            },
         )
         sizes = {key: value.nbytes for key, value in floats.items()}
         for name, rows in self._rows.items():

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fxq._torch import StateDict
 from fxq.ir.outline import Outline
-from fxq.paths import PRIVATE, join
-from fxq.runtime.graph_module import installed_graph, used_paths
+from fxq.paths import LAYER_MARK, PRIVATE, fetch, join
+from fxq.runtime.graph_module import has_weight, installed_graph, used_paths
 from fxq.runtime.state import state_of
 
 
@@ -23,12 +23,16 @@ def _under(state: StateDict, path: str) -> StateDict:
     }
 
 
+def _name_in(model: nn.Module, path: str) -> str:
+    return path.rpartition(".")[2].removesuffix(LAYER_MARK * has_weight(fetch(model, path)))
+
+
 def _old_place(
-    state: StateDict, own: StateDict, path: str, outline: Outline, names: set[str]
+    state: StateDict, own: StateDict, path: str, outline: Outline, names: dict[str, str]
 ) -> str | None:
-    name = path.rpartition(".")[2]
+    name = names[path]
     # A shared layer's second call kept its name, after that of the folded layer before it.
-    for old in (name, *{f"{name}_1"} - names):
+    for old in (name, *{f"{name}_1"} - {*names.values()}):
         if _under(state, place := join(PRIVATE, old)):
             return place
     place = outline.replaced.get(path, PRIVATE)
@@ -86,7 +90,7 @@ def unflatten(model: nn.Module, given: StateDict, prefix: str) -> None:
         return
     found = (re.match(rf"(.*\.)?{PRIVATE}\.[^.]+", path) for path in used)
     ours = list(dict.fromkeys(match[0] for match in found if match))
-    names, moved = {path.rpartition(".")[2] for path in ours}, []
+    names, moved = {path: _name_in(model, path) for path in ours}, []
     for path in (path for path in ours if not _under(state, path)):
         if place := _old_place(state, own, path, outline, names):
             mine = (key for key in _under(state, place) if not key.startswith(f"{PRIVATE}."))

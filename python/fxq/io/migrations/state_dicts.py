@@ -1,5 +1,6 @@
 """`load_state_dict` pre-hooks that take the first release's keys and shapes."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from fxq._torch import add_load_pre_hook, buffers_of, parameters_of
 from fxq.io.migrations.flat import unflatten
 from fxq.nn.attention import Attention
+from fxq.nn.qat import FakeQuantizeWeight
 from fxq.nn.quantized.bounds import bounds_for
 from fxq.nn.quantized.edges import EntryPoint
 from fxq.ops.weights import quantize_weight
-from fxq.paths import join
-from fxq.runtime.graph_module import graphs_in
+from fxq.paths import LAYER_MARK, PRIVATE, join
+from fxq.runtime.graph_module import graphs_in, has_weight
 
 
 def upgrade_buffers(buffers: dict[str, Any], prefix: str = "", *_: object) -> None:
@@ -107,11 +109,37 @@ def _join_projections(model: nn.Module, state: dict[str, Any], prefix: str) -> N
             )
 
 
+def _add_switches(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Training did not round embeddings, recurrent layers or functional weights."""
+    name = "fake_quant_enabled"
+    others = (
+        value for key, value in state.items() if key.startswith(prefix) and key.endswith(name)
+    )
+    if (switch := next(others, None)) is not None:
+        for path, module in model.named_modules(prefix=prefix[:-1]):
+            if isinstance(module, FakeQuantizeWeight) and module.log_ratio is None:
+                state.setdefault(join(path, name), switch)
+
+
+def _mark_layers(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """A layer that fxq added had the very name of the user's."""
+    marked = {
+        path.removesuffix(LAYER_MARK)
+        for path, module in model.named_modules(prefix=prefix[:-1])
+        if path.endswith(LAYER_MARK) and has_weight(module)
+    }
+    for key in [key for key in state if f"{PRIVATE}." in key]:
+        if (found := re.match(rf"(.*{PRIVATE}\.[^.]+)(\..*)", key)) and found[1] in marked:
+            state[found[1] + LAYER_MARK + found[2]] = state.pop(key)
+
+
 def upgrade_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     _join_projections(model, state, prefix)
+    _mark_layers(model, state, prefix)
     unflatten(model, state, prefix)
     _widen_to_channels(model, state, prefix)
     _round_idle_weights(model, state, prefix)
+    _add_switches(model, state, prefix)
 
 
 def accept_old_state_dicts(model: nn.Module) -> nn.Module:

@@ -29,8 +29,12 @@ def under_autocast(dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
+def needs_gradient(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
 def refuse_gradient(x: Tensor) -> None:
-    if x.requires_grad and torch.is_grad_enabled():
+    if needs_gradient(x):
         raise InputError(
             "No gradient can pass back through this int8 layer, and its input needs one. Call the "
             "model under torch.no_grad(), or train the result of prepare_qat_fx."

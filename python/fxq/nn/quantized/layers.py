@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.errors import InputError
-from fxq.nn.quantized.base import FloatFormat, is_autocasting, refuse_gradient
+from fxq.nn.quantized.base import FloatFormat, is_autocasting, needs_gradient, refuse_gradient
 from fxq.nn.quantized.bounds import fall_back, qparams_if_in_range
 from fxq.nn.quantized.weighted import QuantizedWeight, WeightedLayer
 from fxq.nn.saved import HAS_WEIGHT, saved
@@ -138,6 +138,8 @@ class Int8Linear(Int8Layer):
         output_padding: list[int] | None,
     ) -> Tensor:
         if self.is_dynamic:
+            if needs_gradient(x) and len(self.weight_scale) > 0:  # or else its weights are live
+                return self.written(self.in_training(x, bias, self.activation), residual)
             refuse_gradient(x)
             y = self._per_token(x, weight, scale, bias, self.activation)
         else:

@@ -215,19 +215,22 @@ class DequantizedWeight(WeightSubclass):
             )
         return weight
 
+    def _has_no_ranges(self) -> bool:
+        return getattr(self.layer, "input_grid", None) is None
+
     def _serve(self, call: WeightCall) -> Tensor | None:
         tensors = (t for t in (call.input, call.bias) if t is not None)
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         is_upright = call.inputs_first == (self.is_flipped != self.layer.transposed)
-        if (
-            trains
-            or is_in_forward_ad()
-            or self.unfolds
-            or not is_upright
-            or isinstance(call.input, WeightSubclass)
-        ):
+        is_odd = is_in_forward_ad() or self.unfolds or isinstance(call.input, WeightSubclass)
+        if is_odd or not is_upright:
             return None
-        result = self.layer.serve(call)
+        if not trains:
+            result = self.layer.serve(call)
+        elif call.role is Role.LINEAR and self.dim() == 2 and self._has_no_ranges():
+            result = self.layer.in_training(call.input, call.bias, "none")
+        else:
+            return None
         dtype = self.dtype if call.role is Role.TABLE else under_autocast(call.input.dtype)
         return None if result is None else result.to(dtype)
 

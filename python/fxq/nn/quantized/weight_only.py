@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fxq.formats.base import FORMATS
-from fxq.nn.quantized.base import FloatFormat, refuse_gradient
+from fxq.nn.quantized.base import FloatFormat, needs_gradient
 from fxq.nn.quantized.weighted import QuantizedWeight, WeightedLayer
 from fxq.nn.saved import HAS_WEIGHT, saved
 from fxq.ops.weight_calls import Role, WeightCall
@@ -88,7 +88,8 @@ class WeightOnlyLinear(WeightOnly):
         self.out_features, self.in_features = rounded.shape
 
     def forward(self, x: Tensor) -> Tensor:
-        refuse_gradient(x)
+        if needs_gradient(x):
+            return self.as_float_was(self.in_training(x, self.bias, self.activation), True)
         return self.as_float_was(self.multiply(x, self.bias, self.activation), True)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, Self
+from typing import Any, Final, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from fxq._torch import StateDict, buffers_of
 from fxq.formats.base import FORMATS, Packed, WeightFormat
 from fxq.nn.quantized.base import FloatFormat, FloatWriter
+from fxq.nn.quantized.gradients import with_gradient
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight
-from fxq.ops import definitions
+from fxq.ops import definitions, in_float
 from fxq.ops.weight_calls import Role, WeightCall
 from fxq.ops.weights import per_input, per_output, swap_channels
 
@@ -101,6 +102,16 @@ class WeightedLayer(FloatWriter):
     def product(self, call: WeightCall, bias: Tensor | None) -> Tensor | None:
         """The float32 result of a linear or conv call, if this layer has a kernel for it."""
         raise NotImplementedError
+
+    @torch.jit.unused
+    def in_training(self, x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+        """A linear layer without ranges, in float32, with a gradient for `x` and `bias`."""
+
+        def multiply(rows: Tensor) -> Any:
+            return self.product(WeightCall(Role.LINEAR, F.linear, rows, rows), None)
+
+        y = with_gradient(x, multiply, self)
+        return in_float.activate(y if bias is None else y + bias, activation)
 
     def serve(self, call: WeightCall) -> Tensor | None:
         """The result of a call that Python code makes with this weight."""

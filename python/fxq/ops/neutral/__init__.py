@@ -14,8 +14,9 @@ from fxq.ops.neutral.rounding import (
     learned_gradient,
     masked_gradient,
     observe_fake_quantize,
+    round_per_token,
 )
-from fxq.ops.neutral.weights import weight_qparams
+from fxq.ops.neutral.weights import round_weights, weight_qparams
 
 __all__ = [
     "fake_quantize",
@@ -25,6 +26,8 @@ __all__ = [
     "observe_histogram",
     "observe_min_max",
     "round_in_turn",
+    "round_per_token",
+    "round_weights",
     "search_range",
     "weight_qparams",
 ]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxq._torch import is_in_backward
+from fxq.ops.definitions import quantize_per_token
 from fxq.ops.neutral import ranges
 
 
@@ -88,9 +89,12 @@ def observe_fake_quantize(
     symmetric: bool,
     least_scale: float,
     activation: str,
+    residual: Tensor | None = None,
     round_with: Callable[..., tuple[Tensor, Tensor]] = fake_quantize,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Moves the range, and fake-quantizes. Returns the result, the mask and the qparams."""
+    if residual is not None:
+        x = torch.empty_like(x).copy_(x + residual)
     if observing is not None and x.numel() and not is_in_backward():
         state = (min_val, max_val, seen, skipped)
         ranges.take_in(ranges.measure(x.detach(), axis), state, averaging, observing, activation)
@@ -102,6 +106,18 @@ def observe_fake_quantize(
     )
     qparams = ranges.as_qparams(scale, zero_point, quant_min, quant_max, used)
     return *round_with(x, qparams, ratio, axis, activation, True), qparams
+
+
+def round_per_token(
+    x: Tensor, smoothing: Tensor | None, rounding: Tensor, quant_max: int
+) -> Tensor:
+    """What a dynamic layer makes of its input. The whole gradient passes."""
+    if not x.numel():
+        return x.new_empty(x.shape)
+    smoothed = x if smoothing is None else x.float() * smoothing
+    y = torch.mul(*quantize_per_token(smoothed, quant_max))
+    y = y if smoothing is None else y / smoothing
+    return x.new_empty(x.shape).copy_(y.where(rounding.reshape(()) != 0, x.float()))
 
 
 def masked_gradient(dy: Tensor, mask: Tensor, order: Sequence[int]) -> Tensor:

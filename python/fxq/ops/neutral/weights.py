@@ -1,10 +1,51 @@
-"""The qparams with which training rounds a weight."""
+"""How training rounds weights."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxq.ops.neutral.ranges import LARGEST, as_qparams, divide
-from fxq.ops.weights import PAIR_MEAN_LIMIT, SMALLEST_SCALE, as_pairs
+from fxq.ops.neutral.rounding import fake_quantize
+from fxq.ops.weights import PAIR_MEAN_LIMIT, SMALLEST_SCALE, as_pairs, in_groups, per_input
+
+
+class WeightRule(NamedTuple):
+    """A format whose scales follow from each output's own weights, and how a weight is stored."""
+
+    limit: int = 127  # int8 values lie within -limit..limit
+    pair_limit: int = False
+    group_size: int = 0  # with one, the weights have 4 bits
+    symmetric: int = False  # of groups
+    is_stack: int = False  # of matrices
+    transposed_groups: int = 0  # nonzero if the inputs come first
+
+    def by_output(self, weight: Tensor) -> Tensor:
+        """A view as `[sets, outputs of each, inputs, taps...]`."""
+        groups = self.transposed_groups
+        sets = weight if self.is_stack else weight.unflatten(0, (groups or 1, -1))
+        return sets.transpose(1, 2) if groups else sets
+
+
+class Held(NamedTuple):
+    """What post-training quantization has chosen for a weight. All are float32."""
+
+    scale: Tensor | None  # of each output or group, in place of the one that covers it
+    zero_point: Tensor | None  # of each group
+    smoothing: Tensor | None  # of each input, in one set or in one for each group or expert
+
+
+def each_weight(
+    weights: Sequence[Tensor],
+    switches: Sequence[Tensor],
+    held: Sequence[Tensor | None],
+    rules: Sequence[int],
+) -> Iterator[tuple[Tensor, Tensor, Held, WeightRule]]:
+    """The arguments of `round_weights`, which an op can only take as flat lists."""
+    all_held = map(Held, *[iter(held)] * len(Held._fields))
+    all_rules = map(WeightRule, *[iter(rules)] * len(WeightRule._fields))
+    return zip(weights, switches, all_held, all_rules, strict=True)
 
 
 def _peak(rows: Tensor) -> Tensor:
@@ -45,3 +86,46 @@ def weight_qparams(
     return as_qparams(
         step, torch.zeros_like(step), -limit, limit, rounding != 0
     ), folded.contiguous()
+
+
+def _rounded_in_groups(rows: Tensor, held: Held, rule: WeightRule) -> Tensor:
+    groups = in_groups(rows, rule.group_size)
+    if held.scale is None or held.zero_point is None:
+        finite = groups.nan_to_num(0, 0, 0)
+        below, above = (sided.amax(2, keepdim=True).clamp(min=0) for sided in (-finite, finite))
+        step = divide(above, 15) + divide(below, 15)
+        step = below.maximum(above) * (1 / 7.5) if rule.symmetric else step
+        scale = step.clamp(min=SMALLEST_SCALE).bfloat16().float()
+        zero = torch.full_like(scale, 8) if rule.symmetric else (below / scale).round().clamp(0, 15)
+    else:
+        scale, zero = (part.view(*groups.shape[:2], 1) for part in (held.scale, held.zero_point))
+    return ((groups / scale).round().clamp(-zero, 15 - zero) * scale).flatten(1)[:, : rows.size(1)]
+
+
+def _rounded(weight: Tensor, switch: Tensor, held: Held, rule: WeightRule) -> Tensor:
+    sets = rule.by_output(weight).float()
+    rows = sets.flatten(0, 1)
+    factors = 1 if held.smoothing is None else per_input(held.smoothing, rows, slice(None))
+    if rule.group_size:
+        y = _rounded_in_groups(rows / factors, held, rule)
+    else:
+        how = (rule.limit, bool(rule.pair_limit), True, SMALLEST_SCALE)
+        scale = None if held.scale is None else held.scale.flatten()
+        qparams, _ = weight_qparams(rows / factors, None, scale, None, switch, *how)
+        y, _ = fake_quantize(rows / factors, qparams, None, 0, "none", False)
+    result = torch.empty_like(weight)
+    rule.by_output(result).copy_((y * factors).reshape(sets.shape))
+    return torch.empty_like(weight).copy_(result.where(switch.reshape(()) != 0, weight))
+
+
+def round_weights(
+    weights: Sequence[Tensor],
+    switches: Sequence[Tensor],
+    held: Sequence[Tensor | None],
+    rules: Sequence[int],
+) -> list[Tensor]:
+    """Quantizes and dequantizes each weight whose switch is on. The whole gradient passes.
+
+    For each weight, `held` has the fields of a `Held`, and `rules` those of a `WeightRule`.
+    """
+    return [_rounded(*each) for each in each_weight(weights, switches, held, rules)]

@@ -7,9 +7,9 @@ from fxq.ops.triton.launch import (
     observe_fake_quantize,
     observe_histogram,
     observe_min_max,
-    round_in_turn,
-    weight_qparams,
+    round_per_token,
 )
+from fxq.ops.triton.weights import round_in_turn, round_weights, weight_qparams
 
 __all__ = [
     "fake_quantize",
@@ -19,5 +19,7 @@ __all__ = [
     "observe_histogram",
     "observe_min_max",
     "round_in_turn",
+    "round_per_token",
+    "round_weights",
     "weight_qparams",
 ]

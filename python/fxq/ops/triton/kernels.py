@@ -8,45 +8,21 @@ Triton reads a kernel's annotations as its signature, so only compile-time argum
 import triton
 import triton.language as tl
 
-INFINITY = tl.constexpr(float("inf"))
-LARGEST = tl.constexpr(3.4028234663852886e38)
-SMALLEST = tl.constexpr(1.1754943508222875e-38)
-NO_FRACTION = tl.constexpr(12582912.0)  # adding 1.5 * 2^23 rounds half to even
+from fxq.ops.triton.numbers import (
+    INFINITY,
+    LARGEST,
+    SMALLEST,
+    as_float,
+    clamp,
+    divide,
+    is_finite,
+    narrowed,
+    store,
+    whole,
+)
 
-
-@triton.jit
-def _is_finite(x):
-    return tl.abs(x) < INFINITY
-
-
-@triton.jit
-def _clamp(x, low, high):
-    """Clamps, and lets NaN through."""
-    return tl.where(x < low, low, tl.where(x > high, high, x))
-
-
-@triton.jit
-def _whole(x):
-    return (x + NO_FRACTION) - NO_FRACTION
-
-
-@triton.jit
-def _as_float(x):
-    if x.dtype == tl.bfloat16:  # by hand, because Triton's interpreter flushes denormals
-        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    else:  # noqa: RET505  (Triton compiles what follows a return)
-        return x.to(tl.float32)
-
-
-@triton.jit
-def _store(to, value, present):
-    if to.dtype.element_ty == tl.bfloat16:
-        # By hand, because Triton's interpreter truncates where a GPU rounds.
-        bits = value.to(tl.uint32, bitcast=True)
-        bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        tl.store(to, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), present)
-    else:
-        tl.store(to, value.to(to.dtype.element_ty), present)
+TICKET = tl.constexpr(48)  # the bit of `skipped` from which the programs of one launch are counted
+ONE_TICKET = tl.constexpr(1 << 48)
 
 
 @triton.jit
@@ -57,11 +33,23 @@ def _place(index, channel, channels, run, PER_CHANNEL: tl.constexpr):
     return index
 
 
+@triton.jit
+def _input(x, residual, at, present):
+    value = tl.load(x + at, present, 0)
+    if residual is not None:
+        other = tl.load(residual + at, present, 0)
+        if value.dtype == tl.float64:
+            value += other
+        else:
+            value = narrowed(as_float(value) + as_float(other), value.dtype)
+    return as_float(value)
+
+
 # ---- Ranges
 
 
 @triton.jit
-def measure(x, parts, size, run, PER_CHANNEL: tl.constexpr, BLOCK: tl.constexpr):
+def _measure(x, residual, parts, size, run, PER_CHANNEL: tl.constexpr, BLOCK: tl.constexpr):
     """Program (c, p) writes the low, high and skipped count of its share of channel c."""
     channel, part, part_count = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     low, high = tl.full([BLOCK], INFINITY, tl.float32), tl.full([BLOCK], -INFINITY, tl.float32)
@@ -70,55 +58,69 @@ def measure(x, parts, size, run, PER_CHANNEL: tl.constexpr, BLOCK: tl.constexpr)
     while start < size:
         index = start + tl.arange(0, BLOCK)
         at = _place(index, channel, tl.num_programs(0), run, PER_CHANNEL)
-        value = _as_float(tl.load(x + at, index < size, 0))
-        usable = _is_finite(value) & (index < size)
+        value = _input(x, residual, at, index < size)
+        usable = is_finite(value) & (index < size)
         low = tl.minimum(low, tl.where(usable, value, INFINITY))
         high = tl.maximum(high, tl.where(usable, value, -INFINITY))
-        skipped += tl.where(_is_finite(value), 0.0, 1.0)
+        skipped += tl.where(is_finite(value), 0.0, 1.0)
         start += part_count * BLOCK
     own = parts + (channel * part_count + part) * 3
     tl.store(own, tl.min(low))
     tl.store(own + 1, tl.max(high))
     tl.store(own + 2, tl.sum(skipped))
+    return tl.sum(skipped.to(tl.int64))
 
 
 @triton.jit
-def _current_range(min_val, max_val, seen):
-    low, high = tl.load(min_val), tl.load(max_val)
+def measure(x, parts, size, run, PER_CHANNEL: tl.constexpr, BLOCK: tl.constexpr):
+    _measure(x, None, parts, size, run, PER_CHANNEL, BLOCK)
+
+
+@triton.jit
+def _current_range(min_val, max_val, seen, channel):
+    low, high = tl.load(min_val + channel), tl.load(max_val + channel)
     known = low <= high
     if seen is not None:
-        share = tl.load(seen)
+        share = tl.load(seen + channel)
         low, high = tl.div_rn(low, share), tl.div_rn(high, share)
         known = (low <= high) & (share > 0)
     return tl.where(known, low, INFINITY), tl.where(known, high, -INFINITY)
 
 
 @triton.jit
-def _write_qparams(
-    qparams, low, high, rounding, ratio, first, last, least, SYMMETRIC: tl.constexpr
-):
+def _write_qparams(qparams, channel, low, high, rounding, ratio, first, last, least, symmetric):
     used = (low <= high) & (tl.load(rounding) != 0)
-    low, high = tl.minimum(low, 0.0), tl.maximum(high, 0.0)
-    zero_point = tl.floor((first + last + 1) * 0.5)
-    if SYMMETRIC:
-        scale = tl.div_rn(tl.maximum(-low, high), tl.maximum(last - zero_point, 1.0))
-    else:
-        scale = tl.div_rn(high * 0.5 - low * 0.5, (last - first) * 0.5)
-    scale = tl.where(scale > 0, _clamp(scale, least, LARGEST), 1.0)
-    if not SYMMETRIC:
-        zero_point = _clamp(_whole(first - tl.div_rn(low, scale)), first, last)
+    low, high, zeros = tl.minimum(low, 0.0), tl.maximum(high, 0.0), tl.zeros_like(low)
+    middle = tl.floor((zeros + first + last + 1) * 0.5)
+    even = tl.div_rn(tl.maximum(-low, high), tl.maximum(last - middle, 1.0))
+    scale = tl.where(symmetric != 0, even, divide(high * 0.5 - low * 0.5, (last - first) * 0.5))
+    scale = tl.where(scale > 0, clamp(scale, least, LARGEST), 1.0)
+    zero_point = clamp(whole(first - tl.div_rn(low, scale)), first, last)
     if ratio is not None:
-        scale = _clamp(scale * tl.load(ratio + tl.program_id(0)), least, LARGEST)
+        scale = clamp(scale * tl.load(ratio + channel), least, LARGEST)
+    qparams += 4 * channel
     tl.store(qparams, tl.where(used, scale, 0.0))
-    tl.store(qparams + 1, zero_point)
-    tl.store(qparams + 2, first)
-    tl.store(qparams + 3, last)
+    tl.store(qparams + 1, tl.where(symmetric != 0, middle, zero_point))
+    tl.store(qparams + 2, zeros + first)
+    tl.store(qparams + 3, zeros + last)
 
 
 @triton.jit
-def update(
+def _moved(low, high, found_low, found_high, rate):
+    new_low, new_high = tl.minimum(low, found_low), tl.maximum(high, found_high)
+    if rate is not None:
+        new_low = tl.where(low <= high, low + (rate * found_low - rate * low), new_low)
+        new_high = tl.where(low <= high, high + (rate * found_high - rate * high), new_high)
+    return new_low, new_high
+
+
+@triton.jit
+def observe(
+    x,
+    residual,
     parts,
-    part_count,
+    size,
+    run,
     min_val,
     max_val,
     seen,
@@ -133,49 +135,59 @@ def update(
     first,
     last,
     least,
-    SYMMETRIC: tl.constexpr,
-    MOST_PARTS: tl.constexpr,
+    symmetric,
+    PER_CHANNEL: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    """Program c takes channel c's `parts` into its range, and then writes its `qparams`."""
-    channel = tl.program_id(0)
-    min_val, max_val = min_val + channel, max_val + channel
-    if seen is not None:
-        seen += channel
-    low, high = _current_range(min_val, max_val, seen)
-    if parts is not None:
-        part = tl.arange(0, MOST_PARTS)
-        own, present = parts + (channel * part_count + part) * 3, part < part_count
-        if observing is not None:
-            present = tl.where(present, tl.load(observing), 0.0) != 0
-        found_low = tl.min(tl.load(own, present, INFINITY))
-        found_high = tl.max(tl.load(own + 1, present, -INFINITY))
-        tl.atomic_add(skipped, tl.sum(tl.load(own + 2, present, 0.0).to(tl.int64)))
-        counts = found_low <= found_high
-        found_low = _clamp(found_low, floor, ceiling)
-        found_high = _clamp(found_high, floor, ceiling)
-        new_low, new_high = tl.minimum(low, found_low), tl.maximum(high, found_high)
-        if rate is not None:
-            new_low = tl.where(low <= high, low + (rate * found_low - rate * low), new_low)
-            new_high = tl.where(low <= high, high + (rate * found_high - rate * high), new_high)
-        # Every thread reads the state, and only one writes it.
+    """Measures `x`, if there is one, moves each channel's range, and writes its `qparams`.
+
+    If a channel has several `PARTS`, the program that finishes last does that for all channels.
+    """
+    channel, part_count = tl.program_id(0) + tl.arange(0, CHANNELS), tl.num_programs(1)
+    is_last, is_on = part_count > 0, part_count > 0
+    if observing is not None:
+        is_on = tl.load(observing) != 0
+    if x is not None:
+        count = tl.where(is_on, _measure(x, residual, parts, size, run, PER_CHANNEL, BLOCK), 0)
         tl.debug_barrier()
-        tl.store(min_val, new_low, counts)
-        tl.store(max_val, new_high, counts)
-        if seen is not None:
-            tl.store(seen, 1.0, counts)
-        low, high = tl.where(counts, new_low, low), tl.where(counts, new_high, high)
-    if qparams is not None:
-        _write_qparams(
-            qparams + 4 * channel, low, high, rounding, ratio, first, last, least, SYMMETRIC
-        )
+        if PARTS > 1:
+            total = (tl.num_programs(0) * part_count).to(tl.int64)
+            is_last = (tl.atomic_add(skipped, count + ONE_TICKET) >> TICKET) == total - 1
+            tl.atomic_add(skipped, -(total << TICKET), is_last)
+            channel = tl.minimum(tl.arange(0, CHANNELS), tl.num_programs(0) - 1)
+        else:
+            tl.atomic_add(skipped, count)
+    if is_last:
+        low, high = _current_range(min_val, max_val, seen, channel)
+        if x is not None:
+            part = tl.minimum(tl.arange(0, PARTS), part_count - 1)
+            own = parts + (channel[:, None] * part_count + part[None, :]) * 3
+            found_low = tl.min(tl.load(own, volatile=True), 1)
+            found_high = tl.max(tl.load(own + 1, volatile=True), 1)
+            counts = (found_low <= found_high) & is_on
+            new_low, new_high = _moved(
+                low, high, clamp(found_low, floor, ceiling), clamp(found_high, floor, ceiling), rate
+            )
+            tl.debug_barrier()  # every thread has read the state before any writes it
+            tl.store(min_val + channel, new_low, counts)
+            tl.store(max_val + channel, new_high, counts)
+            if seen is not None:
+                tl.store(seen + channel, tl.zeros_like(low) + 1.0, counts)
+            low, high = tl.where(counts, new_low, low), tl.where(counts, new_high, high)
+        if qparams is not None:
+            _write_qparams(
+                qparams, channel, low, high, rounding, ratio, first, last, least, symmetric
+            )
 
 
 @triton.jit
 def count_values(x, size, inverse_width, first, copies, copy_count, bins, BLOCK: tl.constexpr):
     """Fills a histogram. Programs share several copies of it, so fewer wait on one address."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    value = _as_float(tl.load(x + index, index < size, INFINITY))
-    usable = _is_finite(value)
+    value = as_float(tl.load(x + index, index < size, INFINITY))
+    usable = is_finite(value)
     number = (tl.where(usable, value, 0.0) * tl.load(inverse_width)).to(tl.int32)
     zero = copies + tl.program_id(0) % copy_count * bins - tl.load(first).to(tl.int32)
     # Half of a ReLU's output falls in this one bin.
@@ -190,9 +202,9 @@ def count_values(x, size, inverse_width, first, copies, copy_count, bins, BLOCK:
 def _rounded(x, qparams, floor, ceiling):
     """Returns the result, its slope in the logarithm of the scale, and where gradients pass."""
     scale, zero_point = tl.load(qparams), tl.load(qparams + 1)
-    active = _clamp(x, floor, ceiling)
-    steps = _whole(active * tl.div_rn(tl.zeros_like(scale) + 1.0, scale))
-    kept = _clamp(steps, tl.load(qparams + 2) - zero_point, tl.load(qparams + 3) - zero_point)
+    active = clamp(x, floor, ceiling)
+    steps = whole(active * tl.div_rn(tl.zeros_like(scale) + 1.0, scale))
+    kept = clamp(steps, tl.load(qparams + 2) - zero_point, tl.load(qparams + 3) - zero_point)
     y, inside = kept * scale, kept == steps
     rounds = tl.broadcast_to(scale, x.shape) != 0
     slope = tl.where(rounds, y - tl.where(inside, active, 0.0), 0.0)
@@ -203,6 +215,7 @@ def _rounded(x, qparams, floor, ceiling):
 @triton.jit
 def fake_quantize(
     x,
+    residual,
     y,
     mask,
     qparams,
@@ -219,9 +232,9 @@ def fake_quantize(
     index = byte[:, None] * 8 + bit
     if PER_CHANNEL:
         qparams += index // run % channels * 4
-    value = _as_float(tl.load(x + index, index < size, 0))
+    value = _input(x, residual, index, index < size)
     result, _, passes = _rounded(value, qparams, floor, ceiling)
-    _store(y + index, result, index < size)
+    store(y + index, result, index < size)
     if mask is not None:
         bits = tl.sum((passes & (index < size)).to(tl.int32) << bit, 1)
         tl.store(mask + byte, bits.to(tl.uint8), byte * 8 < size)
@@ -233,8 +246,8 @@ def masked_gradient(dy, mask, dx, size, BLOCK: tl.constexpr):
     bit = tl.arange(0, 8)[None, :]
     index = byte[:, None] * 8 + bit
     passes = ((tl.load(mask + byte, byte * 8 < size, 0).to(tl.int32)[:, None] >> bit) & 1) != 0
-    gradient = _as_float(tl.load(dy + index, index < size, 0))
-    _store(dx + index, tl.where(passes, gradient, 0.0), index < size)
+    gradient = as_float(tl.load(dy + index, index < size, 0))
+    store(dx + index, tl.where(passes, gradient, 0.0), index < size)
 
 
 @triton.jit
@@ -258,116 +271,45 @@ def learned_gradient(
     while start < size:
         index = start + tl.arange(0, BLOCK)
         at = _place(index, channel, tl.num_programs(0), run, PER_CHANNEL)
-        gradient = _as_float(tl.load(dy + at, index < size, 0))
-        value = _as_float(tl.load(x + at, index < size, 0))
+        gradient = as_float(tl.load(dy + at, index < size, 0))
+        value = as_float(tl.load(x + at, index < size, 0))
         _, slope, passes = _rounded(value, qparams + 4 * channel, floor, ceiling)
-        _store(dx + at, tl.where(passes, gradient, 0.0), index < size)
+        store(dx + at, tl.where(passes, gradient, 0.0), index < size)
         total += gradient * slope
         start += part_count * BLOCK
     tl.store(sums + channel * part_count + part, tl.sum(total))
 
 
-# ---- Weights
+@triton.jit
+def _token_at(x, smoothing, index, size):
+    value = as_float(tl.load(x + index, index < size, 0))
+    factor = tl.zeros_like(value) + 1.0
+    if smoothing is not None:
+        factor = tl.load(smoothing + index, index < size, 1.0)
+    return value, factor
 
 
 @triton.jit
-def _weight_at(row, position, size, inputs):
-    """Loads a weight by its place in [tap, input] order, from a row stored as [input, tap]."""
-    at = position % inputs * (size // inputs) + position // inputs
-    return _as_float(tl.load(row + at, position < size, INFINITY))
-
-
-@triton.jit
-def _finite_size(x):
-    return tl.where(_is_finite(x), tl.abs(x), 0.0)
-
-
-@triton.jit
-def weight_qparams(
-    weight,
-    gain,
-    scale,
-    ratio,
-    ratio_stride,
-    rounding,
-    shared,
-    qparams,
-    folded,
-    size,
-    inputs,
-    limit,
-    pair_mean_limit,
-    least,
-    BLOCK: tl.constexpr,
-):
-    """Program c does row c. Its folded scale is at least `shared`, if that is given."""
-    channel = tl.program_id(0)
-    row = weight + channel.to(tl.int64) * size
-    peaks, means = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    start = channel * 0
+def round_per_token(x, y, smoothing, rounding, size, steps, BLOCK: tl.constexpr):
+    """A program does one row."""
+    row = tl.program_id(0).to(tl.int64) * size
+    low, high = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    poison, start = tl.zeros([BLOCK], tl.float32), row * 0
     while start < size:
-        position = start + 2 * tl.arange(0, BLOCK)
-        a, b = _weight_at(row, position, size, inputs), _weight_at(row, position + 1, size, inputs)
-        peaks = tl.maximum(peaks, tl.maximum(_finite_size(a), _finite_size(b)))
-        means = tl.maximum(means, _finite_size(a * 0.5 + b * 0.5))
-        start += 2 * BLOCK
-    peak = tl.max(peaks)
-    if scale is None:
-        own = tl.div_rn(peak, limit)
-    else:
-        own = tl.where(peak > 0, tl.load(scale + channel), 0.0)
-    if ratio is not None:
-        own *= tl.load(ratio + channel * ratio_stride)
-    if pair_mean_limit is not None:
-        own = tl.maximum(own, tl.div_rn(tl.max(means), pair_mean_limit))
-    own = _clamp(own, SMALLEST, LARGEST)
-    factor = tl.zeros_like(own) + 1.0
-    if gain is not None:
-        factor = tl.abs(tl.load(gain + channel))
-    chosen = tl.maximum(own * factor, least)
-    if shared is not None:
-        chosen = tl.maximum(chosen, tl.load(shared))
-    raised = (chosen > own * factor) & (factor > 0)
-    step = tl.where(raised, tl.minimum(tl.div_rn(chosen, factor), LARGEST), own)
-    tl.store(folded + channel, chosen)
-    tl.store(qparams + 4 * channel, tl.where(tl.load(rounding) != 0, step, 0.0))
-    tl.store(qparams + 4 * channel + 1, 0.0)
-    tl.store(qparams + 4 * channel + 2, -limit)
-    tl.store(qparams + 4 * channel + 3, limit)
-
-
-@triton.jit
-def round_in_turn(
-    targets,
-    weight,
-    step,
-    low,
-    high,
-    feedback,
-    steps,
-    errors,
-    inputs,
-    outputs,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-):
-    """A program holds the targets of a few outputs in registers, for the whole tile."""
-    parts = tl.cdiv(outputs, OUTPUTS)
-    block = (tl.program_id(0) // parts).to(tl.int64)
-    rows = tl.arange(0, INPUTS)
-    columns = tl.program_id(0) % parts * OUTPUTS + tl.arange(0, OUTPUTS)
-    first, present = block * inputs * outputs + columns, columns < outputs
-    places = first[None, :] + rows[:, None].to(tl.int64) * outputs
-    tile = tl.load(targets + places, (rows < inputs)[:, None] & present[None, :], 0.0)
-    at, pushes = first, feedback + (block * inputs + rows) * inputs
-    for i in range(inputs):
-        size = tl.load(step + at, present, 1.0)
-        wanted = tl.div_rn(tl.sum(tl.where(rows[:, None] == i, tile, 0.0), 0), size)
-        wanted = tl.where(wanted == wanted, wanted, 0.0)
-        least, most = tl.load(low + at, present, 0.0), tl.load(high + at, present, 0.0)
-        rounded = _whole(_clamp(wanted, least, most))
-        error = tl.load(weight + at, present, 0.0) - rounded * size
-        tl.store(steps + at, rounded, present)
-        tl.store(errors + at, error, present)
-        tile += error[None, :] * tl.load(pushes + i, rows < inputs, 0.0)[:, None]
-        at += outputs
+        value, factor = _token_at(x + row, smoothing, start + tl.arange(0, BLOCK), size)
+        value *= factor
+        low, high = tl.minimum(low, value), tl.maximum(high, value)
+        poison += value - value  # NaN unless it is finite
+        start += BLOCK
+    below = -tl.min(low)
+    scale = tl.maximum(divide(tl.max(high), steps) + divide(below, steps), SMALLEST)
+    scale += tl.sum(poison)
+    zero_point = tl.minimum(whole(tl.div_rn(below, scale)), steps)
+    inverse, start = tl.div_rn(tl.zeros_like(scale) + 1.0, scale), row * 0
+    while start < size:
+        index = start + tl.arange(0, BLOCK)
+        value, factor = _token_at(x + row, smoothing, index, size)
+        rounded = clamp(whole(value * factor * inverse), -zero_point, steps - zero_point) * scale
+        result = tl.where(tl.load(rounding) != 0, tl.div_rn(rounded, factor), value)
+        store(y + row + index, result, index < size)
+        start += BLOCK

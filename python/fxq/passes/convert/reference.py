@@ -173,7 +173,7 @@ class _ReferenceRewriter(Rewriter):
         if use.mode is Mode.DYNAMIC:
             head.update_arg(0, self.insert(RoundPerToken(use.row_quant_max), x, "round_rows", head))
         like = torch.ones(op.weight_shape(self.owner))
-        rounder = RoundWeight(use.int8_format, op.transposed_groups, like, describe(head))
+        rounder = RoundWeight(use, op.transposed_groups, like, describe(head))
         head.update_arg(1, self.insert(rounder, weight, "round", head))
 
 

@@ -10,7 +10,7 @@ from fxq.ir.metadata import Effect, NodeMeta, meta_of, set_meta
 from fxq.ir.ops import Op, is_padded_same, op_of, ops_of, product_with_weight
 from fxq.ops.definitions import pad_order
 from fxq.ops.geometry import output_padding_for
-from fxq.ops.vocabulary import LAYER_KINDS, Kind, op_type_of
+from fxq.ops.vocabulary import WEIGHTED_KINDS, Kind, op_type_of
 from fxq.passes.graph.aliasing import Aliasing
 from fxq.passes.graph.rewrite import add_node, first_argument, read_attribute
 from fxq.paths import fetch
@@ -48,7 +48,9 @@ def as_function(gm: GraphModule, node: fx.Node, op: Op) -> fx.Node:
                 options["padding"] = 0
         state = {name: read_attribute(gm, path, meta.scope) for name, path in op.state.items()}
         weights = op.live_state or state
-        arguments = (x, weights["weight"], weights["bias"])
+        arguments = (x, *(weights[name] for name in op.type.state))
+        if op.type.kind is Kind.EMBEDDING:
+            options = {name: value for name, value in options.items() if value is not None}
         return _replace(gm, node, op.type.spellings[1], arguments, options)
 
 
@@ -103,5 +105,5 @@ def canonicalize_layers(graph: GraphModule) -> None:
     """Spells each layer as a function, so that training can round its weight on the way in."""
     for node in graph.graph.nodes:
         op = op_of(graph, node)
-        if op and op.type.kind in LAYER_KINDS and meta_of(node).qconfig:
+        if op and op.type.kind in WEIGHTED_KINDS and meta_of(node).qconfig:
             as_function(graph, node, op)

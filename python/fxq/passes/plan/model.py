@@ -3,11 +3,8 @@
 from torch import nn
 
 from fxq.capture.model import CaptureReport
-from fxq.errors import ConfigError
-from fxq.formats.int8 import Int8Format
 from fxq.ir.ops import ops_of
 from fxq.ir.plan import LayerReport, ModelPlan
-from fxq.ir.weights import WeightTable
 from fxq.passes.graph.canonicalize import (
     canonicalize_layers,
     canonicalize_output_sizes,
@@ -23,7 +20,7 @@ from fxq.passes.plan.request import Request
 from fxq.passes.plan.resolve import resolve_qconfigs
 from fxq.passes.plan.routers import widen_routers
 from fxq.passes.plan.weights import table_of_graphs
-from fxq.paths import layer_name
+from fxq.paths import fetch
 from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import state_of
 
@@ -46,14 +43,9 @@ def _model_plan(survey: CaptureReport, request: Request) -> ModelPlan:
     return ModelPlan(survey.macs, survey.untraced, reports)
 
 
-def _check_trainable(model: nn.Module, table: WeightTable) -> None:
-    keep_embeddings_in_float(model, table, lambda *_: "embeddings are not quantized in training")
-    for weight, use in table.uses():
-        if not isinstance(use.format, Int8Format):
-            raise ConfigError(
-                f"{layer_name(weight.paths[0])!r} has {use.format.bits}-bit groups, which training "
-                "cannot simulate. Use prepare_fx, or a FakeQuantize with bits=4."
-            )
+def _why_untrainable(model: nn.Module, report: LayerReport) -> str | None:
+    is_sparse = getattr(fetch(model, report.path), "sparse", False)
+    return "its gradient is sparse, and training would round all its rows" if is_sparse else None
 
 
 def plan_model(
@@ -71,11 +63,12 @@ def plan_model(
         found = BackendMatches(graph.graph, ops_of(graph), request.settings_for(path).backend)
         state_of(graph).plan = Planner(graph, found, ports).make()
     whole.weights = table_of_graphs(model)
+    plan_functional_weights(model, request, survey.uses, whole)
     if training:
-        _check_trainable(model, whole.weights)
-    else:
-        plan_functional_weights(model, request, survey.uses, whole)
-        tie_embeddings(model, request, whole.weights, survey.uses)
-        widen_routers(model, request, whole, survey.uses)
+        keep_embeddings_in_float(
+            model, whole.weights, lambda _, report: _why_untrainable(model, report)
+        )
+    tie_embeddings(model, request, whole.weights, survey.uses)
+    widen_routers(model, request, whole, survey.uses)
     plan_recurrent_layers(model, request, whole)
     return whole

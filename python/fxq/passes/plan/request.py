@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -55,6 +56,18 @@ class Request:
 
     def has_rule(self, path: str) -> bool:
         return has_rule(path, self.settings_for(path).mapping, self.index)
+
+    def by_module(self) -> dict[str, Any]:
+        """The mapping's dict form, with modules named by path, since pickle may miss a class."""
+        mapping, paths = self.settings[""].mapping, filter(None, self.index.scopes)
+        calls = mapping.object_type_qconfigs.items()
+        return {
+            "": self.qconfig_of(""),
+            "object_type": [
+                (call, qconfig) for call, qconfig in calls if not isinstance(call, type)
+            ],
+            "module_name": [(path, self.qconfig_of(path)) for path in paths if self.has_rule(path)],
+        }
 
     def standalone_modules(self) -> set[nn.Module]:
         return {fetch(self.model, path) for path in self.settings if path}

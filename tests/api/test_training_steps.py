@@ -1,0 +1,165 @@
+"""What a training step asks of the host, and models that are too large to build in one piece."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import fxq
+from checkpoints import TOKENS, built
+from fxq.nn import weight_bank
+from helpers import assert_same, batch, chain, in_python, linear, module
+from trainable import gradients, prepared_net, residual_net, state_of, train
+
+DEFAULT = fxq.get_default_qat_qconfig_mapping()
+GROUPS = {"": fxq.get_weight_only_qconfig(4, 8)}
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def calls_in_a_step(model, x):
+    with Calls() as calls:
+        model(x).sum().backward()
+    return Counter(calls.names)
+
+
+def blocks(count, run=lambda block, x: block(x)):
+    def forward(self, x):
+        for block in self.blocks:
+            x = run(block, x)
+        return x
+
+    inner = nn.ModuleList(chain(linear(), nn.ReLU(), linear()) for _ in range(count))
+    return module(forward, blocks=inner).train()
+
+
+@pytest.mark.parametrize("mapping", [DEFAULT, GROUPS])
+@pytest.mark.parametrize("keep", [in_python, lambda model: model])
+def test_one_call_rounds_all_the_weights(mapping, keep):
+    x = batch((16,))
+    calls = calls_in_a_step(fxq.prepare_qat_fx(keep(blocks(6)), mapping, (x,)), x)
+    assert calls["round_weights"] == 1 and not calls["weight_qparams"] + calls["fake_quantize"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_block_takes_one_more_and_gives_the_same_gradients(reentrant):
+    x, found = batch((16,)).requires_grad_(), []
+    for run in (
+        lambda block, x: block(x),
+        lambda block, x: checkpoint(block, x, use_reentrant=reentrant),
+    ):
+        torch.manual_seed(0)
+        prepared = fxq.prepare_qat_fx(in_python(blocks(3, run)), GROUPS, (x,))
+        found.append((calls_in_a_step(prepared, x)["round_weights"], gradients(prepared)))
+    assert [count for count, _ in found] == [1, 4]
+    assert_same(found[0][1], found[1][1])
+
+
+def test_large_weights_are_rounded_a_few_at_a_time(monkeypatch):
+    x = batch((16,))
+    prepared = fxq.prepare_qat_fx(blocks(3), GROUPS, (x,))
+    wanted = prepared(x)
+    monkeypatch.setattr(weight_bank, "_MOST_BYTES", 2 * 16 * 16 * 4)
+    assert calls_in_a_step(prepared, x)["round_weights"] == 3
+    assert_same(prepared(x), wanted)
+
+
+def test_a_weight_is_never_rounded_before_its_last_change():
+    x = batch((16,))
+    prepared = fxq.prepare_qat_fx(in_python(blocks(2)), GROUPS, (x,))
+    last = prepared.blocks[1]
+
+    def double(*_):
+        with torch.no_grad():
+            last[0].weight.mul_(2)
+
+    with prepared.blocks[0].register_forward_hook(double):
+        got = prepared(x)
+    assert_same(got, prepared(x))
+    last[2].weight.data.zero_()
+    assert_same(last(x), last[2].bias.expand(len(x), -1))
+
+
+def test_layers_after_one_that_ran_without_gradients_get_theirs():
+    def forward(self, x):
+        with torch.no_grad():
+            x = self.frozen(x)
+        return self.head(x)
+
+    x = batch((16,))
+    prepared = fxq.prepare_qat_fx(
+        in_python(module(forward, frozen=linear(), head=linear())), GROUPS, (x,)
+    )
+    prepared(x).sum().backward()
+    assert prepared.head.weight.grad.any() and prepared.frozen.weight.grad is None
+
+
+def test_each_gradient_arrives_as_its_layer_finishes():
+    x, order = batch((16,)), []
+    prepared = fxq.prepare_qat_fx(in_python(blocks(2)), GROUPS, (x,))
+    prepared.blocks[1][2].weight.register_post_accumulate_grad_hook(lambda _: order.append("last"))
+    prepared.blocks[0].register_forward_hook(
+        lambda _, __, y: y.register_hook(lambda _: order.append("first")) and None
+    )
+    prepared(x).sum().backward()
+    assert order == ["last", "first"]
+
+
+def test_the_residual_add_runs_inside_the_fake_quantizer(device):
+    fused, x = prepared_net(device=device), batch().to(device)
+    apart = copy.deepcopy(fused)
+    for quantizer in (m for m in apart.modules() if isinstance(m, fxq.FakeQuantize)):
+        quantizer.register_forward_pre_hook(
+            lambda _, a: (sum(a[0]), *a[1:]) if type(a[0]) is tuple else a
+        )
+    for model in (fused, apart):
+        model(x).square().sum().backward()
+    assert_same(gradients(fused), gradients(apart))
+    assert_same(state_of(fused), state_of(apart))
+    with Calls() as calls:
+        fused(x)
+    assert "add" not in calls.names
+
+
+def test_a_step_repeats_its_ops_and_reads_nothing_back():
+    prepared, x = train(prepared_net(), [0]), batch()
+    steps = []
+    for size in (1, 50):
+        prepared.zero_grad()
+        with Calls() as calls:
+            prepared(x * size).sum().backward()
+        steps.append(calls.names)
+    assert steps[0] == steps[1] and not {"_local_scalar_dense", "equal", "nonzero"} & {*steps[0]}
+
+
+@pytest.mark.parametrize(
+    "make, x, mapping",
+    [
+        (residual_net, batch(), DEFAULT),
+        (lambda: nn.TransformerEncoderLayer(16, 2, 32, 0), torch.randn(3, 2, 16), DEFAULT),
+        (lambda: built("Mixtral"), TOKENS[0]["input_ids"], {"": fxq.get_weight_only_qconfig(4)}),
+    ],
+)
+@pytest.mark.parametrize("example", ["cpu", "meta"])
+def test_a_meta_model_is_prepared_as_a_real_one_is(make, x, mapping, example):
+    model = make().train()
+    wanted = fxq.prepare_qat_fx(model, mapping, (x,))
+    got = fxq.prepare_qat_fx(copy.deepcopy(model).to("meta"), mapping, (x.to(example),))
+    assert all(parameter.is_meta for parameter in got.parameters())
+    got.to_empty(device="cpu").load_state_dict(model.state_dict())
+    for name, buffer in model.named_buffers():  # some are in no state_dict
+        got.get_buffer(name).copy_(buffer)
+    assert_same(*(getattr(y, "logits", y) for y in (got(x), wanted(x))))
+    assert_same(got.state_dict(), wanted.state_dict())
