@@ -141,9 +141,8 @@ def test_bad_options(options, message):
         fxq.quantize(mlp(), [batch(WIDE)], **options)
 
 
-def test_training_simulates_8_bits_and_refuses_groups():
+@pytest.mark.parametrize("bits", [8, 4])
+def test_training_simulates_it(bits):
     model, x = chain(linear(64, 64)), batch(WIDE)
-    prepared = fxq.prepare_qat_fx(model, {"": fxq.get_weight_only_qconfig()}, (x,))
+    prepared = fxq.prepare_qat_fx(model, {"": fxq.get_weight_only_qconfig(bits)}, (x,))
     assert sqnr(fxq.convert_fx(prepared)(x), prepared(x)) > 75 > sqnr(prepared(x), model(x))
-    with pytest.raises(fxq.ConfigError, match="'0' has 4-bit groups"):
-        fxq.prepare_qat_fx(model, {"": fxq.get_weight_only_qconfig(4)}, (x,))

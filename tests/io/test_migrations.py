@@ -93,7 +93,9 @@ def test_a_released_sample_still_opens_and_gives_its_outputs(path):
         torch.testing.assert_close(fxq.convert_fx(model)(x), outputs[name], rtol=0, atol=0.02)
     trained, resumed = sample["prepared"]["prepare_qat_fx"], prepared_with(fxq.prepare_qat_fx, x)
     resumed.load_state_dict(trained.state_dict())
-    assert torch.equal(resumed.train()(x), trained.train()(x))
+    for model in (resumed, trained):  # the sample's own graph does not round a dynamic input
+        model.train()(2 * x)
+    assert torch.equal(fxq.convert_fx(resumed)(x), fxq.convert_fx(trained)(x))
     fresh = fxq.convert_fx(prepared_with(fxq.prepare_fx, x))
     fresh.load_state_dict(sample["converted"]["traced"].state_dict())
     assert torch.equal(fresh(x), outputs["traced"])

@@ -153,12 +153,21 @@ def test_torch_aos_embedding_qconfigs(qconfig, bits):
     assert_quantized_like(quantized(x), model(x), 18)
 
 
-def test_training_and_reference_models_keep_it_in_float():
+def test_training_rounds_it_as_convert_does():
     model, x = language_model(), ids()
     trained = fxq.prepare_qat_fx(model, fxq.get_default_qat_qconfig_mapping(), (x,))
     trained.train()(x).sum().backward()
-    prepared = fxq.prepare_fx(model, {"": fxq.default_dynamic_qconfig}, (x,))
-    for result in (fxq.convert_fx(trained), fxq.convert_to_reference_fx(prepared)):
-        assert_same(result.words(x), model.words(x))
-        assert " float " in str(fxq.summary(result)).splitlines()[1]
-        assert_quantized_like(result(x), model(x))
+    quantized = fxq.convert_fx(trained)
+    assert sqnr(trained.words(x), quantized.words(x)) > 100 > sqnr(trained.words(x), model.words(x))
+    assert "int8 weight-only" in str(fxq.summary(quantized)).splitlines()[1]
+    assert_quantized_like(quantized(x), model(x))
+
+
+def test_a_reference_model_keeps_it_in_float():
+    model, x = language_model(), ids()
+    result = fxq.convert_to_reference_fx(
+        fxq.prepare_fx(model, {"": fxq.default_dynamic_qconfig}, (x,))
+    )
+    assert_same(result.words(x), model.words(x))
+    assert " float " in str(fxq.summary(result)).splitlines()[1]
+    assert_quantized_like(result(x), model(x))

@@ -16,6 +16,7 @@ from torch import nn
 import fxq
 from fxq.ops import paging
 from fxq.ops.weight_calls import Role, WeightCall
+from fxq.ptq.blocks import pager
 from fxq.ptq.techniques import driver, gptq, tasks
 from fxq.ptq.techniques.statistics import Needs, Statistics
 from fxq.runtime.state import plan_of, state_of
@@ -459,7 +460,7 @@ def test_a_small_budget_gives_the_same_model_in_several_runs(mode, monkeypatch):
         spilled.append(any(map(paging.is_mapped, tensors := paging.on_disk(*arguments))))
         return tensors
 
-    monkeypatch.setattr(driver, "on_disk", on_disk)
+    monkeypatch.setattr(pager, "on_disk", on_disk)
     gather = driver.gather
     monkeypatch.setattr(driver, "gather", lambda *a: runs.append(len(a[1])) or gather(*a))
     assert_same(fxq.quantize(model, [x], **MODES[mode], inplace=True)(x), want)

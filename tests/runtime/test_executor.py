@@ -95,7 +95,7 @@ CHANGES = {
     "no buffer": lambda m: setattr(int8(m, "6"), "bias", None),
     "attribute": lambda m: setattr(int8(m, "6"), "activation", "relu"),
     "item of a list": lambda m: int8(m, "4").zero_padding.__setitem__(slice(2), [2, 0]),
-    "module": lambda m: setattr(m[6]._fxq, "_6", nn.Identity()),
+    "module": lambda m: setattr(m[6]._fxq, "_6_", nn.Identity()),
     "forward": lambda m: patch_forward(int8(m, "6")),
     "state": lambda m: m.load_state_dict(fxq.convert_fx(calibrated(small_cnn())).state_dict()),
     "dtype": lambda m: m.half(),

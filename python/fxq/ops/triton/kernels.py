@@ -89,7 +89,7 @@ def _current_range(min_val, max_val, seen, channel):
 
 @triton.jit
 def _write_qparams(qparams, channel, low, high, rounding, ratio, first, last, least, symmetric):
-    used = (low <= high) & (tl.load(rounding) != 0)
+    used = (low <= high) & (tl.load(rounding) + tl.zeros_like(low) != 0)
     low, high, zeros = tl.minimum(low, 0.0), tl.maximum(high, 0.0), tl.zeros_like(low)
     middle = tl.floor((zeros + first + last + 1) * 0.5)
     even = tl.div_rn(tl.maximum(-low, high), tl.maximum(last - middle, 1.0))
@@ -166,7 +166,7 @@ def observe(
             own = parts + (channel[:, None] * part_count + part[None, :]) * 3
             found_low = tl.min(tl.load(own, volatile=True), 1)
             found_high = tl.max(tl.load(own + 1, volatile=True), 1)
-            counts = (found_low <= found_high) & is_on
+            counts = found_low + tl.where(is_on, 0.0, INFINITY) <= found_high
             new_low, new_high = _moved(
                 low, high, clamp(found_low, floor, ceiling), clamp(found_high, floor, ceiling), rate
             )

@@ -160,6 +160,8 @@ def _take_weight(old: WeightUse, quantizer: FakeQuantizeWeight, weight: Tensor) 
         rows, columns = torch.cat([rounded for rounded, _ in parts]), (q for _, q in parts)
         for name, column in zip(quantizer.OPTIONAL, zip(*columns, strict=True), strict=False):
             held[name] = None if column[0] is None else torch.cat(column)
+        if quantizer.pair_limit:  # a pair that is right at the limit would raise its scale
+            rows *= 1 - 2**-13
         if quantizer.log_ratio is not None:
             quantizer.log_ratio.zero_()
     for name, value in held.items():
