@@ -14,7 +14,8 @@ target_compile_definitions(fxq_torch INTERFACE _GLIBCXX_USE_CXX11_ABI=${torch_ab
 set(torch_libraries c10 torch_cpu)
 list(TRANSFORM torch_libraries PREPEND "${torch_root}/lib/lib")
 list(TRANSFORM torch_libraries APPEND "${CMAKE_SHARED_LIBRARY_SUFFIX}")
-target_link_libraries(fxq_torch INTERFACE ${torch_libraries})
+target_link_libraries(fxq_torch INTERFACE ${torch_libraries}
+                      "${torch_root}/lib/libtorch_python${CMAKE_SHARED_LIBRARY_SUFFIX}")
 
 # Without OpenMP, at::parallel_for is silently serial. The runtime is left unlinked, so that its
 # symbols resolve to the copy that torch loaded and the process has one thread pool.

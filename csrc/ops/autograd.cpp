@@ -36,7 +36,6 @@ std::tuple<Tensor, Tensor> learned_gradient(const Tensor& dy, const Tensor& x,
 std::vector<int64_t> memory_order(const Tensor& x) {
   std::vector<int64_t> order(x.dim());
   std::iota(order.begin(), order.end(), 0);
-  if (x.is_contiguous_or_false()) return order;
   std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
     return TORCH_GUARD_OR_FALSE(x.sym_stride(a).sym_gt(x.sym_stride(b)));
   });
@@ -65,8 +64,9 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
                         const Result& result) {
     if (result.mask.defined()) {
       context->save_for_backward({result.mask});
-      context->saved_data["order"] = memory_order(result.y);
-      context->saved_data["sums"] = other.has_value();
+      // The table is costly, so the usual case leaves it empty.
+      if (!result.y.is_contiguous_or_false()) context->saved_data["order"] = memory_order(result.y);
+      if (other) context->saved_data["sums"] = true;
       return result.y;
     }
     context->save_for_backward({result.unrounded, result.qparams, other.value_or(Tensor())});
@@ -80,8 +80,13 @@ struct StraightThrough : torch::autograd::Function<StraightThrough> {
     const Tensor& dy = gradients[0];
     auto& data = context->saved_data;
     if (saved.size() == 1) {
-      const Tensor dx = masked_gradient(dy, saved[0], data["order"].toIntVector());
-      return {dx, data["sums"].toBool() ? dx : Tensor(), {}};
+      at::DimVector order(dy.dim());
+      std::iota(order.begin(), order.end(), 0);
+      if (!data.empty() && data.count("order")) order = data["order"].toDimVector();
+      std::optional<at::AutoDispatchBelowADInplaceOrView> untracked;
+      if (!is_tracked(dy)) untracked.emplace();
+      const Tensor dx = masked_gradient(dy, saved[0], order);
+      return {dx, !data.empty() && data.count("sums") ? dx : Tensor(), {}};
     }
     const Tensor &x = saved[0], &ratio = saved[2];
     if (!x.defined()) return {dy, {}, {}};

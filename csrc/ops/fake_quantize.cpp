@@ -91,8 +91,8 @@ struct Job {
 
 std::tuple<Tensor, Tensor> rounded(const Job& job, bool masked) {
   const Tensor y = job.empty_result();
-  const Tensor mask = at::empty({masked ? divide_up(y.numel(), kernels::kMaskBits) : 0},
-                                at::TensorOptions(at::kByte));
+  const Tensor mask =
+      empty_recycled({masked ? divide_up(y.numel(), kernels::kMaskBits) : 0}, at::kByte);
   uint8_t* bits = mask.mutable_data_ptr<uint8_t>();
   const Results to(y);
   in_parallel(y.numel(), [&](int64_t begin, int64_t end) {
@@ -139,7 +139,7 @@ std::tuple<Tensor, Tensor, Tensor> observe_fake_quantize(
   const Activation bounds = check.activation(activation);
 
   if (observing && is_observing(check, *observing)) ranges.observe(bounds);
-  const Tensor qparams = at::empty({ranges.channels(), 4}, at::TensorOptions(at::kFloat));
+  const Tensor qparams = empty_recycled({ranges.channels(), 4}, at::kFloat);
   float* all_qparams = qparams.mutable_data_ptr<float>();
   ranges.write_qparams({quant_min, quant_max, symmetric, float(least_scale)}, ratios, all_qparams);
   for (int64_t c = 0; c < ranges.channels() && !rounds; ++c) all_qparams[4 * c] = 0;

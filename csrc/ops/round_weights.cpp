@@ -40,7 +40,7 @@ Tensor in_groups(const Tensor& weight, const Rule& rule, const Held& held) {
   check.that(!scale || zero, "a scale for each group needs its zero_point");
   const int64_t alike = held.smoothing ? rows_for_each(*held.smoothing, weight) : 1;
   const float* smoothing = held.smoothing ? held.smoothing->const_data_ptr<float>() : nullptr;
-  const Tensor y = at::empty_like(rows.tensor);
+  const Tensor y = rows.empty_result();
   char* const to = static_cast<char*>(y.mutable_data_ptr());
   const int64_t bytes = rows.size * y.element_size();
   at::parallel_for(0, rows.count, rows.grain(), [&](int64_t begin, int64_t end) {
@@ -57,7 +57,7 @@ Tensor in_groups(const Tensor& weight, const Rule& rule, const Held& held) {
 Tensor by_row(const Tensor& weight, const Rule& rule, const OptionalTensor& scale) {
   const WeightRows rows(weight, check.floats("weight", weight), rule.pair_limit);
   const float* given = check.optional_floats("scale", scale, rows.count);
-  const Tensor y = at::empty_like(rows.tensor);
+  const Tensor y = rows.empty_result();
   char* const to = static_cast<char*>(y.mutable_data_ptr());
   const int64_t bytes = rows.size * y.element_size();
   const float high = float(rule.limit), low = -high, far = __builtin_inff();

@@ -110,6 +110,11 @@ ChannelRanges::ChannelRanges(int64_t channels)
 
 kernels::Range range_of(const Tensor& x, kernels::FloatType type) {
   const auto kernel = kernels::active().of[type].min_max;
+  if (x.numel() <= kGrain && x.is_non_overlapping_and_dense()) {  // sooner than a walk is set up
+    kernels::Range range;
+    kernel(x.const_data_ptr(), x.numel(), range);
+    return range;
+  }
   const Walk walk(x);
   const auto part = [&](int64_t begin, int64_t end, kernels::Range range) {
     walk.over(begin, end, [&](const char* data, int64_t count) { kernel(data, count, range); });

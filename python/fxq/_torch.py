@@ -1,6 +1,7 @@
 """Every private name of torch that fxq uses, so that a new release can break only this file."""
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -104,7 +105,7 @@ def pruned_name(hook: prune.BasePruningMethod) -> str:
 # ---- Tensors, nodes and operators
 
 base_of: Callable[[Tensor], Tensor | None] = lambda tensor: tensor._base
-version_of: Callable[[Tensor], int] = lambda tensor: tensor._version
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 address_of: Callable[[Tensor], int] = lambda tensor: tensor._cdata
 is_erased: Callable[[fx.Node], bool] = lambda node: node._erased
 schema_of: Callable[[Any], torch.FunctionSchema] = lambda op: op._schema

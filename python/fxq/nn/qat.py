@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from fxq._torch import buffers_of, parameters_of
+from fxq._torch import Function, buffers_of, parameters_of, version_of
 from fxq.formats.int8 import Int8Format
 from fxq.formats.tuning import Tuning, WeightQParams
 from fxq.ir.weights import WeightUse
-from fxq.nn.weight_bank import WeightBank, rounded_together
+from fxq.nn.weight_bank import WeightBank, rounded_alone
 from fxq.observers.fake_quantize import FakeQuantize
 from fxq.observers.learnable import ratio_of
 from fxq.observers.min_max import is_stock_min_max
@@ -222,6 +223,22 @@ class FakeQuantizeWeight(Rounding):
             bias = error if bias is None else bias + error
         return self.stored_like(weight, rounded), bias
 
+    def quickest_forward(self) -> Function:
+        bank, number, first = self.bank, self.number, self.first_ranges
+        if bank is None or first is None or self.adapter is not None or self.limit < _FINE:
+            return self.forward
+        ready = bank.ready  # which has no entry once the model's forward has ended
+
+        def forward(weight: Tensor, bias: Tensor | None, norm: Any, source: Any) -> object:
+            entry = ready.get(number)
+            if entry and (source is None or self.training) and bank.run == -1 and not first.waiting:
+                ready[number] = None
+                if entry[0] is weight and entry[1] == version_of(weight):
+                    return entry[2], bias
+            return self.forward(weight, bias, norm, source)
+
+        return forward
+
     def forward(
         self,
         weight: Tensor,
@@ -230,7 +247,7 @@ class FakeQuantizeWeight(Rounding):
         source: FakeQuantize | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the weight and the bias. With `source`, the input's quantizer, that is int32."""
-        is_eager, rounded = not torch.compiler.is_compiling(), None
+        is_eager, rounded = not is_dynamo_compiling(), None
         # There is no bias to round if the layer has none, or if batch statistics cancel it. With
         # fine weights it moves by too little to learn from, and would take ten ops for each layer.
         if (self.training and self.limit >= _FINE) or (norm[-1] if norm else bias is None):
@@ -240,7 +257,7 @@ class FakeQuantizeWeight(Rounding):
         if self.bank is not None and is_eager and source is None:
             rounded = self.bank.take(self.number, weight)
         if rounded is None and source is None and self.follows_its_rule:
-            (rounded,) = rounded_together([self], [weight])
+            rounded = rounded_alone(self, weight)
         if rounded is None:
             rounded, bias = self._with_any_scale(weight, bias, norm and Norm(*norm), source)
         if is_eager and self.first_ranges is not None and self.first_ranges.waiting:

@@ -63,6 +63,7 @@ class FakeQuantize(Observing, Rounding):
     """
 
     OPTIONAL = ("factors",)  # which multiply the channels before rounding, and divide them after
+    _has_native_step = True
 
     def __init__(
         self,

@@ -112,7 +112,7 @@ class DepthwiseObserver(PerChannelMinMaxObserver):
         return -_within_wall(-least, -low), _within_wall(most, high)
 
 
-_STOCK = (
+STOCK = (
     DepthwiseObserver,
     MinMaxObserver,
     MovingAverageMinMaxObserver,
@@ -123,4 +123,4 @@ _STOCK = (
 
 def is_stock_min_max(observer: object) -> TypeGuard[MinMaxBase]:
     """Whether a fused op can do this observer's work. A subclass may do it differently."""
-    return type(observer) in _STOCK
+    return type(observer) in STOCK

@@ -6,17 +6,19 @@ device. It is a float because tools that average a model's buffers fail on bool,
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import StateDict, buffers_of, children_of
+from fxq._torch import Function, StateDict, buffers_of, children_of
 from fxq.observers.base import RangeObserver
-from fxq.observers.min_max import is_stock_min_max
+from fxq.observers.min_max import STOCK, is_stock_min_max
 from fxq.observers.recomputing import is_recomputing
 from fxq.observers.steps import StepRange
 from fxq.ops.buffers import FixedDtypeModule
+from fxq.ops.native import training_step
 
 
 def switch(on: bool = True) -> Tensor:
@@ -79,6 +81,10 @@ class Switched(FixedDtypeModule):
                 )
         super()._load_from_state_dict(state, prefix, *args)
 
+    def quickest_forward(self) -> Function:
+        """What the executor calls, which no tracer ever sees."""
+        return self.forward
+
     def enable_fake_quant(self, enabled: bool = True) -> None:
         pass
 
@@ -108,6 +114,7 @@ class Observing(Switched):
     """
 
     calibrating = False
+    _has_native_step = True  # which no subclass inherits
     _has_range = False  # once known, so that asking waits for no device
 
     def __init__(self, observer: nn.Module) -> None:
@@ -178,6 +185,10 @@ class Observing(Switched):
             self.step_range.take_in(observer, x, self.observer_enabled)
         elif x.numel():
             observer.take_in(x, observer.axis, observer.averaging_constant, self.observer_enabled)
+
+    def quickest_forward(self) -> Function:
+        is_native = vars(type(self)).get("_has_native_step") and "forward" not in vars(self)
+        return partial(training_step, STOCK, self) if is_native else self.forward
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor):

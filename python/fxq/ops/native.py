@@ -40,6 +40,7 @@ Mapping = _C.Mapping
 Step = _C.Step
 TensorWatch = _C.TensorWatch
 Program = _C.Program
+training_step = _C.training_step
 
 
 class Contents:
@@ -47,7 +48,16 @@ class Contents:
 
     def __init__(self, containers: list[object]) -> None:
         self._held: list[object] = []
-        self.is_unchanged = _C.Snapshot(containers, self._held).matches
+        self.snapshot = _C.Snapshot(containers, self._held)
+        self.is_unchanged = self.snapshot.matches
+
+
+class Gate:
+    """`admits(args, kwargs)` if none of these has changed, nothing traces, and all is plain."""
+
+    def __init__(self, contents: list[Contents], tensors: TensorWatch, is_converted: bool) -> None:
+        self._held = contents, tensors
+        self.admits = _C.Gate([each.snapshot for each in contents], tensors, is_converted).admits
 
 
 def engines() -> list[str]:

@@ -100,12 +100,12 @@ class Watch:
 
     def __init__(self, guards: list[ModuleGuard], outline: Outline | None) -> None:
         self._guards, self._outline, self.trust = guards, outline, Trust()
-        self._known: tuple[native.Contents, native.TensorWatch, Edits] | None = (
+        self.known: tuple[native.Contents, native.TensorWatch, Edits] | None = (
             None  # swapped at once
         )
 
     def edits(self) -> Edits:
-        known, guards = self._known, self._guards
+        known, guards = self.known, self._guards
         if known and known[0].is_unchanged() and known[1].is_unchanged():
             return known[2]
         edits = edits_of(guards)
@@ -121,5 +121,5 @@ class Watch:
         ]
         tensors += (tensor for guard in guards for tensor in guard.baked_tensors())
         baked = list(map(address_of, tensors))
-        self._known = native.Contents(containers), native.TensorWatch(baked), edits
+        self.known = native.Contents(containers), native.TensorWatch(baked), edits
         return edits

@@ -6,10 +6,9 @@ is dropped when they change, and is passed over while something may be watching.
 
 import itertools
 import operator
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,13 +22,16 @@ from fxq._torch import (
     buffers_of,
     children_of,
     forward_from_source,
+    has_hooks,
     is_watched,
+    parameters_of,
 )
 from fxq.nn.quantized.base import Int8Module
 from fxq.observers.switches import Switched
 from fxq.ops import native
 from fxq.runtime.recording import Symbol, UnrecordableError, on_symbols, program_of
 
+_LONGEST_WAIT = 1024  # calls
 _run = torch.ops.fxq_private.run.default
 
 
@@ -155,23 +157,29 @@ def _forward_of(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Function 
 
 
 def _for_training(root: Any) -> tuple[Any, native.Contents]:
-    """The graph with its modules found beforehand, which is much of a small step's time."""
-    graph, copies, found = fx.Graph(), dict[fx.Node, fx.Node](), SimpleNamespace()
+    """The graph with its modules and tensors found beforehand, which is much of a small step."""
+    graph, copies, found = fx.Graph(), dict[fx.Node, fx.Node](), dict[str, object]()
     graph.output(graph.graph_copy(root.graph, copies))
     hooks, tables = [*GLOBAL_HOOKS, *(vars(root)[name] for name in HOOKS)], list[object]()
     for number, node in enumerate(n for n in graph.nodes if n.op in ("call_module", "get_attr")):
         along = list(itertools.takewhile(lambda m: m is not None, _along(root, node.target)))
-        rest = node.target.split(".")[len(along) - 1 :]
+        value, rest = along[-1], node.target.split(".")[len(along) - 1 :]
         tables += map(children_of, along[:-1])
-        if node.op == "call_module" and isinstance(along[-1], Switched) and _is_as_made(along[-1]):
-            hooks += (vars(along[-1])[name] for name in HOOKS)
-            rest.append("forward")
-        setattr(found, name := f"module_{number}", along[-1])
+        members = (parameters_of(value), buffers_of(value))
+        if node.op == "call_module" and isinstance(value, Switched) and not has_hooks(value):
+            hooks += (vars(value)[name] for name in HOOKS)
+            value = value.quickest_forward()
+        elif table := next((t for t in members if len(rest) == 1 and rest[0] in t), None):
+            value, rest = table[rest[0]], []
+            tables.append(table)
+        found[name := f"found_{number}"] = value
         node.target = ".".join([name, *rest])
     code = graph.python_code("self")
-    forward = partial(forward_from_source(code.src, code.globals), found)
+    forward = forward_from_source(
+        re.sub(r"\bself\.found_", "found_", code.src), code.globals | found
+    )
     contents = native.Contents(list({id(table): table for table in hooks + tables}.values()))
-    return None if any(hooks) else lambda _, /, *args, **kwargs: forward(*args, **kwargs), contents
+    return None if any(hooks) else forward, contents
 
 
 class Executor:
@@ -179,21 +187,21 @@ class Executor:
 
     def __init__(self) -> None:
         # The forward, and the containers that it rests on. Threads swap both at once.
-        self._state: tuple[Any, native.Contents] | None = None
+        self.made: tuple[Any, native.Contents] | None = None
         self._calls = self._due = 0
 
     def forward_of(self, root: Any) -> Callable[..., object] | None:
         """What can stand for a call of `root` just now, if anything."""
         if torch.compiler.is_compiling() or is_watched() or torch.is_autocast_enabled("cpu"):
             return None
-        if (state := self._state) is not None and state[1].is_unchanged():
+        if (state := self.made) is not None and state[1].is_unchanged():
             return state[0]
-        # A model that keeps changing waits ever longer, so that it does not pay on every call.
-        self._state, self._calls = None, self._calls + 1
+        # A model that keeps changing waits longer, so that it does not pay on every call.
+        self.made, self._calls = None, self._calls + 1
         if self._calls < self._due:
             return None
-        self._due = 2 * self._calls
-        self._state = state = self._made_for(root)
+        self._due = self._calls + min(self._calls, _LONGEST_WAIT)
+        self.made = state = self._made_for(root)
         return state[0]
 
     def _made_for(self, root: Any) -> tuple[Any, native.Contents]:

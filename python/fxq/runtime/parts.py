@@ -7,11 +7,13 @@ its `forward`, so Python code can call any of them, and the code around an edit 
 import contextlib
 import inspect
 import operator
+from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.compiler import is_dynamo_compiling
 
 from fxq._torch import (
     Args,
@@ -28,6 +30,7 @@ from fxq.ir.input_guards import GUARDS, bind_placeholders
 from fxq.ir.outline import ModuleCall, Value
 from fxq.ir.plan import Plan
 from fxq.locks import cached_property
+from fxq.ops import native
 from fxq.paths import join, where
 from fxq.runtime.cutting import Cut, Slice
 from fxq.runtime.edits import Edits, Watch
@@ -89,6 +92,14 @@ def _passes_input_guards(view: fx.GraphModule, args: Args, kwargs: Kwargs) -> bo
     return True
 
 
+class _Shortcut(NamedTuple):
+    """Leads a call straight to the executor, for as long as an earlier call's checks hold."""
+
+    admits: Callable[[Args, Kwargs], bool]
+    forward: Function
+    basis: tuple[object, ...]
+
+
 class _Runner:
     """What a part has worked out. It is never copied, and is dropped when its graph changes."""
 
@@ -109,6 +120,7 @@ class _Runner:
         self.has_ports = any(name.startswith(("input_grid_", "output_grid_")) for name in names)
         self.settled: tuple[Edits, Slice | None] = Edits(), None
         self.numbers: list[tuple[nn.Module, str, object]] = []
+        self.shortcut: _Shortcut | None = None
 
     @cached_property
     def call(self) -> ModuleCall:
@@ -193,6 +205,20 @@ class _Runner:
         values = (*args, *kwargs.values(), *(self.module.parameters() if edits.called else ()))
         return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
+    def _note_shortcut(self) -> None:
+        known, made = self.watch.known, self.state.executor and self.state.executor.made
+        if not (known and made and made[0]) or known[2] != Edits():
+            self.shortcut = None
+        elif self.shortcut is None or self.shortcut.basis[:2] != (known, made):
+            own = native.Contents([vars(self.state)])  # a recompile replaces the runners
+            gate = native.Gate([known[0], made[1], own], known[1], self.is_lowered)
+            self.shortcut = _Shortcut(gate.admits, made[0], (known, made, gate))
+
+    def fails_its_guards(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether Python can take over a call for which the graph has raised `InputError`."""
+        is_final = self.has_ports or self.is_calibrating
+        return not (is_final or _passes_input_guards(self.view, args, kwargs))
+
     def run(self, args: Args, kwargs: Kwargs) -> object:
         if torch.compiler.is_compiling():
             edits, piece = self.settled
@@ -210,15 +236,14 @@ class _Runner:
                 return self._marked(True, piece.run, tuple(values.values()), {})
         elif piece is not None or not (self.path or edits.change or edits.called):
             try:
-                if piece is None:
-                    return self.view.run(*args, **kwargs)
-                return self._marked(True, piece.run, args, kwargs)
+                if piece is not None:
+                    return self._marked(True, piece.run, args, kwargs)
+                result = self.view.run(*args, **kwargs)
+                if not torch.compiler.is_compiling():
+                    self._note_shortcut()
+                return result
             except InputError:
-                if (
-                    self.has_ports
-                    or self.is_calibrating
-                    or _passes_input_guards(self.view, args, kwargs)
-                ):
+                if not self.fails_its_guards(args, kwargs):
                     raise
         if self.is_calibrating and not (self.path and self.state.is_observed):
             return self._observed_in_python(edits, args, kwargs)
@@ -265,6 +290,8 @@ def run_part(view: Any, path: str, args: Args, kwargs: Kwargs) -> object:
 class Part:
     """The `forward` of the module at `path` in a graph."""
 
+    shortcut: _Shortcut | None = None
+
     def __init__(self, view: nn.Module, path: str) -> None:
         self.view, self.path = view, path
 
@@ -279,7 +306,21 @@ class Part:
         return inspect.signature(python_forward(module).__get__(module))
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return run_part(self.view, self.path, args, kwargs)
+        if is_dynamo_compiling():
+            return run_part(self.view, self.path, args, kwargs)
+        if (shortcut := self.shortcut) is not None and shortcut[0](args, kwargs):
+            try:
+                return shortcut[1](self.view, *args, **kwargs)
+            except InputError:
+                if not _runner(self.view, self.path).fails_its_guards(args, kwargs):
+                    raise
+        result = run_part(self.view, self.path, args, kwargs)
+        runner = state_of(self.view).runners.get(self.path)
+        self.shortcut = runner and runner.shortcut
+        return result
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"view": self.view, "path": self.path}
 
 
 def install_parts(view: fx.GraphModule) -> None:

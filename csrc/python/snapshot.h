@@ -8,7 +8,7 @@
 namespace fxq {
 
 // Calls see(object) for each key, value and item, and then for their container. A class holds its
-// `forward`, and any other object its class.
+// `forward` and `__call__`, and any other object its class.
 template <typename See>
 void walk(const std::vector<PyObject*>& containers, See see) {
   for (const pybind11::handle container : containers) {
@@ -23,8 +23,9 @@ void walk(const std::vector<PyObject*>& containers, See see) {
     } else if (PyAnySet_Check(container.ptr())) {
       for (const pybind11::handle item : container) see(item.ptr());
     } else if (PyType_Check(container.ptr())) {
-      static PyObject* const name = PyUnicode_InternFromString("forward");
-      see(container.attr(name).ptr());
+      static PyObject* const names[] = {PyUnicode_InternFromString("forward"),
+                                        PyUnicode_InternFromString("__call__")};
+      for (PyObject* name : names) see(container.attr(name).ptr());
     } else {
       see(reinterpret_cast<PyObject*>(Py_TYPE(container.ptr())));
     }

@@ -1,4 +1,4 @@
-// fxq._C. Loading it registers torch.ops.fxq.*; what takes no tensor is bound here.
+// fxq._C. Loading it registers torch.ops.fxq.*, and the rest is bound here.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -12,11 +12,13 @@
 #include "engines/engine.h"
 #include "engines/stored.h"
 #include "kernels/dispatch.h"
-#include "mapping.h"
 #include "ops/program.h"
 #include "ops/weight_cache.h"
 #include "ops/writes.h"
-#include "snapshot.h"
+#include "python/gate.h"
+#include "python/mapping.h"
+#include "python/snapshot.h"
+#include "python/training_step.h"
 
 namespace {
 
@@ -66,6 +68,14 @@ PYBIND11_MODULE(_C, module) {
   pybind11::class_<TensorWatch>(module, "TensorWatch")
       .def(pybind11::init<const std::vector<uintptr_t>&>())
       .def("is_unchanged", &TensorWatch::is_unchanged);
+  pybind11::class_<fxq::Gate>(module, "Gate")
+      .def(pybind11::init<std::vector<fxq::Snapshot*>, const TensorWatch*, bool>())
+      .def("admits", &fxq::Gate::admits);
+  static PyMethodDef plain[] = {
+      {"training_step", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fxq::training_step)),
+       METH_FASTCALL, nullptr},
+      {}};
+  if (PyModule_AddFunctions(module.ptr(), plain) < 0) throw pybind11::error_already_set();
   pybind11::class_<Step>(module, "Step")
       .def(pybind11::init<std::string, std::string, decltype(Step::constants),
                           decltype(Step::tensors), decltype(Step::tensor_lists)>());
