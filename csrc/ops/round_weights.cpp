@@ -1,7 +1,10 @@
 // Rounds many weights for training in one call. python/fxq/ops/neutral/weights.py defines it.
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty_like.h>
 #include <torch/library.h>
+
+#include <cstdlib>
 
 #include "engines/support.h"
 #include "ops/weight_rows.h"
@@ -22,6 +25,29 @@ struct Held {
   OptionalTensor scale, zero_point, smoothing;
 };
 
+// In the backward, each rounded weight is freed as a gradient of its size is made. glibc fits an
+// aligned block only into a larger hole, so without this room the heap would grow by most of them.
+struct RoomyAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    constexpr uintptr_t kAlignment = 64;
+    void* const block = std::malloc(size + 2 * kAlignment);
+    TORCH_CHECK_WITH(OutOfMemoryError, block, "fxq: there is no memory for ", size, " bytes.");
+    const uintptr_t data = (reinterpret_cast<uintptr_t>(block) + kAlignment) & -kAlignment;
+    return {reinterpret_cast<void*>(data), block, std::free, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+
+Tensor empty_result(const Tensor& like) {
+  static auto* const allocator = new RoomyAllocator;  // which tensors may need until the very end
+  return at::detail::empty_strided_generic(like.sizes(), like.strides(), allocator,
+                                           c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                           like.scalar_type());
+}
+
 // How many rows share a set of smoothing factors.
 int64_t rows_for_each(const Tensor& smoothing, const Tensor& rows) {
   const int64_t sets = smoothing.numel() / rows.size(1);
@@ -40,7 +66,7 @@ Tensor in_groups(const Tensor& weight, const Rule& rule, const Held& held) {
   check.that(!scale || zero, "a scale for each group needs its zero_point");
   const int64_t alike = held.smoothing ? rows_for_each(*held.smoothing, weight) : 1;
   const float* smoothing = held.smoothing ? held.smoothing->const_data_ptr<float>() : nullptr;
-  const Tensor y = rows.empty_result();
+  const Tensor y = empty_result(rows.tensor);
   char* const to = static_cast<char*>(y.mutable_data_ptr());
   const int64_t bytes = rows.size * y.element_size();
   at::parallel_for(0, rows.count, rows.grain(), [&](int64_t begin, int64_t end) {
@@ -57,7 +83,7 @@ Tensor in_groups(const Tensor& weight, const Rule& rule, const Held& held) {
 Tensor by_row(const Tensor& weight, const Rule& rule, const OptionalTensor& scale) {
   const WeightRows rows(weight, check.floats("weight", weight), rule.pair_limit);
   const float* given = check.optional_floats("scale", scale, rows.count);
-  const Tensor y = rows.empty_result();
+  const Tensor y = empty_result(rows.tensor);
   char* const to = static_cast<char*>(y.mutable_data_ptr());
   const int64_t bytes = rows.size * y.element_size();
   const float high = float(rule.limit), low = -high, far = __builtin_inff();

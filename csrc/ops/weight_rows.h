@@ -1,8 +1,6 @@
 // What an int8 weight's scales are taken from: the largest value and pair in each of its rows.
 #pragma once
 
-#include <ATen/EmptyTensor.h>
-
 #include <algorithm>
 #include <cfloat>
 #include <vector>
@@ -65,10 +63,6 @@ class WeightRows {
   }
 
   const char* operator[](int64_t row) const { return data_ + row * size * bytes_; }
-  Tensor empty_result() const {
-    return at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type());
-  }
-
   int64_t grain() const { return 1 + (1 << 15) / size; }
 
   Peaks peaks(int64_t row) const {
