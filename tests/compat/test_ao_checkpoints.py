@@ -15,6 +15,8 @@ MODELS = {
     "mobilenet_v2": {"width_mult": 0.25},
     "mobilenet_v3_small": {},
     "squeezenet1_1": {},
+    "shufflenet_v2_x0_5": {},
+    "regnet_y_400mf": {},
 }
 
 
@@ -26,7 +28,7 @@ def trained_by_torch_ao(name, mapping):
         old(x)
     return (
         old.eval(),
-        fxq.prepare_qat_fx(new, fxq.get_default_qat_qconfig_mapping(), (x,)).eval(),
+        fxq.prepare_qat_fx(new, fxq.get_default_qat_qconfig_mapping(), (x,)),
         x,
     )
 
@@ -50,7 +52,7 @@ def test_weights_norms_and_ranges_carry_over(name):
     assert sum(float(observer.max_val.max()) in {*ends, 6} for observer in ours) > len(ours) / 2
     fxq.convert_fx(new)
     old.apply(ao.disable_observer).apply(ao.disable_fake_quant)
-    assert sqnr(new.apply(fxq.disable_fake_quant)(x), old(x)) > 80
+    assert sqnr(new.eval().apply(fxq.disable_fake_quant)(x), old(x)) > 80
 
 
 def test_ranges_that_cannot_be_placed_are_left_out():

@@ -5,19 +5,19 @@ graph, with no word of what each one rounds. So this works out where it would ha
 """
 
 import re
-from collections.abc import Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fxq._torch import StateDict, add_load_pre_hook
-from fxq.capture.copying import sharing_copy
+from fxq.capture.copying import set_eval, sharing_copy
 from fxq.errors import warn
 from fxq.ir.metadata import meta_of
 from fxq.ir.ops import Op, ops_of
 from fxq.ops.neutral.ranges import BOUNDS
-from fxq.ops.vocabulary import ELEMENTWISE_KINDS, LAYER_KINDS, Kind
+from fxq.ops.vocabulary import LAYER_KINDS, Kind
 from fxq.passes.prepare.bank import norms_after
 from fxq.passes.prepare.simulate import stop_simulating
 from fxq.paths import PRIVATE, fetch, join
@@ -28,11 +28,17 @@ from fxq.runtime.training import FROZEN
 _THEIRS = re.compile(r"(^|\.)(activation_post_process(_\d+)?|weight_fake_quant)\.")
 _NUMBERED = re.compile(r"activation_post_process_(\d+)\.(.*)")
 _ENDS = ("activation_post_process.min_val", "activation_post_process.max_val")
-# The ops that keep their input's observer, by kind and by name, and those that have their own.
-_SHARING = (Kind.ACTIVATION, Kind.MAX_POOL, Kind.AVG_POOL, Kind.UPSAMPLE, Kind.SHAPE, Kind.CAT)
-_SHARING_NAMES = ("hardtanh", "clamp")
-_OWN = (*LAYER_KINDS, *ELEMENTWISE_KINDS, Kind.NORM)
-_OWN_NAMES = ("hardswish", "hardsigmoid", "sigmoid", "tanh", "elu", "leaky_relu")
+# The ops that keep their input's observer, by kind and by spelling, and those that have their own.
+_SHARING = (Kind.ACTIVATION, Kind.MAX_POOL, Kind.AVG_POOL, Kind.CAT)
+_SHARING_CLASSES = (nn.Hardtanh, nn.PixelShuffle, nn.PixelUnshuffle)
+_SHARING_CALLS = (
+    *(torch.flatten, torch.transpose, torch.squeeze, torch.unsqueeze, torch.narrow, torch.clamp),
+    *(F.hardtanh, F.interpolate, F.pixel_shuffle, F.pixel_unshuffle),
+    *("contiguous", "clamp", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view"),
+)
+_OWN = (*LAYER_KINDS, Kind.ADD, Kind.MUL, Kind.NORM)
+_FIXED_NAMES = ("hardsigmoid", "sigmoid", "tanh")
+_OWN_NAMES = ("hardswish", "elu", "leaky_relu", *_FIXED_NAMES)
 _OWN_CLASSES = (nn.Dropout, nn.LayerNorm, nn.Softmax, nn.PReLU)
 
 
@@ -44,35 +50,63 @@ def _is_fused(node: fx.Node, ops: dict[fx.Node, Op]) -> bool:
     return after.type.name == "relu" or (kind in LAYER_KINDS and after.type.kind is Kind.NORM)
 
 
-def _observed(graph: GraphModule) -> Iterator[tuple[fx.Node, fx.Node | None]]:
-    """Each value that torch.ao observes, in its order, and any value whose observer it shares."""
-    ops, seen, fused = ops_of(graph), set[fx.Node](), set[fx.Node]()
+def _observers(graph: GraphModule) -> dict[fx.Node, fx.Node]:
+    """For each value that torch.ao observes, in its order, the first that has the same observer."""
+    ops, found, fused = ops_of(graph), dict[fx.Node, fx.Node](), set[fx.Node]()
     for node in graph.graph.nodes:
         op, called = ops.get(node), meta_of(node).called
-        is_own = called is not None and issubclass(called.module_type, _OWN_CLASSES)
-        is_own |= op is not None and (op.type.kind in _OWN or op.type.name in _OWN_NAMES)
-        shares = op is not None and (op.type.kind in _SHARING or op.type.name in _SHARING_NAMES)
+        kind, name = (op.type.kind, op.type.name) if op else (None, "")
+        cls = called.module_type if called else object
+        is_spelled_so = (
+            issubclass(cls, _SHARING_CLASSES) if called else node.target in _SHARING_CALLS
+        )
+        shares, is_own = kind in _SHARING or is_spelled_so, issubclass(cls, _OWN_CLASSES)
+        is_own |= kind in _OWN or name in _OWN_NAMES
         inputs = [n for n in (op.inputs if op else node.all_input_nodes) if meta_of(n).tensor]
-        if not (inputs and meta_of(node).tensor and (is_own or shares)):
+        if node in fused or not (inputs and meta_of(node).tensor):
             continue
-        if inputs[0] in fused:
-            shares = False
-        elif shares and not is_own and inputs[0] not in seen:
-            continue  # it stays in float
-        for value in inputs:
-            if value not in seen and value not in fused:
-                seen.add(value)
-                yield value, None
-        if op is not None and _is_fused(node, ops):
-            fused.add(node)
-        else:
-            seen.add(node)
-            yield node, inputs[0] if shares and not is_own else None
+        if is_own:
+            found |= {value: value for value in inputs if value not in found}
+            while node in ops and _is_fused(node, ops):
+                fused.add(node := next(iter(node.users)))
+            found[node] = node
+        elif shares:
+            joined = {found.setdefault(value, value) for value in inputs}
+            first = next(value for value in found if value in joined)
+            found = {value: first if own in joined else own for value, own in found.items()}
+            found[node] = first
+    return found
+
+
+def _distinct(numbered: dict[int, StateDict]) -> list[StateDict]:
+    """A shared observer is saved under each of its names. A fixed one has no range."""
+    states = [state for _, state in sorted(numbered.items()) if _ENDS[0] in state]
+    by_address = {state[_ENDS[0]].data_ptr(): state for state in states}
+    by_value = {tuple(float(state[end].sum()) for end in _ENDS): state for state in states}
+    return list((by_address if len(by_address) < len(states) else by_value).values())
+
+
+def _paired(graph: GraphModule, numbered: dict[int, StateDict]) -> dict[fx.Node, StateDict] | None:
+    observers, ops, states = _observers(graph), ops_of(graph), _distinct(numbered)
+    firsts = [
+        node
+        for node in dict.fromkeys(observers.values())
+        if node not in ops or ops[node].type.name not in _FIXED_NAMES
+    ]
+    if len(firsts) != len(states):
+        return None
+    pairs = dict(zip(firsts, states, strict=True))
+    # The result of a batch norm has both signs, so that shows whether the two lists are in step.
+    normalized = (node for node in firsts if node in ops and ops[node].type.kind is Kind.NORM)
+    if any((pairs[node][_ENDS[0]] >= 0).all() for node in normalized):
+        return None
+    return {node: pairs.get(first, {}) for node, first in observers.items()}
 
 
 def _ranges(model: nn.Module, numbered: dict[int, StateDict]) -> StateDict | None:
     """The state of the model's own fake quantizers, unless theirs are not where they should be."""
-    path, graph = next(graphs_in(sharing_copy(model)), ("", None))
+    set_eval(copy := sharing_copy(model))
+    path, graph = next(graphs_in(copy), ("", None))
     if path or graph is None:
         return None
     stop_simulating(graph)
@@ -83,14 +117,7 @@ def _ranges(model: nn.Module, numbered: dict[int, StateDict]) -> StateDict | Non
         observer.replace_all_uses_with(source := observer.all_input_nodes[0])
         graph.graph.erase_node(observer)
         sources[observer] = source
-    slots = list(_observed(graph))
-    if len(slots) != len(numbered):
-        return None
-    theirs = {
-        node: numbered[number] for (node, _), number in zip(slots, sorted(numbered), strict=True)
-    }
-    pairs = ((theirs[node], theirs[source]) for node, source in slots if source is not None)
-    if not all(a["scale"].equal(b["scale"]) for a, b in pairs):
+    if (theirs := _paired(graph, numbered)) is None:
         return None
     found, ops = dict[str, Tensor](), ops_of(graph)
     for _, observer in edges:
