@@ -1,11 +1,13 @@
 """What a training step asks of the host, and models that are too large to build in one piece."""
 
+import contextlib
 import copy
 from collections import Counter
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -70,7 +72,7 @@ def test_a_checkpointed_block_takes_one_more_and_gives_the_same_gradients(reentr
 def test_large_weights_are_rounded_a_few_at_a_time(monkeypatch):
     x = batch((16,))
     prepared = fxq.prepare_qat_fx(blocks(3), GROUPS, (x,))
-    wanted = prepared(x)
+    wanted = copy.deepcopy(prepared)(x)
     monkeypatch.setattr(weight_bank, "_MOST_BYTES", 2 * 16 * 16 * 4)
     assert calls_in_a_step(prepared, x)["round_weights"] == 3
     assert_same(prepared(x), wanted)
@@ -163,3 +165,51 @@ def test_a_meta_model_is_prepared_as_a_real_one_is(make, x, mapping, example):
         got.get_buffer(name).copy_(buffer)
     assert_same(*(getattr(y, "logits", y) for y in (got(x), wanted(x))))
     assert_same(got.state_dict(), wanted.state_dict())
+
+
+def test_the_native_step_does_what_python_does():
+    quick = prepared_net()
+    slow = copy.deepcopy(quick)
+    for step in range(4):
+        x = batch() * (1 + step)
+        for model, mode in ((quick, contextlib.nullcontext()), (slow, torch.device("cpu"))):
+            model.train(step != 2).zero_grad()
+            with mode:  # under which the executor is passed over
+                model(x).square().sum().backward()
+        assert_same(gradients(quick), gradients(slow))
+        assert_same(state_of(quick), state_of(slow))
+
+
+def test_an_ordinary_step_runs_no_quantizer_in_python(monkeypatch):
+    x, calls, forward = batch((16,)), [], fxq.FakeQuantize.forward
+    prepared = fxq.prepare_qat_fx(in_python(blocks(2)), DEFAULT, (x,))
+    monkeypatch.setattr(fxq.FakeQuantize, "forward", lambda *a: calls.append(a) or forward(*a))
+    prepared(x)
+    assert not calls
+    prepared.eval()(x)
+    assert calls
+
+
+CHANGES = {
+    "new weight": lambda m: setattr(m.blocks[1][0], "weight", nn.Parameter(torch.eye(16))),
+    "new bias": lambda m: setattr(m.blocks[1][0], "bias", nn.Parameter(torch.ones(16))),
+    "hook": lambda m: m.blocks[0][0].register_forward_hook(lambda _, __, y: -y),
+    "pruning": lambda m: prune.l1_unstructured(m.blocks[1][2], "weight", 0.5),
+    "switch": lambda m: m.apply(fxq.disable_fake_quant),
+    "new layer": lambda m: m.blocks[0].__setitem__(1, nn.Tanh()),
+}
+
+
+@pytest.mark.filterwarnings("ignore::fxq.FxqWarning")
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_steps_takes_effect_at_once(name):
+    x = batch((16,))
+    prepared = fxq.prepare_qat_fx(in_python(blocks(2)), DEFAULT, (x,))
+    before = [prepared(x) for _ in range(3)][-1]
+    twin = copy.deepcopy(prepared)
+    for model in (prepared, twin):
+        CHANGES[name](model)
+    with torch.device("cpu"):
+        wanted = twin(x)
+    assert not torch.equal(wanted, before)
+    assert_same(prepared(x), wanted)
