@@ -112,6 +112,15 @@ schema_of: Callable[[Any], torch.FunctionSchema] = lambda op: op._schema
 qualified_name: Callable[[object], str] = lambda op: getattr(op, "_qualified_op_name", "")
 
 
+def has_cpu_products(dtype: torch.dtype) -> bool:
+    """Whether matrices of this dtype are multiplied by tuned kernels on this CPU."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    if name is None:
+        return True
+    is_there = torch.backends.mkldnn.is_available()
+    return is_there and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
 def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 

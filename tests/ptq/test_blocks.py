@@ -12,8 +12,9 @@ from torch import nn
 import fxq
 from checkpoints import TOKENS, built, saved
 from fxq.ops import paging
-from fxq.ptq.blocks import walk
+from fxq.ptq.blocks import walk, widening
 from fxq.ptq.blocks.scouting import Scout
+from fxq.ptq.blocks.workplace import Workplace
 from fxq.ptq.techniques import driver
 from fxq.ptq.techniques.tasks import Task
 from fxq.runtime.state import whole_plan
@@ -242,3 +243,17 @@ def test_experts_that_are_already_rounded_still_feed_later_blocks(monkeypatch):
     with pytest.warns(UserWarning, match="4-bit weights need"):
         fxq.compensate(prepared, TOKENS)
     assert stacks and all(sqnr(rounded, stored) > 12 for stored, rounded in stacks)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("bias", [False, True])
+def test_slow_narrow_products_are_taken_in_float32(monkeypatch, mode, bias):
+    layer, x = nn.Linear(64, 50, bias).bfloat16(), torch.randn(2, 16, 64).bfloat16()
+    wanted = copy.deepcopy(layer).double()(x.double()).bfloat16()
+    calls, product = [], widening._product
+    monkeypatch.setattr(widening, "has_cpu_products", lambda _: False)
+    monkeypatch.setattr(widening, "_MOST_WEIGHTS", 64 * 16)
+    monkeypatch.setattr(widening, "_product", lambda *a: calls.append(a) or product(*a))
+    with mode(), Workplace().running(layer):
+        torch.testing.assert_close(layer(x), wanted, rtol=2**-7, atol=1e-5)
+    assert len(calls) == 1

@@ -16,6 +16,7 @@ from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.ops.paging import release
 from fxq.paths import PRIVATE
 from fxq.ptq.blocks.pager import Pager
+from fxq.ptq.blocks.widening import widened_products
 from fxq.runtime.graph_module import installed_graph
 from fxq.runtime.guards import force_a_call
 from fxq.tracking.calls import Call
@@ -152,7 +153,8 @@ class Workplace:
     def running(self, model: nn.Module) -> Iterator[None]:
         """Lets a model run on the device, to which each block goes for as long as it is called."""
         if self.device is None:
-            yield
+            with widened_products(model):
+                yield
             return
         blocks = blocks_of(model)
         with (
