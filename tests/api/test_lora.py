@@ -149,3 +149,15 @@ def test_adapters_can_start_from_calibration():
 def test_dropout_that_cannot_apply_is_reported():
     with pytest.warns(fxq.FxqWarning, match="lora_dropout"):
         fxq.prepare_qat_fx(with_lora(built("Llama"), lora_dropout=0.1), GROUPS, (IDS,))
+
+
+def test_a_later_adapter_on_another_layer_is_not_merged_unawares():
+    prepared = fxq.prepare_qat_fx(with_lora(built("Llama"), ["q_proj"]), GROUPS, (IDS,))
+    prepared.add_adapter("later", peft.LoraConfig(target_modules=["v_proj"]))
+    with pytest.raises(fxq.ConfigError, match="before prepare_qat_fx"):
+        fxq.convert_fx(prepared)
+
+
+def test_adapters_that_cannot_be_merged_in_training_are_reported():
+    with pytest.warns(fxq.FxqWarning, match="q_proj' is not plain LoRA"):
+        fxq.prepare_qat_fx(with_lora(built("Llama"), use_dora=True), GROUPS, (IDS,))

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fxq
 from checkpoints import TOKENS, built
 from fxq.nn import weight_bank
-from helpers import assert_same, batch, chain, in_python, linear, module
+from helpers import assert_same, batch, chain, in_python, linear, module, sqnr
 from trainable import gradients, prepared_net, residual_net, state_of, train
 
 DEFAULT = fxq.get_default_qat_qconfig_mapping()
@@ -213,3 +213,30 @@ def test_a_change_between_steps_takes_effect_at_once(name):
         wanted = twin(x)
     assert not torch.equal(wanted, before)
     assert_same(prepared(x), wanted)
+
+
+class Constrained(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(-0.05, 0.05)
+        return super().forward(x)
+
+
+def renormalize(layer, _):
+    layer.weight.data.copy_(torch.renorm(layer.weight.data, 2, 0, 0.1))
+
+
+@pytest.mark.parametrize("kind", ["own code", "hook"])
+def test_a_constraint_that_writes_data_comes_before_the_rounding(kind):
+    x, last = batch((16,)), Constrained(16, 16) if kind == "own code" else linear()
+    prepared = fxq.prepare_qat_fx(in_python(chain(linear(), last)), GROUPS, (x,))
+    prepared(x)
+    if kind == "hook":
+        prepared[1].register_forward_pre_hook(renormalize)
+    prepared[1].weight.data.normal_()
+    assert_same(prepared(x), prepared(x))
+
+
+def test_a_module_may_have_any_name():
+    model = module(lambda self, x: self.found(x), found=chain(linear(), linear()))
+    x = batch((16,))
+    assert sqnr(fxq.prepare_qat_fx(model, DEFAULT, (x,))(x), model(x)) > 20

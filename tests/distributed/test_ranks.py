@@ -97,6 +97,12 @@ def test_a_model_that_no_rank_holds_whole_trains_the_same(ranks, start):
         assert_same(rank[f"fsdp from {start}"][0], rank["fsdp default"][0])
 
 
+def test_a_sharded_block_keeps_no_rounded_weight_until_its_backward(ranks):
+    kept, gradients = ranks[0]["kept by fsdp"]
+    assert kept == [0, 0, 0]
+    assert_same(*gradients)
+
+
 def test_sync_ranges_checks_its_model():
     fxq.sync_ranges(prepared_net())  # one process has nothing to share
     with pytest.raises(fxq.ConfigError, match="has no fake quantizers"):

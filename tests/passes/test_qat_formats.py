@@ -2,11 +2,13 @@
 
 import copy
 
+import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxq
 from checkpoints import TOKENS, built
@@ -206,3 +208,61 @@ def test_what_compressed_tensors_cannot_hold_is_refused(mode, problem, tmp_path)
     with pytest.raises(fxq.ConfigError, match=problem):
         quantized.save_pretrained(tmp_path / "out", format="compressed-tensors")
     assert not (tmp_path / "out").exists()
+
+
+def with_a_matrix(forward):
+    model = in_python(module(forward, matrix=nn.Parameter(torch.randn(16, 16))))
+    x = batch((16,)).requires_grad_()
+    return fxq.prepare_qat_fx(model, {"": fxq.get_weight_only_qconfig(4, 8)}, (x,)), x
+
+
+def test_a_functional_weight_is_rounded_in_forward_alone_and_no_interrupt_outlasts_that():
+    interrupts = []
+
+    def forward(self, x):
+        y = F.linear(x, self.matrix)
+        for interrupt in interrupts:
+            raise interrupt
+        return y
+
+    prepared, x = with_a_matrix(forward)
+    assert_same(prepared.forward(x), prepared(x))
+    assert sqnr(prepared(x), F.linear(x, prepared.matrix)) < 30
+    interrupts.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        prepared(x)
+    assert not torch._C._len_torch_function_stack()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_would_miss_the_rounding_is_refused(reentrant):
+    prepared, x = with_a_matrix(
+        lambda self, x: checkpoint(lambda x: F.linear(x, self.matrix), x, use_reentrant=reentrant)
+    )
+    with pytest.raises(fxq.InputError, match="Checkpoint the module that uses it"):
+        prepared(x)
+
+
+def test_a_conv_that_python_code_calls_has_its_input_rounded():
+    def forward(self, x):
+        return F.conv2d(x, self.kernel, padding=x.size(2) % 2)
+
+    model, x = in_python(module(forward, kernel=nn.Parameter(torch.randn(8, 4, 3, 3)))), batch()
+    prepared = fxq.prepare_qat_fx(model, DEFAULT, (x,))
+    assert closeness(fxq.convert_fx(prepared)(x), prepared(x)) > 70
+
+
+def test_a_matrix_with_its_inputs_first_is_rounded():
+    prepared, x = with_a_matrix(lambda self, x: x @ self.matrix)
+    assert closeness(fxq.convert_fx(prepared)(x), prepared(x)) > 70
+
+
+@pytest.mark.parametrize("name", ["tied", "grouped experts"])
+def test_convert_leaves_a_trainers_autocast_behind(name):
+    prepared = fxq.prepare_qat_fx(MODELS[name](), {"": FORMATS["4 bits"]}, (IDS,))
+    wanted = fxq.convert_fx(prepared)(IDS).logits
+    try:
+        wrapped = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(prepared)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert_same(fxq.convert_fx(wrapped)(IDS).logits, wanted)

@@ -128,6 +128,22 @@ def sharded_net(whole, start):
     return sharded
 
 
+def weights_kept_for_the_backward():
+    """The bytes of the blocks' rounded weights after a forward, and each way's gradient."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(48, 48) for _ in range(3)))
+    x, mapping = torch.randn(2, 48), {"": fxq.get_weight_only_qconfig(4, 8)}
+    whole, sharded = (fxq.prepare_qat_fx(model, mapping, (x,)) for _ in range(2))
+    for block in (*sharded, sharded):
+        fully_shard(block)
+    saved, inputs = [], [x.clone().requires_grad_() for _ in range(2)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = sharded(inputs[0])
+    kept = [t.untyped_storage().nbytes() for t in saved if t.numel() == 48 * 48]
+    (y.square().sum() + whole(inputs[1]).square().sum()).backward()
+    return kept, [x.grad for x in inputs]
+
+
 def with_fsdp(kind, start="whole"):
     whole = prepared_net(kind)
     sharded = run(sharded_net(whole, start))
@@ -198,6 +214,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     found = with_calibration() | with_ddp() | with_blocks(sys.argv[1])
     found |= {f"fsdp {kind}": with_fsdp(kind) for kind in ("default", "learned")}
+    found["kept by fsdp"] = weights_kept_for_the_backward()
     found |= {f"fsdp from {start}": with_fsdp("default", start) for start in ("meta", "sharded")}
     torch.save(found, f"{sys.argv[1]}/{dist.get_rank()}.pt")
     dist.destroy_process_group()

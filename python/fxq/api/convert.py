@@ -25,7 +25,7 @@ from fxq.passes.convert.edited import take_in_edits
 from fxq.passes.plan.request import check_attributes
 from fxq.passes.prepare import lora
 from fxq.passes.prepare.custom_modules import convert_custom_modules
-from fxq.passes.prepare.functional import start_rounding, stop_rounding
+from fxq.passes.prepare.functional import remove_rounding_forwards
 from fxq.runtime.deferred import check_built
 from fxq.runtime.graph_module import GraphModule
 from fxq.runtime.scripting import allow_scripting
@@ -33,7 +33,7 @@ from fxq.runtime.state import state_of
 from fxq.runtime.training import remove_training_aids
 
 _TRAINING_HOOKS = (
-    *(start_step, end_step, start_forward, end_forward, start_rounding, stop_rounding),
+    *(start_step, end_step, start_forward, end_forward),
     *(share_ranges_under_ddp, warn_of_bypass, take_torch_ao_state, *lora.HOOKS),
 )
 
@@ -66,6 +66,7 @@ def _converted(
     config = ConvertCustomConfig.from_dict(dict_form(custom, ConvertCustomConfig))
     check_attributes(prepared, config.preserved_attributes)
     model = lora.with_adapters_merged(deep_copy(prepared, to_cpu=True))
+    remove_rounding_forwards(model)
     remove_training_aids(model, *_TRAINING_HOOKS)
     set_eval(model)
     take_in_edits(model)

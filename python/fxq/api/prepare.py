@@ -81,6 +81,7 @@ def prepare_qat_fx(
     check_is_eager(model)
     model = model if is_in_place_only(model) else deep_copy(model)
     if not lora.has_plain_lora(model):
+        lora.warn_of_other_adapters(model)
         return _trainable(model, qconfig_mapping, example, configs, [])
     base, adapters = lora.take_out_adapters(model)
     try:

@@ -49,6 +49,16 @@ def round_input(x: Tensor, quantizer: "FakeQuantizeWeight", expert: Tensor | int
     return (op(x * factors, None, *rule) / factors).to(x.dtype)
 
 
+def round_items(x: Tensor, quantizer: "FakeQuantizeWeight") -> Tensor:
+    """Rounds each item of a batch as a conv will that Python code calls."""
+    quantizer.follow(x)
+    smoothing = buffers_of(quantizer).get("smoothing")
+    factors = None if smoothing is None else smoothing.view(-1, *[1] * (x.dim() - 2))
+    rows = (x if factors is None else x * factors).flatten(1)
+    y = torch.ops.fxq.round_per_token.default(rows, None, quantizer.fake_quant_enabled, 255)
+    return y.view_as(x) if factors is None else (y.view_as(x) / factors).to(x.dtype)
+
+
 class Norm(NamedTuple):
     """The batch norm after a layer, which convert will fold into it."""
 
@@ -83,6 +93,7 @@ class FakeQuantizeWeight(Rounding):
     group_size, symmetric, is_stack, row_quant_max = 0, False, False, 255
     bank: WeightBank | None = None
     number = 0  # in the bank
+    may_be_early = True  # whether it can be rounded before its layer runs
     adapter: Callable[[Tensor], Tensor] | None = None  # merges what is trained beside the weight
 
     def __init__(
@@ -233,7 +244,7 @@ class FakeQuantizeWeight(Rounding):
             entry = ready.get(number)
             if entry and (source is None or self.training) and bank.run == -1 and not first.waiting:
                 ready[number] = None
-                if entry[0] is weight and entry[1] == version_of(weight):
+                if entry[0] is weight and entry[1] == (version_of(weight), weight.data_ptr()):
                     return entry[2], bias
             return self.forward(weight, bias, norm, source)
 

@@ -27,6 +27,7 @@ from fxq.passes.graph.constants import settle_devices
 from fxq.passes.plan.embeddings import keep_embeddings_in_float
 from fxq.passes.plan.model import plan_model
 from fxq.passes.plan.request import Request, read_request
+from fxq.passes.prepare.bank import note_other_uses
 from fxq.passes.prepare.custom_modules import observe_custom_modules
 from fxq.passes.prepare.fold import fold_planned_norms
 from fxq.passes.prepare.functional import simulate_untraced, stop_simulating_untraced
@@ -80,13 +81,15 @@ def _observed(
         insert_observers(graph, training)
         if training:
             simulate_int8(graph)
-    if training:
-        simulate_untraced(model, whole_plan(model).weights, survey.uses)
-    else:
+    if not training:
         whole_plan(model).qconfigs = request.by_module()
     cover_repeated_calls(model, survey.repeated if training else [])
     observe_custom_modules(model, request, training)
-    return recompiled(model, training)
+    recompiled(model, training)
+    if training:
+        simulate_untraced(model, whole_plan(model).weights, survey.uses)
+        note_other_uses(model, survey.uses)
+    return model
 
 
 def read_calibration(model: nn.Module) -> dict[GraphModule, list[Tensor]]:

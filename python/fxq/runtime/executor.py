@@ -172,11 +172,11 @@ def _for_training(root: Any) -> tuple[Any, native.Contents]:
         elif table := next((t for t in members if len(rest) == 1 and rest[0] in t), None):
             value, rest = table[rest[0]], []
             tables.append(table)
-        found[name := f"found_{number}"] = value
+        found[name := f"_fxq_found_{number}"] = value
         node.target = ".".join([name, *rest])
     code = graph.python_code("self")
     forward = forward_from_source(
-        re.sub(r"\bself\.found_", "found_", code.src), code.globals | found
+        re.sub(r"\bself\.(?=_fxq_found_)", "", code.src), code.globals | found
     )
     contents = native.Contents(list({id(table): table for table in hooks + tables}.values()))
     return None if any(hooks) else forward, contents

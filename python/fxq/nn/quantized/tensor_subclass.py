@@ -47,7 +47,7 @@ _LAYERS = (F.linear, *(getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpos
 def _refuse_writing() -> None:
     raise InputError(
         "The weight and bias of a converted layer are read-only. Change the float model, and "
-        "quantize it again."
+        "quantize it again. Adapters are merged into the float model too."
     )
 
 

@@ -107,6 +107,8 @@ def round_weights(
     columns = defaultdict[tuple[torch.dtype, int], list[list[int]]](list)
     pairs = []  # which also keeps copies alive until the launch
     for weight, switch, own, rule in each_weight(weights, switches, held, rules):
+        if weight.dim() < 2 + rule.is_stack or not weight.numel():
+            raise ValueError(f"fxq::round_weights: a weight cannot have shape {list(weight.shape)}")
         x = launch.dense(weight)
         x = x if _layout(x.shape, x.stride(), rule) else x.contiguous()
         pairs.append((x, y := torch.empty_like(x)))

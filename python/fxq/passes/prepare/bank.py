@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from fxq.capture.weight_log import Uses
 from fxq.ir.weights import Route, WeightUse
 from fxq.nn.qat import FakeQuantizeWeight
 from fxq.nn.weight_bank import Member, WeightBank, end_forward, start_forward
@@ -37,13 +38,19 @@ def norms_after(model: nn.Module) -> dict[WeightUse, str]:
     return found
 
 
+def note_other_uses(model: nn.Module, seen: dict[int, Uses]) -> None:
+    """Code that reads a weight may write its `data` too, as a constraint on its norm does."""
+    for path, _, quantizer in weight_quantizers(model):
+        quantizer.may_be_early = not seen.get(id(fetch(model, path)), Uses()).is_read
+
+
 def add_bank(model: nn.Module, blocks: list[nn.Module]) -> None:
     turns = {module: turn for turn, module in enumerate(model.modules())}
     homes = {module: number for number, block in enumerate(blocks) for module in block.modules()}
     members = []
     for path, _, quantizer in weight_quantizers(model):
         place, name = path.rpartition(".")[::2]
-        if quantizer.follows_its_rule and quantizer.adapter is None:
+        if quantizer.follows_its_rule and quantizer.may_be_early and quantizer.adapter is None:
             members.append(
                 Member(quantizer, owner := fetch(model, place), name, homes.get(owner, -1))
             )

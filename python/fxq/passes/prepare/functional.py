@@ -3,19 +3,22 @@
 While a module whose code uses one is running, a mode hands its rounded form to each layer's call.
 """
 
+import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from fxq._torch import Args, Function, Kwargs, children_of, current_function_mode, parameters_of
+from fxq._torch import Args, Function, Kwargs, children_of, parameters_of
 from fxq.capture.weight_log import Uses
+from fxq.errors import InputError
 from fxq.ir.weights import Route, WeightTable, WeightUse
-from fxq.nn.qat import FakeQuantizeWeight, round_input
+from fxq.nn.qat import FakeQuantizeWeight, round_input, round_items
 from fxq.observers.reading import Mode
 from fxq.ops.weight_calls import Role, WeightCall, index_into_stack, is_transposing, weight_call
 from fxq.paths import PRIVATE, fetch, join, layer_name
@@ -60,9 +63,13 @@ class _Rounding(FunctionMode):
     def _as_layer(self, call: WeightCall, args: Args, kwargs: Kwargs) -> object:
         x, weight = call.input, self._in_place_of(call.weight)
         _, simulated, expert = self._views[id(weight)]
+        if not torch.compiler.is_compiling():
+            _check_checkpoints(simulated)
         if simulated.rounds_input and call.role is Role.LINEAR:
             which = _expert_of_each_row(call) if weight.dim() == 3 else expert
             x = round_input(x, simulated.quantizer, which)
+        elif simulated.rounds_input and call.role is Role.CONV and x.dim() == weight.dim():
+            x = round_items(x, simulated.quantizer)
 
         def swapped(value: object) -> object:
             return weight if value is call.weight else x if value is call.input else value
@@ -91,14 +98,40 @@ class _Rounding(FunctionMode):
         return func(*args, **kwargs)
 
 
-def start_rounding(weights: list[Simulated], *_: object) -> None:
-    _Rounding(weights).__enter__()
+class _RoundingForward:
+    """A module's `forward`, around the one that it had."""
+
+    def __init__(self, module: nn.Module, weights: list[Simulated]) -> None:
+        self.module, self.weights, self.inner = module, weights, vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Function:
+        """Trainers and `generate` ask it for its parameters."""
+        return self.inner or MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __code__(self) -> CodeType:
+        return self.__wrapped__.__code__
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        with _Rounding(self.weights):
+            if self.inner is not None:
+                return self.inner(*args, **kwargs)
+            return type(self.module).forward(self.module, *args, **kwargs)
 
 
-def stop_rounding(weights: list[Simulated], *_: object) -> None:
-    mode = current_function_mode()  # which is another if an earlier hook has raised
-    if isinstance(mode, _Rounding) and mode.weights is weights:
-        mode.__exit__(None, None, None)
+def _check_checkpoints(weight: Simulated) -> None:
+    """A checkpoint's second forward would use the float weight, unless it calls the module."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not _RoundingForward.__call__.__code__:
+        if frame.f_globals is vars(torch.utils.checkpoint):
+            owner = type(weight.owner).__name__
+            raise InputError(
+                f"{owner}.{weight.name} is used in a checkpoint around a function, whose second "
+                "forward could not round it. Checkpoint the module that uses it, or give that "
+                "module a rule with None."
+            )
+        frame = frame.f_back
 
 
 def _untraced(table: WeightTable) -> Iterator[tuple[str, WeightUse]]:
@@ -108,7 +141,7 @@ def _untraced(table: WeightTable) -> Iterator[tuple[str, WeightUse]]:
 
 
 def simulate_untraced(model: nn.Module, table: WeightTable, seen: dict[int, Uses]) -> None:
-    # A graph runs no hook of ours on a module that it has taken in, so those around it need one.
+    # A graph does not call a module that it has taken in, so those around that need the mode too.
     inlined = {
         join(path, guard.path)
         for path, graph in graphs_in(model)
@@ -119,7 +152,9 @@ def simulate_untraced(model: nn.Module, table: WeightTable, seen: dict[int, Uses
     for path, use in _untraced(table):
         place, _, name = path.rpartition(".")
         owner, weight = fetch(model, place), fetch(model, path)
-        made = FakeQuantizeWeight(use, use.inputs_first or None, weight, repr(layer_name(path)))
+        made = FakeQuantizeWeight(
+            use, int(use.inputs_first) or None, weight, repr(layer_name(path))
+        )
         home = add_private(owner, private_home(owner), f"{name}_weight", made.to(weight.device))
         use.fake_quantizer = join(place, home)
         users = {path.rpartition(".")[0] for path in table.by_path[path].paths}
@@ -128,11 +163,21 @@ def simulate_untraced(model: nn.Module, table: WeightTable, seen: dict[int, Uses
             inner = list(itertools.takewhile(inlined.__contains__, outer))
             users = users | {user, *(at.rpartition(".")[0] for at in inner)}
         for user in users:
-            entry = Simulated(owner, name, made, use.mode is Mode.DYNAMIC)
+            entry = Simulated(owner, name, made, use.mode is not Mode.WEIGHT_ONLY)
             by_module[fetch(model, user)].append(entry)
     for module, weights in by_module.items():
-        module.register_forward_pre_hook(partial(start_rounding, weights))
-        module.register_forward_hook(partial(stop_rounding, weights), always_call=True)
+        vars(module)["forward"] = _RoundingForward(module, weights)
+
+
+def remove_rounding_forwards(model: nn.Module) -> None:
+    """Takes off the autocast too that accelerate puts around a model for its training."""
+    for module in model.modules():
+        forward = vars(module).pop("_original_forward", None) or vars(module).get("forward")
+        forward = forward.inner if isinstance(forward, _RoundingForward) else forward
+        if forward is None or getattr(forward, "__func__", None) is type(module).forward:
+            vars(module).pop("forward", None)
+        else:
+            vars(module)["forward"] = forward
 
 
 def stop_simulating_untraced(model: nn.Module, table: WeightTable) -> None:

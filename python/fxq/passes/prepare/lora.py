@@ -16,7 +16,7 @@ from fxq.errors import ConfigError, warn
 from fxq.passes.prepare.bank import weight_quantizers
 from fxq.paths import PRIVATE, fetch, join
 from fxq.runtime.guards import is_the_users
-from fxq.runtime.state import ATTRIBUTE
+from fxq.runtime.state import ATTRIBUTE, whole_plan
 
 _BASE = "base_model.model"
 _FILED = f"{PRIVATE}_ranges"
@@ -46,6 +46,16 @@ def has_plain_lora(model: nn.Module) -> bool:
     layers = filter(_is_adapter, model.modules())
     tuner = children_of(model).get("base_model")
     return type(tuner) is _class("peft", "LoraModel") and all(map(_only_adds, layers))
+
+
+def warn_of_other_adapters(model: nn.Module) -> None:
+    others = (path for path, m in model.named_modules() if _is_adapter(m) and not _only_adds(m))
+    if (path := next(others, None)) is not None:
+        warn(
+            f"The adapter at {path!r} is not plain LoRA on a layer, so no adapter is merged in "
+            "training. They are quantized as layers of their own, convert_fx keeps them apart, and "
+            "one that reads its layer's weight, as DoRA does, will then read the rounded one."
+        )
 
 
 class Wrapped(NamedTuple):
@@ -132,9 +142,17 @@ def with_adapters_merged(model: Any) -> nn.Module:
     """Returns the prepared model inside a peft one, which this changes."""
     if ATTRIBUTE in vars(model) or not isinstance(model, _class("peft", "PeftModel")):
         return model
-    if not any("forward" in vars(layer) for layer in filter(_is_adapter, model.modules())):
+    base = model.get_base_model()
+    rounded = {
+        path.rpartition(".")[0] for path, w in whole_plan(base).weights.by_path.items() if w.uses
+    }
+    late = (
+        _is_adapter(layer) and "forward" not in vars(layer) and path in rounded
+        for path, layer in base.named_modules()
+    )
+    if any(late):
         raise ConfigError(
-            "These adapters were added after prepare, so they have trained beside the rounded "
+            "Some adapters were added after prepare, so they have trained beside the rounded "
             "weights, and not through them. Call get_peft_model before prepare_qat_fx. To round "
             "the merged weights anyway, convert the result of merge_and_unload()."
         )
