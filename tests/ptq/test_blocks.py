@@ -257,3 +257,11 @@ def test_slow_narrow_products_are_taken_in_float32(monkeypatch, mode, bias):
     with mode(), Workplace().running(layer):
         torch.testing.assert_close(layer(x), wanted, rtol=2**-7, atol=1e-5)
     assert len(calls) == 1
+
+
+def test_a_chain_is_found_though_widened_products_round_otherwise(monkeypatch):
+    product = widening._product
+    monkeypatch.setattr(widening, "has_cpu_products", lambda _: False)
+    monkeypatch.setattr(widening, "_product", lambda *operands: product(*operands) * 1.02)
+    scout = Scout(net().bfloat16(), ("", torch.randn(32, 16).bfloat16()), None)
+    assert len(scout.chain().blocks) == 4

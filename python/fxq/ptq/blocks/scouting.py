@@ -15,6 +15,7 @@ from fxq.data.calling import Forward, run_batch
 from fxq.data.items import tensors_in
 from fxq.ops.weight_calls import Role, base_id, weight_call
 from fxq.ptq.blocks.walk import Chain, Named, Walk
+from fxq.ptq.blocks.widening import widened_products
 from fxq.ptq.blocks.workplace import Workplace, around_blocks, blocks_of
 from fxq.tracking.function_mode import FunctionMode
 from fxq.tracking.randomness import current_draws
@@ -92,7 +93,12 @@ class Scout:
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[_Log]:
-        with undone(self._model.modules()), torch.no_grad(), _Log(self._model) as log:
+        with (
+            undone(self._model.modules()),
+            widened_products(self._model),  # as in a walk, whose results must be the same
+            torch.no_grad(),
+            _Log(self._model) as log,
+        ):
             yield log
 
     def _run(self) -> None:
