@@ -266,3 +266,15 @@ def test_convert_leaves_a_trainers_autocast_behind(name):
     finally:
         accelerate.state.AcceleratorState._reset_state(True)
     assert_same(fxq.convert_fx(wrapped)(IDS).logits, wanted)
+
+
+@pytest.mark.filterwarnings("ignore:4-bit weights need")
+@pytest.mark.parametrize("options", [{"weight_bits": 4}, {"mode": "dynamic"}])
+def test_after_calibration_a_small_update_moves_the_rounded_weights_as_far(options):
+    model, x = chain(linear(64, 256)), torch.randn(512, 64)
+    prepared = fxq.prepare_qat_fx(fxq.quantize(model, [x], convert=False, **options), {}, (x,))
+    before = fxq.convert_fx(prepared)[0].weight.clone()
+    update = float((before - model[0].weight).std().detach()) / 3
+    prepared[0].weight.data += update
+    moved = (fxq.convert_fx(prepared)[0].weight.clone() - before).mean()
+    assert 0.6 * update < moved < 1.4 * update

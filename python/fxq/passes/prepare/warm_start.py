@@ -23,7 +23,7 @@ from fxq.nn.qat import FakeQuantizeWeight
 from fxq.observers.min_max import is_stock_min_max
 from fxq.observers.reading import Mode, mode_of, qparams_of, unwrapped
 from fxq.observers.scaled import Scaled
-from fxq.ops.weights import for_outputs, per_input, per_output
+from fxq.ops.weights import as_pairs, for_outputs, from_pairs, per_input, per_output
 from fxq.passes.plan.resolve import has_rule
 from fxq.passes.prepare.bank import norms_after, weight_quantizers
 from fxq.passes.prepare.observe import has_data, modules_of
@@ -160,8 +160,6 @@ def _take_weight(old: WeightUse, quantizer: FakeQuantizeWeight, weight: Tensor) 
         rows, columns = torch.cat([rounded for rounded, _ in parts]), (q for _, q in parts)
         for name, column in zip(quantizer.OPTIONAL, zip(*columns, strict=True), strict=False):
             held[name] = None if column[0] is None else torch.cat(column)
-        if quantizer.pair_limit:  # a pair that is right at the limit would raise its scale
-            rows *= 1 - 2**-13
         if quantizer.log_ratio is not None:
             quantizer.log_ratio.zero_()
     for name, value in held.items():
@@ -170,6 +168,29 @@ def _take_weight(old: WeightUse, quantizer: FakeQuantizeWeight, weight: Tensor) 
                 value.to(weight.device, torch.float32).contiguous().clone()
             )
     return rows if "held_scale" in held else quantizer.rows_of(quantizer(weight)[0]).float().cpu()
+
+
+def _unrounded(rows: Tensor, quantizer: FakeQuantizeWeight, weight: Tensor) -> Tensor:
+    """Weights that round to `rows`, and are spread over their steps as float ones are.
+
+    In the middle of its step, no weight would change before training had moved it by half of one.
+    """
+    scale, smoothing = (buffers_of(quantizer).get(name) for name in ("held_scale", "smoothing"))
+    step = scale.cpu()  # type: ignore[union-attr]
+    if size := quantizer.group_size:
+        step = step.repeat_interleave(size, 1)[:, : rows.size(1)]
+    else:
+        step = per_output(step, rows)
+    step = step if smoothing is None else step * per_input(smoothing.cpu(), rows, slice(None))
+    steps = rows / step
+    # A weight that GPTQ has taken past an edge starts as far inside as it was outside.
+    away = quantizer.rows_of(weight).float().cpu() / step - steps
+    room = (0.49 - (steps.abs() + 0.5) * torch.finfo(weight.dtype).eps / 2).clamp(min=0)
+    offset = (((away - 0.5) % 2 - 1).abs() - 0.5).clamp(-room, room).nan_to_num(0)
+    if quantizer.pair_limit:  # which would raise the scale of a pair that is right at it
+        is_full = as_pairs(steps).sum(2, keepdim=True).abs().expand(-1, -1, 2) > 126.5
+        offset = offset.where(~from_pairs(is_full, rows), steps * -(2**-13))
+    return rows + offset * step
 
 
 def _correct_bias(model: nn.Module, path: str, norm: str | None, lost: Tensor) -> None:
@@ -222,6 +243,6 @@ def take_over(calibrated: nn.Module, prepared: nn.Module) -> None:
                 mean = for_outputs(old.input_mean.cpu(), len(rows), slice(None))
                 _correct_bias(prepared, path, norms.get(use), (lost * mean).sum(1))
             if chosen is None and "held_scale" in buffers_of(quantizer):
-                chosen = quantizer.stored_like(weight, rows)
+                chosen = quantizer.stored_like(weight, _unrounded(rows, quantizer, weight))
         if chosen is not None:
             weight.copy_(chosen)
