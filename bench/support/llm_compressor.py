@@ -19,8 +19,9 @@ def main(source: str, output: str, tokens: str, group_size: str, symmetric: str)
     groups = {"all": {"targets": ["Linear"], "weights": weights}}
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     _ = transformers.LlamaForCausalLM  # importing it is not to be timed
+    dtype = "auto" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32  # the faster
     start = time.perf_counter()
-    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     recipe = GPTQModifier(ignore=["lm_head"], config_groups=groups)
     loader = torch.utils.data.DataLoader(rows)
     oneshot(
