@@ -261,6 +261,7 @@ def test_a_matrix_with_its_inputs_first_is_rounded():
 def test_convert_leaves_a_trainers_autocast_behind(name):
     prepared = fxq.prepare_qat_fx(MODELS[name](), {"": FORMATS["4 bits"]}, (IDS,))
     wanted = fxq.convert_fx(prepared)(IDS).logits
+    accelerate.state.AcceleratorState._reset_state(True)  # it is one for the whole process
     try:
         wrapped = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(prepared)
     finally:
