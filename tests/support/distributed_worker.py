@@ -39,9 +39,11 @@ def run(model, steps=range(3), shape=(4, 8, 8)):
 
 
 def collectives(action):
-    with torch.profiler.profile() as profile:
-        action()
-    return sum(event.name.startswith("gloo:") for event in profile.events())
+    """Not by the profiler, whose records gloo's threads may still write to once it has stopped."""
+    count = dist.group.WORLD._get_sequence_number_for_group
+    before = count()
+    action()
+    return count() - before
 
 
 def perceptron():
