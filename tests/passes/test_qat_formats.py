@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import fxq
@@ -279,3 +280,10 @@ def test_after_calibration_a_small_update_moves_the_rounded_weights_as_far(optio
     prepared[0].weight.data += update
     moved = (fxq.convert_fx(prepared)[0].weight.clone() - before).mean()
     assert 0.6 * update < moved < 1.4 * update
+
+
+def test_a_layer_pruned_before_prepare_converts_with_its_zeros():
+    model, x = chain(linear(), linear()), batch((16,))
+    prune.l1_unstructured(model[1], "weight", 0.5)
+    quantized = fxq.convert_fx(tuned(fxq.prepare_qat_fx(model, DEFAULT, (x,)), 1, x))
+    assert (fxq.layer_map(quantized)["1"].weight_int8 == 0).float().mean() >= 0.5

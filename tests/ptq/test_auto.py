@@ -188,3 +188,8 @@ def test_a_regressor_is_judged_against_its_spread():
     x[:, 0] += 300
     quantized = fxq.quantize(model, [x], smooth=False)
     assert (quantized(x) - model(x)).std() < 0.1 * model(x).std()
+
+
+def test_many_batches_leave_a_sample_beside_those_held_out():
+    model, x = chain(linear()), torch.randn(1024, 16)
+    assert sqnr(fxq.quantize(model, list(x.split(4)))(x), model(x)) > 30

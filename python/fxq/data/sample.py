@@ -104,12 +104,18 @@ class Data:
             shares.append(count / (size.tokens if _are_tokens(tensor) else size.values))
         return max(shares) * len(piece) / len(self._whole(piece.number, piece.batch))
 
+    def _rests(self, drawn: list[Numbered], size: Size) -> list[Piece]:
+        some = (drawn[i] for i in spread(len(drawn), min(len(drawn), size.batches) or 1))
+        rests = (self._rest_of(number, self.batches.formed(batch)) for number, batch in some)
+        return [piece for piece in rests if piece is not None]
+
     def _pieces(self, size: Size, portion: float = 1) -> list[Piece]:
         """Picks the items of a sample. They are at most this portion of all, and may be none."""
         drawn = self.batches.draw()
-        some = (drawn[i] for i in spread(len(drawn), min(len(drawn), size.batches) or 1))
-        rests = (self._rest_of(number, self.batches.formed(batch)) for number, batch in some)
-        pieces = [piece for piece in rests if piece is not None]
+        pieces = self._rests(drawn, size)
+        if not pieces:  # they are the very batches that were held out
+            held = {piece.number for piece in self._held}
+            pieces = self._rests([each for each in drawn if each[0] not in held] or drawn, size)
         items, filled = sum(map(len, pieces)), sum(self._share(piece, size) for piece in pieces)
         most = int(items * portion * max(1, len(drawn) / size.batches))
         count = min(most, math.ceil(items / max(filled, 1)))

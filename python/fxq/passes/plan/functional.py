@@ -92,7 +92,9 @@ def _plan(
     settings = request.settings_for(place)
     functions = [_op_type(role, weight).spellings[1] for role, _ in uses.roles]
     qconfig = request.qconfig_of(place, functions)
-    found = qconfig and _role_of(uses, owner)
+    # A pruned or normed layer's other parameters are only what its weight is computed from.
+    is_weight = uses.roles or path.rpartition(".")[2] == "weight"
+    found = _role_of(uses, owner) if qconfig and is_weight else None
     if not (qconfig and found):
         return None
     role, inputs_first = found
