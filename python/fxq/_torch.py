@@ -34,7 +34,6 @@ copy_each, zero_each = torch._foreach_copy_, torch._foreach_zero_
 grouped_mm, traceable_assert = torch._grouped_mm, torch._assert
 forward_from_source = graph_module._forward_from_src
 wrapped_functions = _symbolic_trace._wrapped_fns_to_patch  # those marked with `fx.wrap`
-current_function_mode = torch.overrides._get_current_function_mode
 next_autograd_number = torch.autograd._get_sequence_nr
 backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 

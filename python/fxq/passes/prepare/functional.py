@@ -45,7 +45,6 @@ def _expert_of_each_row(call: WeightCall) -> Tensor:
 class _Rounding(FunctionMode):
     def __init__(self, weights: list[Simulated]) -> None:
         super().__init__()
-        self.weights = weights
         self._stored = {id(parameters_of(w.owner).get(w.name)): w for w in weights}
         self._rounded: dict[int, Tensor] = {}
         # Each rounded weight and view of one, which so keeps its id, and the expert that it is.
