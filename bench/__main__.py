@@ -25,6 +25,7 @@ TIMED = (
     "host-bound",
     "calibration",
     "latency",
+    "transformer",
     "generation",
     "operations",
     "shapes",
@@ -79,7 +80,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help=f"for {', '.join(ON_ANY_DEVICE)}")
     options = parser.parse_args()
     chosen = options.only or (
-        [n for n in TIMED if n not in ("checkpoint", "gpu-training")]
+        [n for n in TIMED if n not in ("checkpoint", "gpu-training", "transformer")]
         if options.device == "cpu"
         else ON_ANY_DEVICE
     )

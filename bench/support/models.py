@@ -38,8 +38,8 @@ def distilbert() -> nn.Module:
     return transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
 
 
-def tokens(length: int) -> dict[str, Tensor]:
-    ids = torch.randint(1000, 20000, (1, length))
+def tokens(length: int, count: int = 1) -> dict[str, Tensor]:
+    ids = torch.randint(1000, 20000, (count, length))
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 

@@ -15,11 +15,10 @@ using kernels::kPatchSide;
 using kernels::kTileSide;
 
 constexpr double kMacsPerThread = 1 << 17;
-// Transformed weights are eight times as large, so large layers must gain much, and larger ones
-// keep to the direct method.
-constexpr int64_t kManyChannelPairs = 256 * 256, kMostChannelPairs = 512 * 512;
-// What transforms cost for each channel of a tile, and fetching a weight, in byte products.
-constexpr double kInputCost = 250, kOutputCost = 800, kFetchCost = 8;
+// Beyond this, the transformed inputs of a few tiles no longer stay in the cache.
+constexpr int64_t kMostChannelPairs = 512 * 512;
+// What transforms cost for each channel of a tile, in byte products, and for the weights, in tiles.
+constexpr double kInputCost = 250, kOutputCost = 800, kWeightCost = 3;
 constexpr int64_t kSecondCache = 320 << 10, kFewTiles = 15, kManyTiles = 30;
 
 kernels::Windows patches_of(kernels::Windows windows) {
@@ -39,18 +38,6 @@ bool sums_stay_in_reach(const Weights& weights) {
   return true;
 }
 
-// One input's nine weights, `stride` apart, become 36 that are `point_stride` apart.
-void transform(const int8_t* taps, int64_t stride, int16_t* to, int64_t point_stride) {
-  for (const auto& down : kernels::kWeightTransform) {
-    int line[3] = {};
-    for (int tap = 0; tap < 9; ++tap) line[tap % 3] += down[tap / 3] * taps[tap * stride];
-    for (const auto& across : kernels::kWeightTransform) {
-      *to = int16_t(across[0] * line[0] + across[1] * line[1] + across[2] * line[2]);
-      to += point_stride;
-    }
-  }
-}
-
 class WinogradConv final : public Conv {
  public:
   explicit WinogradConv(const Weights& weights)
@@ -58,17 +45,16 @@ class WinogradConv final : public Conv {
         depth_(round_up(weights.group_inputs, 2)),
         panels_(panels_of(weights.outputs, kernels_.tiling.lanes, kernels_.tiling.vectors)) {
     const int64_t lanes = kernels_.tiling.lanes, inputs = weights.group_inputs;
-    int16_t* all = weights_.reserve(round_up(weights.outputs, lanes) * kPatchPoints * depth_);
+    int8_t* all = taps_.reserve(round_up(weights.outputs, lanes) * 9 * depth_);
     share(std::ssize(panels_), threads_for(double(weights.outputs * inputs), 1 << 12),
           [&](int64_t i) {
             const auto [first, count] = panels_[i];
             const int64_t width = round_up(count, lanes);
-            int16_t* panel = all + first * kPatchPoints * depth_;
-            for (int64_t input = 0; input < inputs; ++input) {
-              for (int64_t c = 0; c < count; ++c) {
-                transform(weights.data + (first + c) * weights.depth() + input, inputs,
-                          panel + (input / 2 * width + c) * 2 + input % 2, depth_ * width);
-              }
+            for (int64_t row = 0; row < 9 * count; ++row) {
+              const int8_t* from = weights.data + (9 * first + row) * inputs;
+              int8_t* to = all + first * 9 * depth_ + (row % 9 * width + row / 9) * 2;
+              for (int64_t input = 0; input < inputs; ++input)
+                to[input / 2 * 18 * width + input % 2] = from[input];
             }
           });
   }
@@ -81,29 +67,35 @@ class WinogradConv final : public Conv {
                   outputs = call.output.stride;
     const int64_t threads =
         threads_for(double(tiles * kPatchPoints) * double(depth_ * outputs), kMacsPerThread);
-    const Pieces pieces = cut(tiles, outputs, threads);
+    const int64_t width = kernels_.tiling.lanes * kernels_.tiling.vectors;
+    const bool weights_stay = kPatchPoints * depth_ * outputs * 2 <= kSecondCache;
+    const Pieces pieces = cut(tiles, weights_stay, threads);
+    const bool keeps = weights_stay && pieces.count > threads;
     const Patches patches(tiled, pieces.size(0), Patches::Need::kSlack);
     share(pieces.count * panels, threads,
-          [&, piece = int64_t{-1}, product = kernels::Winograd{}](int64_t item) mutable {
+          [&, piece = int64_t{-1}, product = kernels::Winograd{},
+           made = std::vector<bool>(panels)](int64_t item) mutable {
             if (std::exchange(piece, item / panels) != item / panels) {
               product = transformed(call, patches, pieces.first(piece), pieces.size(piece));
             }
             const auto [first, count] = panels_[item % panels];
-            product.panel = panel_at(first);
-            product.next_panel = panel_at(panels_[(item + 1) % panels].first);
+            thread_local Buffer<int16_t> buffer;
+            int16_t* room = buffer.reserve(
+                depth_ * (keeps ? kPatchPoints * round_up(outputs, width) : kPatchSide * width));
+            product.taps = made[item % panels] ? nullptr : taps_at(first);
+            product.next_taps = taps_at(panels_[(item + 1) % panels].first);
+            product.panel = room + keeps * first * kPatchPoints * depth_;
+            made[item % panels] = product.keeps_panel = keeps;
             product.out = part_of(call.output, 0, call.pixels(), first, count);
             kernels_.winograd(product);
           });
   }
 
  private:
-  const int16_t* panel_at(int64_t column) const {
-    return weights_.data() + column * kPatchPoints * depth_;
-  }
+  const int8_t* taps_at(int64_t column) const { return taps_.data() + column * 9 * depth_; }
 
   // Weights that stay in the cache are cheap to read again, and then small pieces stay there too.
-  Pieces cut(int64_t tiles, int64_t outputs, int64_t threads) const {
-    const bool weights_stay = kPatchPoints * depth_ * outputs * 2 <= kSecondCache;
+  Pieces cut(int64_t tiles, bool weights_stay, int64_t threads) const {
     const int64_t most = weights_stay ? kFewTiles : kManyTiles;
     const bool by_weights =
         !weights_stay && tiles < threads * most / 2 && std::ssize(panels_) >= threads;
@@ -134,13 +126,14 @@ class WinogradConv final : public Conv {
                    int32_t(std::min<int64_t>(kTileSide, width - x))};
     }
     int32_t* scratch = sums.reserve(kPatchPoints * (count + 1) * tiling.lanes * tiling.vectors);
-    return {points, point_stride, depth_, count, nullptr, nullptr, scratch, places, width, {}};
+    return {points,  point_stride, depth_,  count,  nullptr, nullptr,
+            nullptr, false,        scratch, places, width,   {}};
   }
 
   const kernels::Kernels& kernels_;
   int64_t depth_;
   std::vector<Columns> panels_;
-  Buffer<int16_t> weights_;
+  Buffer<int8_t> taps_;
 };
 
 }  // namespace
@@ -156,12 +149,10 @@ bool suits_winograd(const Shape& shape, const kernels::Windows& windows) {
   const double inputs = double(shape.group_inputs), outputs = double(shape.outputs);
   const double tiles = double(Call{patches_of(windows), nullptr, 0, {}}.pixels());
   const double pixels = double(Call{windows, nullptr, 0, {}}.pixels());
-  const double products = 2 * kPatchPoints * inputs * outputs;
-  const double cost = tiles * (products * kernels::active().tiling.wide_cost + inputs * kInputCost +
-                               outputs * kOutputCost) +
-                      products * kFetchCost;
-  return cost <
-         (pairs > kManyChannelPairs ? 0.6 : 0.9) * (pixels + kFetchCost) * 9 * inputs * outputs;
+  const double products = 2 * kPatchPoints * inputs * outputs * kernels::active().tiling.wide_cost;
+  const double cost = tiles * (products + inputs * kInputCost + outputs * kOutputCost) +
+                      products * kWeightCost * std::max(1.0, tiles / kManyTiles);
+  return cost < 0.9 * pixels * 9 * inputs * outputs;
 }
 
 std::unique_ptr<Conv> pack_winograd(const Weights& weights) {

@@ -73,7 +73,7 @@ struct Detected {
 
   Detected() {
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) {
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       if (has_avx512_vnni()) tables[count++] = completed_from_avx2<avx512_vnni::kTable>();
       if (has_avx_vnni()) tables[count++] = completed_from_avx2<avx_vnni::kTable>();
       tables[count++] = &avx2::kTable;

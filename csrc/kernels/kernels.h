@@ -1,58 +1,18 @@
 // The contract between the loops and everything above them.
 //
 // A kernel sees pointers, strides and one parameter struct. It does not allocate, thread or check
-// its arguments. Each instruction set fills one `Kernels` table, and all tables give the same bits.
+// its arguments. Each instruction set fills one `Kernels` table, and all tables give the same bits,
+// except in the kernels of fused.h.
 // Strides are in elements.
 //
-// This header holds data only. An inline function here would be compiled once per instruction set,
+// These headers hold data only. An inline function here would be compiled once per instruction set,
 // and the linker would be free to keep the AVX2 copy for everyone.
 #pragma once
 
-#include <cstdint>
+#include "kernels/fused.h"
+#include "kernels/training.h"
 
 namespace fxq::kernels {
-
-using std::int16_t;
-using std::int32_t;
-using std::int64_t;
-using std::int8_t;
-using std::uint16_t;
-using std::uint32_t;
-using std::uint8_t;
-
-// Indexes the per-type entries of `Kernels`. Every type is rounded to float32 as it is loaded.
-enum FloatType { kFloat32, kFloat64, kBFloat16, kFloat16, kFloatTypes };
-
-// The finite values seen so far; min > max when there are none.
-struct Range {
-  float min = __builtin_inff();
-  float max = -__builtin_inff();
-  int64_t skipped = 0;  // NaN and infinity
-};
-
-// x falls in bin trunc(x * inverse_width) - first. Anything else falls in the extra bin `count`.
-struct Bins {
-  float inverse_width;
-  int32_t first;
-  int32_t count;
-};
-// Each bin has several adjacent counters, so that a run of equal values (half of a ReLU's output is
-// zero) does not wait on one memory location.
-inline constexpr int kCountersPerBin = 4;
-
-// Where a rounded value lands: clamp(round_half_even(v) + zero_point, min, max).
-struct Target {
-  int32_t zero_point;
-  int32_t min;
-  int32_t max;
-};
-
-// An 8-bit operand stands for float32(q - zero_point) * multiplier.
-struct Operand {
-  const uint8_t* data;
-  int32_t zero_point;
-  float multiplier;
-};
 
 // One spatial axis of a sliding window. Tap t of output o reads o * stride - pad + t * dilation.
 struct Axis {
@@ -88,8 +48,9 @@ inline constexpr int kPanelColumns = 16;
 // The bytes of one lane, which are multiplied and added up at once.
 inline constexpr int kDepthStep = 4;
 
-// The kernels that read weights as a model stores them take at most this many outputs at a time.
-inline constexpr int kStoredColumns = 64;
+// The kernels that read weights as a model stores them take at most this many rows and outputs at
+// a time. With only a few rows they wait on memory, and take any number of outputs.
+inline constexpr int kStoredRows = 64, kStoredColumns = 64, kFewRows = 2;
 
 // acc = a * weights, with weights as [column][depth] that obey the pair limit.
 struct StoredGemm {
@@ -296,9 +257,13 @@ struct Winograd {
   int64_t point_stride;
   int64_t depth;
   int64_t count;
-  const int16_t* panel;       // [point][depth / 2][width][2]
-  const int16_t* next_panel;  // whose start is fetched meanwhile
-  int32_t* scratch;           // for kPatchPoints * (count + 1) * width
+  // [depth / 2][tap][width][2]. They are transformed a line of points at a time, unless this is
+  // null.
+  const int8_t* taps;
+  const int8_t* next_taps;  // which are fetched meanwhile
+  int16_t* panel;           // [point][depth / 2][width][2]
+  bool keeps_panel;         // or else it has room for only one line
+  int32_t* scratch;         // for kPatchPoints * (count + 1) * width
   const TilePlace* places;
   int64_t line_rows;  // output rows from one line of a tile to the next
   Epilogue out;
@@ -319,48 +284,6 @@ struct Transpose {
   int64_t to_stride;
   int64_t rows;
   int64_t columns;
-};
-
-// A fake quantizer's qparams: y = clamp(round_half_even(x * inverse), low, high) * scale, and NaN
-// for NaN. A scale of zero stands for no rounding, and leaves x as it is.
-struct Steps {
-  const float* scale;
-  const float* inverse;
-  const float* low;
-  const float* high;
-  bool vary;  // the arrays hold a value for each element, and not one for all
-};
-
-// Bit i % 8 of a mask's byte i / 8 belongs to element i. Spare bits of the last byte are zero.
-inline constexpr int kMaskBits = 8;
-
-// Values to clamp to [min, max], which is the activation, and then to round. A value's gradient
-// passes if it lies strictly within those two, and it is not clipped.
-struct Rounding {
-  const void* x;
-  int64_t n;
-  float min;
-  float max;
-  Steps steps;
-};
-
-// One output's weights, to round to 4 bits in groups whose size is a multiple of 8.
-struct GroupRounding {
-  const void* x;
-  void* y;
-  int64_t n;
-  int64_t group_size;
-  bool symmetric;
-  const float* smoothing;   // null, or what divides each weight first and multiplies it afterwards
-  const float* scale;       // for each group, or null for those that cover it
-  const float* zero_point;  // given with `scale`
-};
-
-// A result that would not stay in the cache can bypass it, which saves reading its lines first. It
-// must then be float32 on a 32-byte boundary, and the caller must fence.
-struct Output {
-  void* data;
-  bool bypasses_cache;
 };
 
 // Quantizes x * gain + shift, with those two given for each column. NaN becomes the zero point.
@@ -446,6 +369,8 @@ struct FloatKernels {
   // The largest finite |a[i] / 2 + b[i] / 2| where paired[i] is -1 and not 0.
   float (*largest_pair_mean)(const void* a, const void* b, const int32_t* paired, int64_t n);
   void (*round_groups)(const GroupRounding& rounding);
+  void (*widen)(const void* x, int64_t n, float* y);
+  void (*narrow)(const float* x, int64_t n, void* y);
 };
 
 // What weights must be packed for.
@@ -493,6 +418,10 @@ struct Kernels {
   // `driven` and `own` are the input's and the state's share of each gate in turn, n values each.
   void (*lstm_gates)(const float* driven, const float* own, int64_t n, float* cell, float* y);
   void (*gru_gates)(const float* driven, const float* own, int64_t n, float* state);
+  void (*normalize)(const Normalization& row);
+  void (*activate)(const Activating& values);
+  void (*rotate)(const Rotation& row);
+  void (*attend)(const Attention& head);
   void (*round_in_turn)(const GptqTile& tile);
   void (*transpose_bytes)(const Transpose& transpose);
   void (*transpose_floats)(const Transpose& transpose);

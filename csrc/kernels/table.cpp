@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with FXQ_ISA naming it. Everything it includes lands in the
 // namespace of that name, so no two compilations share a symbol.
+#include "kernels/loops/attention.h"
 #include "kernels/loops/dense.h"
 #include "kernels/loops/depthwise.h"
 #include "kernels/loops/elementwise.h"
@@ -45,6 +46,8 @@ constexpr FloatKernels kFloatKernels = {
     .learned_gradient = FXQ_UNLESS_VNNI(learned_gradient<T>),
     .largest_pair_mean = FXQ_UNLESS_VNNI(largest_pair_mean<T>),
     .round_groups = FXQ_UNLESS_VNNI(round_groups<T>),
+    .widen = widen<T>,
+    .narrow = narrow<T>,
 };
 
 extern const Kernels kTable = {
@@ -75,6 +78,10 @@ extern const Kernels kTable = {
     .epilogue = epilogue,
     .lstm_gates = lstm_gates,
     .gru_gates = gru_gates,
+    .normalize = normalize,
+    .activate = activate,
+    .rotate = rotate,
+    .attend = attend,
     .round_in_turn = round_in_turn,
     .transpose_bytes = transpose<uint8_t>,
     .transpose_floats = transpose<uint32_t>,

@@ -5,10 +5,15 @@
 
 #include <cmath>
 
+#include "engines/sharing.h"
+#include "ops/float_rows.h"
+#include "ops/recycler.h"
 #include "ops/statistics.h"
 
 namespace fxq::ops {
 namespace {
+
+constexpr int64_t kGrain = 1 << 12;
 
 bool has_item_outside(const Tensor& x, float low, float high, float slack) {
   const Tensor items = x.detach().to(at::kFloat).reshape({x.dim() > 1 ? x.size(0) : 1, -1});
@@ -30,6 +35,41 @@ Tensor bounded_qparams(const Tensor& x, const Tensor& qparams, const Tensor& bou
   return qparams.clone();
 }
 
+// Smooths the rows of `x`, checks them and rounds them, in one pass.
+Tensor smooth_and_quantize(const Tensor& input, const OptionalTensor& smoothing,
+                           const Tensor& qparams, const OptionalTensor& bounds) {
+  constexpr Check check("smooth_and_quantize");
+  const kernels::FloatType type = check.floats("x", input);
+  check.that(input.dim() > 0 && input.numel() > 0, "x must have an axis, and values");
+  const QParams to = check.qparams("grid", qparams);
+  const int64_t width = input.size(-1);
+  const float* factors = check.optional_floats("smoothing", smoothing, width);
+  const Tensor x = input.contiguous(), y = empty_recycled(x.sizes(), at::kByte);
+  const int64_t threads = engines::threads_for(double(x.numel()), kGrain);
+  const auto pieces = engines::pieces_of(x.numel() / width, divide_up(kGrain, width), threads);
+  c10::SmallVector<kernels::Range, 8> ranges(pieces.count);
+  const auto* from = static_cast<const char*>(x.const_data_ptr());
+  uint8_t* qdata = y.mutable_data_ptr<uint8_t>();
+  engines::share(pieces.count, threads, [&](int64_t piece) {
+    const auto& of = kernels::active().of;
+    const kernels::FloatKernels& kernel = of[factors ? kernels::kFloat32 : type];
+    const int64_t first = pieces.first(piece) * width, count = pieces.size(piece) * width;
+    const void* values = from + first * x.element_size();
+    if (factors) {
+      float* scaled = spare_floats(count);
+      for (int64_t i = 0; i < count; i += width)
+        of[type].scale(from + (first + i) * x.element_size(), width, factors, scaled + i);
+      values = scaled;
+    }
+    if (bounds) kernel.min_max(values, count, ranges[piece]);
+    kernel.quantize(values, count, to.inverse_scale(), to.target, qdata + first);
+  });
+  kernels::Range all;
+  for (const kernels::Range& range : ranges) all = joined(all, range);
+  if (bounds) check_bounds(check, *bounds, all, [&] { return smoothing ? x * *smoothing : x; });
+  return y;
+}
+
 }  // namespace
 
 void check_bounds(const Check& check, const Tensor& bounds, kernels::Range range,
@@ -47,6 +87,12 @@ void check_bounds(const Check& check, const Tensor& bounds, kernels::Range range
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {
   library.def("bounded_qparams(Tensor x, Tensor grid, Tensor bounds) -> Tensor");
+}
+
+TORCH_LIBRARY_FRAGMENT(fxq_private, library) {
+  library.def(
+      "smooth_and_quantize(Tensor x, Tensor? smoothing, Tensor grid, Tensor? bounds) -> Tensor",
+      smooth_and_quantize);
 }
 
 TORCH_LIBRARY_IMPL(fxq, CPU, library) { library.impl("bounded_qparams", bounded_qparams); }

@@ -88,24 +88,80 @@ std::vector<kernels::TokenQParams> quantize_rows(const Tensor& x, kernels::Float
   return all_qparams;
 }
 
+// The rows of an input, each rounded on its own range. Layers that smooth it alike share them.
+class PerToken {
+ public:
+  PerToken(const Check& check, const Tensor& x, int64_t quant_max)
+      : check_(check), type_(check.floats("x", x)), x_(x.contiguous()), quant_max_(quant_max) {
+    check.that(1 <= quant_max && quant_max <= 255, "quant_max must be from 1 to 255");
+  }
+
+  Tensor times(const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias,
+               const OptionalTensor& smoothing, std::string_view activation,
+               std::string_view engine, const OptionalTensor& residual = {}) {
+    const at::DimVector sizes = checked_sizes(check_, x_, weight);
+    const float* factors = check_.optional_floats("smoothing", smoothing, x_.size(-1));
+    const auto packed = packed_for(check_, weight, rows_of(x_), engine);
+    if (!memory_ || factors != factors_) {
+      memory_ = recycled_memory(x_.numel()), factors_ = factors;
+      qparams_ = quantize_rows(x_, type_, factors, int32_t(quant_max_),
+                               static_cast<uint8_t*>(memory_.get()));
+    }
+    const OptionalTensor none;
+    const LayerOutput output(check_, {weight_scale, bias, residual, none, none, activation},
+                             qparams_, packed->sums);
+    return multiply({rows_of(x_), static_cast<uint8_t*>(memory_.get()), 0, {}}, *packed, output,
+                    sizes);
+  }
+
+ private:
+  Check check_;
+  kernels::FloatType type_;
+  Tensor x_;
+  int64_t quant_max_;
+  const float* factors_ = nullptr;
+  c10::DataPtr memory_;
+  std::vector<kernels::TokenQParams> qparams_;
+};
+
+// Layers that read one input. Each has its weight, scale, bias and smoothing in `tensors`.
+std::vector<Tensor> dynamic_many(const Tensor& x, const c10::List<OptionalTensor>& tensors,
+                                 std::string_view engine, int64_t quant_max) {
+  constexpr Check check("dynamic_many");
+  check.that(tensors.size() % 4 == 0, "each layer takes four tensors");
+  PerToken rows(check, x, quant_max);
+  std::vector<Tensor> results;
+  for (size_t i = 0; i < tensors.size(); i += 4) {
+    results.push_back(rows.times(tensors.get(i).value_or(Tensor()),
+                                 tensors.get(i + 1).value_or(Tensor()), tensors.get(i + 2),
+                                 tensors.get(i + 3), "none", engine));
+  }
+  return results;
+}
+
+Tensor dynamic_add(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
+                   const OptionalTensor& bias, std::string_view engine, int64_t quant_max,
+                   const OptionalTensor& smoothing, const Tensor& residual) {
+  return PerToken(Check("dynamic_add"), x, quant_max)
+      .times(weight, weight_scale, bias, smoothing, "none", engine, residual);
+}
+
 }  // namespace
 
 Tensor dynamic_linear(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                       const OptionalTensor& bias, std::string_view activation,
                       std::string_view engine, int64_t quant_max, const OptionalTensor& smoothing) {
-  constexpr Check check("dynamic_linear");
-  const kernels::FloatType type = check.floats("x", x);
-  const at::DimVector sizes = checked_sizes(check, x, weight);
-  check.that(1 <= quant_max && quant_max <= 255, "quant_max must be from 1 to 255");
-  const float* factors = check.optional_floats("smoothing", smoothing, x.size(-1));
-  const auto packed = packed_for(check, weight, rows_of(x), engine);
-  const c10::DataPtr memory = recycled_memory(x.numel());
-  auto* qdata = static_cast<uint8_t*>(memory.get());
-  const OptionalTensor none;
-  const LayerOutput output(check, {weight_scale, bias, none, none, none, activation},
-                           quantize_rows(x.contiguous(), type, factors, int32_t(quant_max), qdata),
-                           packed->sums);
-  return multiply({rows_of(x), qdata, 0, {}}, *packed, output, sizes);
+  return PerToken(Check("dynamic_linear"), x, quant_max)
+      .times(weight, weight_scale, bias, smoothing, activation, engine);
+}
+
+TORCH_LIBRARY_FRAGMENT(fxq_private, library) {
+  library.def("dynamic_many(Tensor x, Tensor?[] tensors, str engine, int quant_max) -> Tensor[]",
+              dynamic_many);
+  library.def(
+      "dynamic_add(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, str engine, int "
+      "quant_max, Tensor? smoothing, Tensor residual) -> Tensor",
+      dynamic_add);
 }
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {

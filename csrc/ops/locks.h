@@ -10,7 +10,6 @@ enum class Lock {
   // Ops run without the GIL, so two threads can calibrate one model. Reading the data is parallel;
   // only the short update of the state takes this.
   kObservers,
-  kPrograms,
   kWeights,
   kRecycler,
   kCount,

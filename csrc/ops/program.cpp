@@ -1,119 +1,163 @@
 #include "ops/program.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
+#include <ATen/record_function.h>
 
+#include <cmath>
+#include <map>
 #include <set>
-#include <unordered_map>
-
-#include "ops/checks.h"
-#include "ops/locks.h"
 
 namespace fxq::ops {
+
+using c10::IValue;
+
+class Program::Arguments {
+ public:
+  Arguments(c10::ArrayRef<int> numbers, const IValue* constants, const IValue* values)
+      : numbers_(numbers), constants_(constants), values_(values) {}
+
+  size_t size() const { return numbers_.size(); }
+  const IValue& operator[](size_t i) const {
+    return numbers_[i] < 0 ? constants_[~numbers_[i]] : values_[numbers_[i]];
+  }
+
+  bool are_whole() const { return (*this)[0].isInt() && (*this)[1].isInt(); }
+  int64_t whole(size_t i) const { return (*this)[i].toInt(); }
+  double real(size_t i) const { return (*this)[i].isInt() ? whole(i) : (*this)[i].toDouble(); }
+  const at::Tensor& tensor() const { return (*this)[0].toTensor(); }
+
+  template <typename Item>
+  IValue list() const {
+    c10::List<Item> items;
+    items.reserve(size());
+    for (size_t i = 0; i < size(); ++i) items.push_back((*this)[i].to<Item>());
+    return items;
+  }
+
+ private:
+  c10::ArrayRef<int> numbers_;
+  const IValue *constants_, *values_;
+};
+
 namespace {
 
-constexpr Check check("run");
+// Up to here a double holds every integer, so arithmetic in doubles is Python's.
+constexpr double kLargestWhole = 0x1p52;
 
-struct Call {
-  explicit Call(const Step& step)
-      : op(c10::Dispatcher::singleton().findSchemaOrThrow(step.op.c_str(), step.overload.c_str())),
-        tensors(step.tensors.begin(), step.tensors.end()),
-        tensor_lists(step.tensor_lists) {
-    for (const c10::Argument& argument : op.schema().arguments()) {
-      arguments.push_back(argument.default_value().value_or(c10::IValue()));
-    }
-    for (const auto& [position, constant] : step.constants) {
-      const auto boxed = [](const auto& value) { return c10::IValue(value); };
-      arguments.at(position) = constant ? std::visit(boxed, *constant) : c10::IValue();
-    }
-  }
+bool set(IValue& result, IValue value) { return result = std::move(value), true; }
 
-  std::vector<size_t> reads() const {
-    std::vector<size_t> all;
-    for (const auto& [_, number] : tensors) all.push_back(number);
-    for (const auto& [_, numbers] : tensor_lists)
-      all.insert(all.end(), numbers.begin(), numbers.end());
-    return all;
-  }
-
-  Tensor operator()(const std::vector<Tensor>& values, c10::Stack& stack) const {
-    stack = arguments;
-    for (const auto& [position, number] : tensors) stack.at(position) = values.at(number);
-    for (const auto& [position, numbers] : tensor_lists) {
-      c10::List<Tensor> list;
-      for (const size_t number : numbers) list.push_back(values.at(number));
-      stack.at(position) = std::move(list);
-    }
-    op.callBoxed(stack);
-    return std::move(stack.at(0)).toTensor();
-  }
-
-  c10::OperatorHandle op;
-  c10::Stack arguments;
-  std::vector<std::pair<size_t, size_t>> tensors;
-  std::map<size_t, std::vector<size_t>> tensor_lists;
-  std::vector<size_t> last_reads;
-};
-
-struct Calls {
-  size_t given;
-  std::vector<Call> all;
-  std::vector<size_t> results;
-};
-
-struct Registry {
-  std::unordered_map<int64_t, std::shared_ptr<const Calls>> programs;
-  int64_t next_id = 0;
-};
-
-// Never destroyed: models may outlive static objects.
-Registry& registry() {
-  static Registry* const instance = new Registry;
-  return *instance;
+bool set_number(IValue& result, double value, bool is_whole) {
+  return std::abs(value) < kLargestWhole && set(result, is_whole ? IValue(int64_t(value)) : value);
 }
 
-std::shared_ptr<const Calls> find(int64_t id) {
-  const std::lock_guard lock(mutex_of(Lock::kPrograms));
-  const auto found = registry().programs.find(id);
-  check.that(found != registry().programs.end(), "there is no program ", id);
-  return found->second;
-}
-
-std::vector<Tensor> run(int64_t id, at::TensorList given) {
-  const std::shared_ptr<const Calls> calls = find(id);
-  check.that(given.size() == calls->given, "it takes ", calls->given, " tensors, not ",
-             given.size());
-  std::vector<Tensor> values = given.vec(), results;
-  c10::Stack stack;
-  for (const Call& call : calls->all) {
-    values.push_back(call(values, stack));
-    for (const size_t number : call.last_reads) values.at(number).reset();
-  }
-  for (const size_t number : calls->results) results.push_back(values.at(number));
-  return results;
-}
+int64_t floor_mod(int64_t a, int64_t b) { return (a % b + b) % b; }
 
 }  // namespace
 
-Program::Program(size_t given, const std::vector<Step>& steps, std::vector<size_t> results) {
-  std::vector<Call> all(steps.begin(), steps.end());
-  std::set<size_t> needed(results.begin(), results.end());
-  for (auto call = all.rbegin(); call != all.rend(); ++call) {
-    for (const size_t number : call->reads()) {
-      if (number >= given && needed.insert(number).second) call->last_reads.push_back(number);
+// Each returns false where the recorded path through the Python code no longer holds.
+Program::Builtin Program::builtin_named(const std::string& name) {
+#define FXQ_BUILTIN(name, ...)                                                       \
+  {                                                                                  \
+    name, [](const Arguments& a, [[maybe_unused]] IValue& y) { return __VA_ARGS__; } \
+  }
+  static const std::map<std::string, Builtin> all = {
+      FXQ_BUILTIN("eq", a.real(0) == a.real(1)),
+      FXQ_BUILTIN("ne", a.real(0) != a.real(1)),
+      FXQ_BUILTIN("lt", a.real(0) < a.real(1)),
+      FXQ_BUILTIN("le", a.real(0) <= a.real(1)),
+      FXQ_BUILTIN("add", set_number(y, a.real(0) + a.real(1), a.are_whole())),
+      FXQ_BUILTIN("sub", set_number(y, a.real(0) - a.real(1), a.are_whole())),
+      FXQ_BUILTIN("mul", set_number(y, a.real(0) * a.real(1), a.are_whole())),
+      FXQ_BUILTIN("truediv", set_number(y, a.real(0) / a.real(1), false)),
+      FXQ_BUILTIN("mod", a.whole(1) && set(y, floor_mod(a.whole(0), a.whole(1)))),
+      FXQ_BUILTIN(
+          "floordiv",
+          a.whole(1) && set(y, (a.whole(0) - floor_mod(a.whole(0), a.whole(1))) / a.whole(1))),
+      FXQ_BUILTIN("trunc", set_number(y, std::trunc(a.real(0)), true)),
+      FXQ_BUILTIN("floor", set_number(y, std::floor(a.real(0)), true)),
+      FXQ_BUILTIN("size", set(y, a.tensor().size(a.whole(1)))),
+      FXQ_BUILTIN("stride", set(y, a.tensor().stride(a.whole(1)))),
+      FXQ_BUILTIN("numel", set(y, a.tensor().numel())),
+      FXQ_BUILTIN("dim", set(y, a.tensor().dim())),
+      FXQ_BUILTIN("is_contiguous",
+                  set(y, int64_t{a.tensor().is_contiguous(a[1].toMemoryFormat())})),
+      FXQ_BUILTIN("is_nonzero", set(y, int64_t{a.tensor().is_nonzero()})),
+      FXQ_BUILTIN("len", set(y, std::ssize(a[0].toListRef()) + int64_t{0})),
+      FXQ_BUILTIN("item", set(y, a[0].toListRef().at(a.whole(1)))),
+      FXQ_BUILTIN("ints", set(y, a.list<int64_t>())),
+      FXQ_BUILTIN("floats", set(y, a.list<double>())),
+      FXQ_BUILTIN("tensors", set(y, a.list<at::Tensor>())),
+      FXQ_BUILTIN("optional_tensors", set(y, a.list<std::optional<at::Tensor>>())),
+  };
+#undef FXQ_BUILTIN
+  return all.at(name);
+}
+
+Program::Call::Call(const Step& step)
+    : arguments(step.arguments.begin(), step.arguments.end()),
+      results(step.results.begin(), step.results.end()) {
+  if (step.op.find("::") == std::string::npos) {
+    builtin = builtin_named(step.op);
+  } else {
+    op = c10::Dispatcher::singleton().findSchemaOrThrow(step.op.c_str(), step.overload.c_str());
+  }
+}
+
+Program::Program(int values, std::vector<IValue> constants, const std::vector<Step>& steps,
+                 const std::vector<std::pair<size_t, Step>>& undoing,
+                 const std::vector<int>& results)
+    : size_(values), constants_(std::move(constants)), calls_(steps.begin(), steps.end()) {
+  std::set<int> needed(results.begin(), results.end());
+  for (auto undo = undoing.rbegin(); undo != undoing.rend(); ++undo) {
+    undoing_.emplace_back(undo->first, Call(undo->second));
+    needed.insert(undo->second.arguments.begin(), undo->second.arguments.end());
+  }
+  for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
+    for (const auto* numbers : {&call->results, &call->arguments}) {
+      for (const int n : *numbers) {
+        if (n >= 0 && needed.insert(n).second) call->last_uses.push_back(n);
+      }
     }
   }
-  const std::lock_guard lock(mutex_of(Lock::kPrograms));
-  id_ = registry().next_id++;
-  registry().programs[id_] =
-      std::make_shared<Calls>(Calls{given, std::move(all), std::move(results)});
+  first_op_ = std::ranges::find(calls_, nullptr, &Call::builtin) - calls_.begin();
 }
 
-Program::~Program() {
-  const std::lock_guard lock(mutex_of(Lock::kPrograms));
-  registry().programs.erase(id_);
+bool Program::run(const Call& call, IValue* values, c10::Stack& stack) const {
+  const Arguments arguments(call.arguments, constants_.data(), values);
+  if (call.builtin) {
+    IValue none;
+    if (!call.builtin(arguments, call.results.empty() ? none : values[call.results[0]]))
+      return false;
+  } else {
+    stack.clear();
+    for (size_t i = 0; i < arguments.size(); ++i) stack.push_back(arguments[i]);
+    call.op->callBoxed(stack);
+    for (size_t i = 0; i < call.results.size(); ++i) values[call.results[i]] = std::move(stack[i]);
+  }
+  for (const int number : call.last_uses) values[number] = IValue();
+  return true;
 }
 
-TORCH_LIBRARY(fxq_private, library) { library.def("run(int id, Tensor[] given) -> Tensor[]", run); }
+Outcome Program::run(IValue* values) const {
+  RECORD_FUNCTION("fxq_private::executor", c10::ArrayRef<const IValue>());
+  // No tensor here needs a gradient. An input that is written to must still count that.
+  const c10::impl::ExcludeDispatchKeyGuard below_autograd(
+      undoing_.empty() ? c10::autograd_dispatch_keyset_with_ADInplaceOrView
+                       : c10::autograd_dispatch_keyset);
+  c10::Stack stack;
+  stack.reserve(16);
+  size_t done = 0;
+  Outcome outcome = Outcome::kRaised;
+  try {
+    while (done < calls_.size() && run(calls_[done], values, stack)) ++done;
+    if (done == calls_.size()) return Outcome::kDone;
+    outcome = done < first_op_ ? Outcome::kUnlike : Outcome::kDiverged;
+  } catch (const std::exception&) {
+    // The Python code runs next, and raises it again where its author may be waiting for it.
+  }
+  for (const auto& [index, undo] : undoing_) {
+    if (index <= done) run(undo, values, stack);
+  }
+  return outcome;
+}
 
 }  // namespace fxq::ops

@@ -1,37 +1,59 @@
-// A series of op calls that one call from Python runs. runtime/executor.py writes them.
+// A series of op calls that runs with no Python between them. fxq/executor writes them.
 #pragma once
 
-#include <cstdint>
-#include <map>
+#include <ATen/core/dispatch/Dispatcher.h>
+
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 namespace fxq::ops {
 
-// Tensors have numbers: first those that a run is given, and then the result of each step.
+// Values have numbers, which start with the inputs. Constant i has the number ~i.
 struct Step {
-  using Constant = std::optional<std::variant<bool, int64_t, std::string, std::vector<int64_t>>>;
-
-  std::string op, overload;
-  // By position. Arguments that are in none of these have their defaults.
-  std::map<size_t, Constant> constants;
-  std::map<size_t, size_t> tensors;
-  std::map<size_t, std::vector<size_t>> tensor_lists;
+  std::string op, overload;  // an op with no namespace is one of the program's own
+  std::vector<int> arguments, results;
 };
 
-// While it lives, torch.ops.fxq_private.run(id, tensors) runs it. It holds no tensor itself.
+enum class Outcome {
+  kDone,
+  kUnlike,    // a check failed before any op had run
+  kDiverged,  // one failed later
+  kRaised,
+};
+
+// It holds no tensor but its constants, and threads may share it.
 class Program {
  public:
-  Program(size_t given, const std::vector<Step>& steps, std::vector<size_t> results);
-  Program(const Program&) = delete;
-  ~Program();
+  // `undoing` has, for each step that writes to an input, its index and a step that reverses it.
+  Program(int values, std::vector<c10::IValue> constants, const std::vector<Step>& steps,
+          const std::vector<std::pair<size_t, Step>>& undoing, const std::vector<int>& results);
 
-  int64_t id() const { return id_; }
+  int size() const { return size_; }
+
+  // `values` has `size()` items. Unless this finishes, the inputs are left as they were.
+  Outcome run(c10::IValue* values) const;
 
  private:
-  int64_t id_;
+  class Arguments;
+  using Builtin = bool (*)(const Arguments& arguments, c10::IValue& result);
+
+  struct Call {
+    explicit Call(const Step& step);
+
+    Builtin builtin = nullptr;
+    std::optional<c10::OperatorHandle> op;
+    c10::SmallVector<int, 4> arguments, results, last_uses;
+  };
+
+  static Builtin builtin_named(const std::string& name);
+  bool run(const Call& call, c10::IValue* values, c10::Stack& stack) const;
+
+  int size_;
+  std::vector<c10::IValue> constants_;
+  std::vector<Call> calls_;
+  std::vector<std::pair<size_t, Call>> undoing_;
+  size_t first_op_;
 };
 
 }  // namespace fxq::ops

@@ -137,9 +137,8 @@ Tensor select_taps(Tensor weight, at::IntArrayRef taps) {
 }
 
 // An entry is only used while its weight lives at the same address, so it may point there.
-bool is_read_in_place(const Tensor& weight) {
-  return weight.dim() == 2 && weight.numel() >= engines::kLargeLayer && weight.is_contiguous() &&
-         weight.size(1) % 2 == 0 &&
+bool can_be_read_in_place(const Tensor& weight) {
+  return weight.dim() == 2 && weight.is_contiguous() && weight.size(1) % 2 == 0 &&
          engines::obeys_pair_limit(weight.const_data_ptr<int8_t>(), weight.numel());
 }
 
@@ -150,8 +149,9 @@ std::shared_ptr<const Packed> pack(const Check& check, const Tensor& whole,
   const engines::Weights weights{shape, rows.const_data_ptr<int8_t>()};
   check.that(weights.depth() <= kMaxExtent / 128, "an output may have at most 2^23 weights");
   std::vector<int32_t> sums = checked_sums(check, weights);
-  const bool in_place = is_read_in_place(whole);
-  auto conv = in_place ? engines::read_in_place(weights, sums) : key.method(weights);
+  auto conv = engines::suits_stored(shape) && can_be_read_in_place(whole)
+                  ? engines::read_in_place(weights, sums, key.method)
+                  : key.method(weights);
   return std::make_shared<Packed>(Packed{std::move(conv), std::move(sums)});
 }
 

@@ -1,6 +1,7 @@
 // fxq._C. Loading it registers torch.ops.fxq.*, and the rest is bound here.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "ops/writes.h"
 #include "python/gate.h"
 #include "python/mapping.h"
+#include "python/replay.h"
 #include "python/snapshot.h"
 #include "python/training_step.h"
 
@@ -39,6 +41,41 @@ void release_freed_memory() {
 #if defined(__GLIBC__)
   malloc_trim(0);
 #endif
+}
+
+fxq::ops::Step step_from(const pybind11::handle& fields) {
+  auto [op, overload, arguments, results] =
+      fields.cast<std::tuple<std::string, std::string, std::vector<int>, std::vector<int>>>();
+  return {op, overload, arguments, results};
+}
+
+fxq::ops::Program program_from(int values, const pybind11::list& given_constants,
+                               const pybind11::list& given_steps,
+                               const pybind11::dict& given_undoing,
+                               const std::vector<int>& results) {
+  std::vector<c10::IValue> constants;
+  std::vector<fxq::ops::Step> steps;
+  std::vector<std::pair<size_t, fxq::ops::Step>> undoing;
+  for (const auto value : given_constants) constants.push_back(fxq::constant_from(value));
+  for (const auto fields : given_steps) steps.push_back(step_from(fields));
+  for (const auto [index, fields] : given_undoing)
+    undoing.emplace_back(index.cast<size_t>(), step_from(fields));
+  return {values, std::move(constants), steps, undoing, results};
+}
+
+void bind_executor(pybind11::module_& module) {
+  namespace py = pybind11;
+  py::class_<fxq::ops::Program>(module, "Program").def(py::init(&program_from));
+  py::class_<fxq::Recording>(module, "Recording")
+      .def(py::init<py::list, py::list, std::vector<int>, const fxq::ops::Program*, py::tuple,
+                    py::tuple>());
+  py::class_<fxq::Binding>(module, "Binding")
+      .def(py::init<const fxq::Recording&, py::handle, py::list>())
+      .def("holds", &fxq::Binding::holds)
+      .def("run", &fxq::Binding::run);
+  module.def("is_plain_tensor", [](py::handle x) {
+    return THPVariable_CheckExact(x.ptr()) && fxq::is_plain(THPVariable_Unpack(x.ptr()));
+  });
 }
 
 }  // namespace
@@ -64,7 +101,7 @@ PYBIND11_MODULE(_C, module) {
       .def_buffer(&fxq::Mapping::buffer)
       .def("release", &fxq::Mapping::release);
 
-  using fxq::ops::Program, fxq::ops::Step, fxq::ops::TensorWatch;
+  using fxq::ops::TensorWatch;
   pybind11::class_<TensorWatch>(module, "TensorWatch")
       .def(pybind11::init<const std::vector<uintptr_t>&>())
       .def("is_unchanged", &TensorWatch::is_unchanged);
@@ -76,10 +113,5 @@ PYBIND11_MODULE(_C, module) {
        METH_FASTCALL, nullptr},
       {}};
   if (PyModule_AddFunctions(module.ptr(), plain) < 0) throw pybind11::error_already_set();
-  pybind11::class_<Step>(module, "Step")
-      .def(pybind11::init<std::string, std::string, decltype(Step::constants),
-                          decltype(Step::tensors), decltype(Step::tensor_lists)>());
-  pybind11::class_<Program>(module, "Program")
-      .def(pybind11::init<size_t, std::vector<Step>, std::vector<size_t>>())
-      .def_property_readonly("id", &Program::id);
+  bind_executor(module);
 }

@@ -1,10 +1,10 @@
 #include "python/gate.h"
 
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
+
+#include "python/reads.h"
 
 namespace fxq {
 
@@ -18,13 +18,7 @@ bool Gate::is_plain(PyObject* argument) const {
 }
 
 bool Gate::admits(const pybind11::tuple& args, const pybind11::dict& kwargs) const {
-  // Dispatch modes, the tracer and function transforms each add a key.
-  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  const bool is_watched = (keys.included_ | c10::default_included_set) != c10::default_included_set;
-  const bool is_autocasting = !keys.excluded_.has(c10::DispatchKey::AutocastCPU);
-  if (is_watched || at::impl::torch_function_mode_enabled() || (is_converted_ && is_autocasting)) {
-    return false;
-  }
+  if (is_watched() || (is_converted_ && is_autocasting())) return false;
   for (const pybind11::handle argument : args) {
     if (!is_plain(argument.ptr())) return false;
   }

@@ -5,6 +5,8 @@
 
 #include <vector>
 
+#include "python/watch.h"
+
 namespace fxq {
 
 // Calls see(object) for each key, value and item, and then for their container. A class holds its
@@ -33,38 +35,6 @@ void walk(const std::vector<PyObject*>& containers, See see) {
   }
 }
 
-// A number that moves whenever one of some dicts is written to. Reading it touches no entry, which
-// matters once a model has swept the cache.
-class DictWrites {
- public:
-#if PY_VERSION_HEX >= 0x030C0000
-  void add(PyObject* dict) {
-    static const int watcher = PyDict_AddWatcher([](PyDict_WatchEvent event, auto...) {
-      count_ += event != PyDict_EVENT_DEALLOCATED;
-      return 0;
-    });
-    if (watcher < 0 || PyDict_Watch(watcher, dict) < 0) PyErr_Clear(), is_blind_ = true;
-  }
-
-  uint64_t now() const { return is_blind_ ? ++count_ : count_; }
-
- private:
-  static inline uint64_t count_ = 0;
-  bool is_blind_ = false;  // Python has room for only a few watchers
-#else
-  void add(PyObject* dict) { dicts_.push_back(reinterpret_cast<PyDictObject*>(dict)); }
-
-  uint64_t now() const {
-    uint64_t sum = 0;
-    for (const PyDictObject* dict : dicts_) sum += dict->ma_version_tag;
-    return sum;
-  }
-
- private:
-  std::vector<PyDictObject*> dicts_;
-#endif
-};
-
 // It owns no reference, since the garbage collector could not see one. Its caller keeps `held`.
 class Snapshot {
  public:
@@ -72,7 +42,6 @@ class Snapshot {
   Snapshot(const pybind11::list& containers, pybind11::list held) {
     for (const pybind11::handle container : containers) {
       (PyDict_Check(container.ptr()) ? dicts_ : lists_).containers.push_back(container.ptr());
-      if (PyDict_Check(container.ptr())) writes_.add(container.ptr());
     }
     for (Group* group : {&dicts_, &lists_}) {
       walk(group->containers, [&](PyObject* object) {
@@ -80,15 +49,14 @@ class Snapshot {
         group->seen.push_back(object);
       });
     }
-    checked_at_ = writes_.now();
+    watch_dicts();
   }
 
   // Whether the containers hold the very objects that they did.
   bool matches() {
-    const uint64_t now = writes_.now();
-    if (!lists_.matches() || (now != checked_at_ && !dicts_.matches())) return false;
-    checked_at_ = now;
-    return true;
+    if (!lists_.matches()) return false;
+    if (writes_.is_unchanged()) return true;
+    return dicts_.matches() && (watch_dicts(), true);
   }
 
  private:
@@ -104,9 +72,13 @@ class Snapshot {
     }
   };
 
+  void watch_dicts() {
+    writes_.clear();
+    for (PyObject* dict : dicts_.containers) writes_.add_version_of(dict);
+  }
+
   Group dicts_, lists_;
-  DictWrites writes_;
-  uint64_t checked_at_;
+  Watch writes_;
 };
 
 }  // namespace fxq

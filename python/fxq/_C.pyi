@@ -9,6 +9,7 @@ def force_instruction_set(name: str) -> bool: ...
 def packed_count() -> int: ...
 def packed_methods(storage: int) -> list[str]: ...
 def forget_packed(storage: int) -> None: ...
+def is_plain_tensor(x: object) -> bool: ...
 def release_freed_memory() -> None: ...
 def training_step(
     stock: tuple[type, ...], module: object, x: object, activation: str = ..., /
@@ -26,20 +27,31 @@ class TensorWatch:
     def __init__(self, tensors: list[int]) -> None: ...
     def is_unchanged(self) -> bool: ...
 
-class Step:
+class Program:
     def __init__(
         self,
-        op: str,
-        overload: str,
-        constants: dict[int, object],
-        tensors: dict[int, int],
-        tensor_lists: dict[int, list[int]],
+        values: int,
+        constants: list[Any],
+        steps: list[Any],
+        undoing: dict[int, Any],
+        results: list[int],
     ) -> None: ...
 
-class Program:
-    def __init__(self, given: int, steps: list[Step], results: list[int]) -> None: ...
-    @property
-    def id(self) -> int: ...
+class Recording:
+    def __init__(
+        self,
+        statics: list[Any],
+        dynamics: list[Any],
+        inputs: list[int],
+        program: Program | None,
+        writes: tuple[Any, ...],
+        result: tuple[Any, ...],
+    ) -> None: ...
+
+class Binding:
+    def __init__(self, recording: Recording, module: object, held: list[object]) -> None: ...
+    def holds(self) -> bool: ...
+    def run(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any: ...
 
 class Gate:
     def __init__(

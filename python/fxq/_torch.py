@@ -38,6 +38,7 @@ next_autograd_number = torch.autograd._get_sequence_nr
 backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 
 CALL = "_call_impl"  # the method of `nn.Module` that every call goes through
+FAST_CALL = "_compiled_call_impl"  # what a module calls in its place, if it has one
 LINE_NUMBERS = ("_lineno_map", "_prologue_start")  # which the compiler asks any GraphModule for
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 REPLICATE = "_replicate_for_data_parallel"
@@ -110,6 +111,36 @@ is_erased: Callable[[fx.Node], bool] = lambda node: node._erased
 schema_of: Callable[[Any], torch.FunctionSchema] = lambda op: op._schema
 qualified_name: Callable[[object], str] = lambda op: getattr(op, "_qualified_op_name", "")
 
+OP_HOLDERS = (
+    torch._ops._Ops,
+    torch._ops._OpNamespace,
+    torch._ops.OpOverloadPacket,
+    torch._ops.OpOverload,
+)
+parse_to = torch._C._nn._parse_to
+is_operator: Callable[[object], bool] = lambda value: isinstance(value, Operator)
+
+
+def is_dispatched(op: Any) -> bool:
+    """Whether an overload is the dispatcher's, and not one that only TorchScript has."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def aten_name_of(function: Any) -> str | None:
+    """The name of the op that a builtin such as `torch.cat` is generated from."""
+    name, homes = (
+        function.__name__,
+        (
+            torch._C._VariableFunctions,
+            torch._C._nn,
+            torch._C._special,
+            torch._C._linalg,
+            torch._C._fft,
+        ),
+    )
+    is_torchs = any(getattr(home, name, None) is function for home in (torch, *homes))
+    return name if is_torchs and name[:2] != "__" and hasattr(torch.ops.aten, name) else None
+
 
 def has_cpu_products(dtype: torch.dtype) -> bool:
     """Whether matrices of this dtype are multiplied by tuned kernels on this CPU."""
@@ -137,6 +168,18 @@ def above_functionalization(function: Function, *arguments: object) -> object:
 
 
 # ---- Modes, autograd and the compiler
+
+set_grad_enabled = torch._C._set_grad_enabled
+HAS_TORCH_FUNCTION = (
+    torch._C._has_torch_function,
+    torch._C._has_torch_function_unary,
+    torch._C._has_torch_function_variadic,
+)
+STATE_QUERIES = (
+    *(torch._C._get_tracing_state, torch._C._is_tracing, torch._C._are_functorch_transforms_active),
+    *(torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_inference_mode_enabled),
+    *(torch.get_default_dtype, torch._C._get_cudnn_enabled, torch._C._get_deterministic_algorithms),
+)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -208,18 +208,14 @@ void test_depthwise(Suite& suite, Scale scale, int64_t pixels, int64_t channels,
 }
 
 // `weights` is [column][tap][input].
-std::vector<int16_t> winograd_panel(const int8_t* weights, int64_t columns, int64_t width,
-                                    int64_t inputs, int64_t depth) {
-  std::vector<int16_t> panel(kPatchPoints * depth * width);
+std::vector<int8_t> winograd_taps(const int8_t* weights, int64_t columns, int64_t width,
+                                  int64_t inputs, int64_t depth) {
+  std::vector<int8_t> taps(9 * depth * width);
   for (int64_t i = 0; i < columns * 9 * inputs; ++i) {
     const int64_t input = i % inputs, tap = i / inputs % 9, column = i / inputs / 9;
-    for (int point = 0; point < kPatchPoints; ++point) {
-      panel[((point * depth + input) / 2 * width + column) * 2 + input % 2] +=
-          kWeightTransform[point / kPatchSide][tap / 3] *
-          kWeightTransform[point % kPatchSide][tap % 3] * weights[i];
-    }
+    taps[((input / 2 * 9 + tap) * width + column) * 2 + input % 2] = weights[i];
   }
-  return panel;
+  return taps;
 }
 
 // One line of tiles, which the output's edges may cut.
@@ -244,11 +240,16 @@ void test_winograd(Suite& suite, Scale scale, int64_t count, int64_t inputs, int
     const Shape out{height * width, columns, columns + random.pick({0, 5})};
     const int32_t* sums = sums_by_panel(trial, out, [&](int64_t first, const Epilogue& e) {
       const int64_t whole = width_of(trial, e.columns);
-      const auto panel =
-          winograd_panel(&weights[first * 9 * inputs], e.columns, whole, inputs, depth);
+      const auto taps =
+          winograd_taps(&weights[first * 9 * inputs], e.columns, whole, inputs, depth);
+      const bool keeps = count % 2;
+      std::vector<int16_t> panel((keeps ? kPatchPoints : kPatchSide) * depth * whole);
       std::vector<int32_t> scratch(kPatchPoints * (count + 1) * whole);
-      trial.call(trial.table.winograd, {points.data(), stride, depth, count, panel.data(),
-                                        panel.data(), scratch.data(), places.data(), width, e});
+      Winograd product{points.data(),  stride,        depth,        count,
+                       taps.data(),    taps.data(),   panel.data(), keeps,
+                       scratch.data(), places.data(), width,        e};
+      trial.call(trial.table.winograd, product);
+      if (keeps) product.taps = nullptr, trial.call(trial.table.winograd, product);
     });
     std::vector<uint8_t> windows;
     for (int64_t pixel = 0; pixel < out.rows; ++pixel) {
@@ -286,6 +287,8 @@ void test_multiply(Suite& suite) {
       }
     }
     test_stored_gemm(suite, scale, 5, 9002, 5);
+    test_stored_gemm(suite, scale, kFewRows, 9002, 5);
+    test_stored_gemm(suite, scale, 1, 130, 5 * kStoredColumns + 3);
   }
 }
 

@@ -115,7 +115,16 @@ void test_weight_only(Suite& suite) {
       }
     }
     test_8_bits(suite, 5, 9001, 5, extreme);  // sums far past int32
+    test_8_bits(suite, kFewRows, 9001, 5, extreme);
     test_4_bits(suite, 5, 2, kLargestGroup, 5, extreme);
+    for (const int64_t rows : {1, kFewRows}) {
+      test_8_bits(suite, rows, 130, 5 * kStoredColumns + 3, extreme);
+      test_4_bits(suite, rows, 2, 16, 2 * kStoredColumns + 19, extreme);
+    }
+    for (const int64_t size : {8, 24, 512, 520}) {  // unpacked in several parts, or not at all
+      for (const int64_t rows : {17, kStoredRows})
+        test_4_bits(suite, rows, 1100 / size, size, 21, extreme);
+    }
   }
   for (const FloatType type : kTypes) {
     for (const Mix mix : kMixes) {

@@ -1,4 +1,4 @@
-"""Stretches of int8 modules run from one native call, which nobody should be able to notice."""
+"""A converted graph runs from one native call, which nobody should be able to notice."""
 
 import copy
 import gc
@@ -11,9 +11,7 @@ import torch
 from torch import nn
 
 import fxq
-from fxq.nn.reference import Smooth
-from fxq.runtime.executor import Executor
-from fxq.runtime.recording import Symbol, UnrecordableError, on_symbols
+from fxq.executor import replay
 from helpers import (
     VECTOR,
     assert_same,
@@ -27,14 +25,9 @@ from helpers import (
     ops_run_by,
     small_cnn,
 )
+from replaying import native_calls
 
 X = torch.linspace(-2, 2, 512).view(2, 4, 8, 8)
-
-
-def native_calls(model, *inputs):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        model(*inputs)
-    return sum(event.name == "fxq_private::run" for event in profile.events())
 
 
 def node_by_node(model, *inputs):
@@ -54,7 +47,7 @@ def test_it_holds_for_any_input(model):
         assert_same(model(x), node_by_node(model, x))
 
 
-def test_float_ops_divide_the_stretches():
+def test_float_ops_are_part_of_the_call():
     def forward(self, x):
         y = self.a(x)
         both = torch.cat([y, self.b(y).sigmoid()], 1)
@@ -62,18 +55,23 @@ def test_float_ops_divide_the_stretches():
 
     prepared = calibrated(module(forward, a=conv(), b=conv(), c=conv(8)))
     quantized = fxq.convert_fx(prepared)
-    assert 2 <= native_calls(quantized, X) <= 3
+    assert native_calls(quantized, X) == 1
     assert_same(quantized(X), fxq.convert_fx(prepared, debug=True)(X))
 
 
-def test_a_module_that_asks_about_its_input_is_left_to_python():
-    twin = on_symbols(Smooth(torch.ones(4)))
-    with pytest.raises(UnrecordableError):
-        twin.forward(Symbol())
+def test_an_op_that_cannot_be_replayed_leaves_the_int8_around_it_native():
+    def forward(self, x):
+        y = self.b(self.a(x).relu())
+        return self.c(y + torch.rand_like(y) * 0), y
+
+    quantized = fxq.convert_fx(calibrated(module(forward, a=conv(), b=conv(), c=conv())))
+    assert native_calls(quantized, X) == 2
+    assert_same(quantized(X), node_by_node(quantized, X))
 
 
-def test_debug_never_takes_it():
-    assert native_calls(fxq.convert_fx(calibrated(small_cnn()), debug=True), X) == 0
+def test_the_environment_turns_it_off(monkeypatch):
+    monkeypatch.setenv("FXQ_EXECUTOR", "0")
+    assert native_calls(fxq.convert_fx(calibrated(small_cnn())), X) == 0
 
 
 def doubled(module, inputs, output):
@@ -118,8 +116,8 @@ def test_a_change_takes_effect_at_once(model, name):
 def test_it_comes_back_once_a_hook_is_gone(model):
     seen = []
     with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
-        assert native_calls(model, X) == 0
-    assert model in seen and model.get_submodule("0") in seen
+        model(X), model(X)
+    assert seen.count(model) == seen.count(model.get_submodule("0")) == 2
     assert [native_calls(model, X) for _ in range(4)][-1] == 1
 
 
@@ -174,13 +172,13 @@ def test_it_keeps_no_weight_alive():
     assert weight() is None
 
 
-def test_a_model_that_keeps_changing_is_seldom_recorded(model, monkeypatch):
-    made, make = [], Executor._made_for
-    monkeypatch.setattr(Executor, "_made_for", lambda *args: made.append(1) or make(*args))
+def test_a_model_that_keeps_getting_new_tensors_is_not_recorded_again(model, monkeypatch):
+    made, make = [], replay.record
+    monkeypatch.setattr(replay, "record", lambda *args: made.append(1) or make(*args))
     for number in range(100):
         int8(model, 6).bias = torch.full((16,), float(number))
         assert_same(model(X), node_by_node(model, X))
-    assert 1 <= len(made) <= 7
+    assert not made
 
 
 def test_threads_share_it(model):

@@ -52,6 +52,34 @@ inline void winograd_input(const WinogradInput& arguments) {
   }
 }
 
+// Row kRow of kWeightTransform, times three taps.
+template <int kRow>
+FXQ_INLINE inline U16 mixed(U16 a, U16 b, U16 c) {
+  constexpr auto& kBy = kWeightTransform[kRow];
+  return a * uint16_t(kBy[0]) + b * uint16_t(kBy[1]) + c * uint16_t(kBy[2]);
+}
+
+// Transformed weights are eight times as large, so they are made as they are needed.
+template <int kRow>
+FXQ_NOINLINE void transform_weights(const int8_t* taps, int64_t depth, int64_t width, int16_t* to) {
+  const int64_t row = 2 * width, point = depth * width;
+  for (int64_t pair = 0; pair < depth / 2; ++pair, taps += 8 * row) {
+    for (const int8_t* end = taps + row; taps < end; taps += 2 * kLanes, to += 2 * kLanes) {
+      const auto tap = [&](int i) FXQ_INLINE { return (U16)load_widened(taps + i * row); };
+      const auto column = [&](int x)
+                              FXQ_INLINE { return mixed<kRow>(tap(x), tap(3 + x), tap(6 + x)); };
+      const U16 a = column(0), b = column(1), c = column(2);
+      const U16 near = -(a + c) << 2, far = a + (c << 2), twice = b + b;
+      store(to, a * 6);
+      store(to + point, near - (twice + twice));
+      store(to + 2 * point, near + (twice + twice));
+      store(to + 3 * point, far + twice);
+      store(to + 4 * point, far - twice);
+      store(to + 5 * point, c * 6);
+    }
+  }
+}
+
 struct PointProduct {
   const int16_t* points;
   int64_t depth;
@@ -109,13 +137,16 @@ inline void winograd(const Winograd& w) {
     // An odd number of rows, so that the points of a tile do not compete for one set of the cache.
     const int64_t sum_stride = (w.count | 1) * kWidth, weight_stride = w.depth * kWidth;
     const int64_t steps = (w.count + kMost - 1) / kMost * w.depth / 2;
-    const int64_t bytes = weight_stride * sizeof *w.panel;
-    Fetcher fetcher({nullptr, bytes}, steps);
+    Fetcher fetcher({w.next_taps, w.taps ? 9 * weight_stride : 0}, kPatchPoints * steps);
     for (int point = 0; point < kPatchPoints; ++point) {
-      const PointProduct p{w.points + point * w.point_stride, w.depth,
-                           w.panel + point * weight_stride, w.scratch + point * sum_stride};
-      const void* next = point + 1 < kPatchPoints ? p.weights + weight_stride : w.next_panel;
-      fetcher.next = static_cast<const char*>(next);
+      int16_t* weights = w.panel + (w.keeps_panel ? point : point % kPatchSide) * weight_stride;
+      if (w.taps && point % kPatchSide == 0) {
+        with_constant<kPatchSide>(point / kPatchSide + 1, [&](auto line) {
+          transform_weights<line.value - 1>(w.taps, w.depth, kWidth, weights);
+        });
+      }
+      const PointProduct p{w.points + point * w.point_stride, w.depth, weights,
+                           w.scratch + point * sum_stride};
       for_each_height<kMost>(w.count, [&](auto height, int64_t row, int64_t end) {
         for (; row < end; row += height.value) point_tile<height.value, kVectors>(p, row, fetcher);
       });

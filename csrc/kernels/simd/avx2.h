@@ -1,4 +1,4 @@
-// The primitives of portable.h for AVX2 and F16C, with AVX-VNNI where it is compiled in.
+// The primitives of portable.h for AVX2, FMA and F16C, with AVX-VNNI where it is compiled in.
 #pragma once
 
 #include <immintrin.h>
@@ -21,6 +21,7 @@ inline constexpr bool kDotIsSigned = false;
 inline F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 inline F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 inline F32 clamp(F32 v, F32 low, F32 high) { return min(high, max(low, v)); }
+inline F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
 inline F32 load_floats(const float* x) { return load<F32>(x); }
 inline F32 load_floats(const double* x) {
@@ -101,9 +102,8 @@ inline PairSums add_pairs(PairSums sums, I32 a, I32 b) {
 }
 #else
 inline PairSums add_pairs(PairSums sums, I32 a, I32 b) {
-  sums = (I32)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
   // Otherwise GCC regroups a run of these additions into a tree, and spills its branches.
-  asm("" : "+x"(sums));
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
   return sums;
 }
 inline I32 dot4(I32 acc, I32 quad, I32 weights) {

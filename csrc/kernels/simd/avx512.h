@@ -21,6 +21,7 @@ inline constexpr bool kDotIsSigned = false;
 inline F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
 inline F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 inline F32 clamp(F32 v, F32 low, F32 high) { return min(high, max(low, v)); }
+inline F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline F32 load_floats(const float* x) { return load<F32>(x); }
 inline F32 load_floats(const double* x) {
@@ -32,6 +33,9 @@ inline F32 load_floats(const BFloat16* x) {
 }
 inline F32 load_floats(const Float16* x) { return _mm512_cvtph_ps(load<__m256i>(x)); }
 
+inline void store_floats(Float16* y, F32 v) {
+  store(y, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 inline void store_halves(void* y, U32 v) { store(y, _mm512_cvtepi32_epi16((__m512i)v)); }
 
 inline I32 load_bytes(const uint8_t* x) { return (I32)_mm512_cvtepu8_epi32(load<__m128i>(x)); }

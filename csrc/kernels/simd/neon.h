@@ -16,6 +16,7 @@ inline constexpr bool kDotIsSigned = true;
 inline F32 min(F32 a, F32 b) { return vminnmq_f32(a, b); }
 inline F32 max(F32 a, F32 b) { return vmaxnmq_f32(a, b); }
 inline F32 clamp(F32 v, F32 low, F32 high) { return vminq_f32(vmaxq_f32(v, low), high); }
+inline F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 
 inline F32 load_floats(const float* x) { return load<F32>(x); }
 inline F32 load_floats(const double* x) {

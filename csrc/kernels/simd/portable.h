@@ -21,6 +21,9 @@ inline F32 max(F32 a, F32 b) { return a > b ? a : b; }
 // NaN stays NaN.
 inline F32 clamp(F32 v, F32 low, F32 high) { return min(high, max(low, v)); }
 
+// It may round once or twice, so only the kernels of fused.h use it.
+inline F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
 inline F32 load_floats(const float* x) { return load<F32>(x); }
 inline F32 load_floats(const double* x) {
   return F32{float(x[0]), float(x[1]), float(x[2]), float(x[3])};

@@ -26,6 +26,7 @@ from fxq.passes.plan.request import check_attributes
 from fxq.passes.prepare import lora
 from fxq.passes.prepare.custom_modules import convert_custom_modules
 from fxq.passes.prepare.functional import remove_rounding_forwards
+from fxq.runtime.blocks import replay_blocks
 from fxq.runtime.deferred import check_built
 from fxq.runtime.graph_module import GraphModule
 from fxq.runtime.scripting import allow_scripting
@@ -42,7 +43,7 @@ def finished(model: nn.Module) -> nn.Module:
     """Freezes a converted or loaded model, and readies it for scripting and for old states."""
     keep_apart_from_float(accept_old_state_dicts(model))
     offer_save_pretrained(model)
-    return allow_scripting(model.requires_grad_(False))
+    return allow_scripting(replay_blocks(model.requires_grad_(False)))
 
 
 def chosen_engine(engine: str | None) -> str:

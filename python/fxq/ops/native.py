@@ -37,9 +37,9 @@ LARGE_LAYER = _C.LARGE_LAYER  # from this many weights on, every engine leaves a
 active_instruction_set = _C.instruction_set
 release_freed_memory = _C.release_freed_memory
 Mapping = _C.Mapping
-Step = _C.Step
 TensorWatch = _C.TensorWatch
-Program = _C.Program
+Program, Recording, Binding = _C.Program, _C.Recording, _C.Binding
+is_plain_tensor = _C.is_plain_tensor
 training_step = _C.training_step
 
 
@@ -47,7 +47,7 @@ class Contents:
     """Notes what some containers hold. `is_unchanged()` tells if it is the same objects."""
 
     def __init__(self, containers: list[object]) -> None:
-        self._held: list[object] = []
+        self.containers, self._held = containers, list[object]()
         self.snapshot = _C.Snapshot(containers, self._held)
         self.is_unchanged = self.snapshot.matches
 

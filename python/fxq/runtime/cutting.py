@@ -49,8 +49,11 @@ class Slice(nn.Module):
 
     def finish(self) -> "Slice":
         code = self.graph.python_code("self")
-        self.function = forward_from_source(code.src, code.globals)
+        self.code, self.function = code.src, forward_from_source(code.src, code.globals)
         return self
+
+    def forward(self, /, *args: object, **kwargs: object) -> object:
+        return self.function(self, *args, **kwargs)
 
     def run(self, *args: object, **kwargs: object) -> object:
         return (self.executor.forward_of(self) or self.function)(self, *args, **kwargs)

@@ -1,23 +1,23 @@
-"""The executor: runs each stretch of int8 modules in one call, with no Python between its ops.
+"""Finds the fastest way to run a graph: a replay once it is converted, and in training less lookup.
 
-The graph and its modules stay what the model is. An executor is made from them on their first call,
-is dropped when they change, and is passed over while something may be watching.
+The graph and its modules stay what the model is. Either way is passed over while something may be
+watching.
 """
 
+import functools
 import itertools
 import operator
 import re
-from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from fxq._torch import (
+    CALL,
     GLOBAL_HOOKS,
     HOOKS,
-    MEMBERS,
     Function,
     buffers_of,
     children_of,
@@ -26,32 +26,72 @@ from fxq._torch import (
     is_watched,
     parameters_of,
 )
+from fxq.executor.replay import Replay
 from fxq.nn.quantized.base import Int8Module
 from fxq.observers.switches import Switched
 from fxq.ops import native
-from fxq.runtime.recording import Symbol, UnrecordableError, on_symbols, program_of
 
 _LONGEST_WAIT = 1024  # calls
-_run = torch.ops.fxq_private.run.default
 
 
-def _is_as_made(module: nn.Module) -> bool:
-    state = vars(module)
-    has_own_code = any(hasattr(type(module), k) and callable(v) for k, v in state.items())
-    return not (has_own_code or any(state[name] for name in HOOKS))
+def python_call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Runs a module's hooks and its forward."""
+    return getattr(module, CALL)(*args, **kwargs)
 
 
-def _is_int8(module: object) -> bool:
-    is_ours = isinstance(module, Int8Module) and type(module).__module__.startswith("fxq.")
-    return is_ours and not module.debug  # type: ignore[attr-defined]
+def _function_of(graph: fx.Graph) -> tuple[Function, str]:
+    code = graph.python_code("self")
+    return forward_from_source(code.src, code.globals), code.src
 
 
-def _can_be_skipped(module: nn.Module) -> bool:
-    has_plain_buffers = all(
-        b is None or (type(b) is Tensor and b.is_cpu) for b in buffers_of(module).values()
-    )
-    is_known = _is_int8(module) or type(module) is nn.Flatten
-    return is_known and has_plain_buffers and not children_of(module) and _is_as_made(module)
+def _replayed(function: Function, source: str) -> Function:
+    replay = Replay(function, source)
+
+    def stretch(root: nn.Module, *args: object) -> object:
+        result = replay(root, args, {})
+        return result[0] if result else function(root, *args)
+
+    return stretch
+
+
+def _in_stretches(graph: fx.Graph, int8: set[fx.Node]) -> Function:
+    """The graph's Python, with one call for each run of int8 modules."""
+    outer, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    root = outer.placeholder("self")  # fx then adds none of its own
+    for is_int8, group in itertools.groupby(list(graph.nodes), int8.__contains__):
+        if not is_int8:
+            copies.update((node, outer.node_copy(node, copies.__getitem__)) for node in group)
+            continue
+        nodes, inner = dict.fromkeys(group), fx.Graph()
+        inputs = {
+            each: None for node in nodes for each in node.all_input_nodes if each not in nodes
+        }
+        own = {node: inner.placeholder(node.name) for node in inputs}
+        own.update((node, inner.node_copy(node, own.__getitem__)) for node in nodes)
+        results = [node for node in nodes if node.users.keys() - nodes.keys()]
+        inner.output([own[node] for node in results])
+        call = outer.call_function(
+            _replayed(*_function_of(inner)), (root, *map(copies.get, inputs))
+        )
+        copies |= {
+            node: outer.call_function(operator.getitem, (call, i)) for i, node in enumerate(results)
+        }
+    return _function_of(outer)[0]
+
+
+def _replaying(root: Any, int8: set[fx.Node]) -> Function:
+    """One op that cannot be replayed does not send all the others to Python."""
+    replay = Replay(python_call, root.code)
+    in_stretches = functools.cache(functools.partial(_in_stretches, root.graph, int8))
+
+    def forward(root: nn.Module, /, *args: object, **kwargs: object) -> object:
+        if result := replay(root, args, kwargs):
+            return result[0]
+        if not replay.refusal or any(GLOBAL_HOOKS) or has_hooks(root) or "forward" in vars(root):
+            return python_call(root, *args, **kwargs)
+        return in_stretches()(root, *args, **kwargs)
+
+    return forward
 
 
 def _along(root: nn.Module, path: str) -> list[Any]:
@@ -61,99 +101,6 @@ def _along(root: nn.Module, path: str) -> list[Any]:
         return None if parent is None else children_of(parent).get(name)
 
     return list(itertools.accumulate(path.split("."), child, initial=root))
-
-
-def _containers(module: nn.Module) -> Iterator[object]:
-    yield (state := vars(module))
-    yield from (state[name] for name in (*MEMBERS, *HOOKS))
-    yield from (value for value in state.values() if type(value) is list)
-
-
-class _Stretch:
-    """Neighbouring nodes that can be recorded."""
-
-    def __init__(self) -> None:
-        self.inputs: dict[fx.Node, Symbol] = {}
-        self.made: dict[fx.Node, Any] = {}
-        self.callees: dict[fx.Node, Function] = {}
-
-    def add(self, node: fx.Node, module: nn.Module | None) -> bool:
-        new = {
-            n: Symbol() for n in node.all_input_nodes if n not in self.made and n not in self.inputs
-        }
-        known = ChainMap[fx.Node, Any](self.made, self.inputs, new)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-        unpacks = node.target is operator.getitem and type(args[0]) is tuple
-        if module is None and not (unpacks or node.target is torch.flatten):
-            return False
-        callee: Any = node.target if module is None else module
-        try:
-            self.made[node] = (callee if module is None else on_symbols(module).forward)(
-                *args, **kwargs
-            )
-        except (UnrecordableError, TypeError):  # the second is Python's word for the same
-            return False
-        self.inputs |= new
-        self.callees[node] = callee
-        return True
-
-    def results(self) -> list[fx.Node]:
-        return [node for node in self.made if any(user not in self.made for user in node.users)]
-
-    def function(self) -> Function | None:
-        """Makes a function from the values of its inputs to those of its results."""
-        results, inputs, callees = self.results(), list(self.inputs), self.callees
-        has_int8 = any(map(_is_int8, callees.values()))
-        if not has_int8 or not all(isinstance(self.made[node], Symbol) for node in results):
-            return None
-        made = [y for y in self.made.values() if isinstance(y, Symbol)]
-        program, buffers = program_of(
-            list(self.inputs.values()), made, [self.made[n] for n in results]
-        )
-
-        def node_by_node(given: tuple[Any, ...]) -> list[object]:
-            values = dict(zip(inputs, given, strict=True))
-            for node, callee in callees.items():
-                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = callee(*args, **kwargs)
-            return [values[node] for node in results]
-
-        def int8_modules(*given: object) -> object:
-            for x in given:
-                if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
-                    return node_by_node(given)
-            try:
-                return _run(program.id, [*given, *buffers])
-            except (IndexError, ValueError):  # a value is far out, or the input is wrong
-                pass
-            return node_by_node(given)
-
-        return int8_modules
-
-
-def _stretches(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Iterator[_Stretch]:
-    stretch = _Stretch()
-    for node in graph.nodes:
-        if not stretch.add(node, modules.get(node)):
-            yield stretch
-            stretch = _Stretch()
-
-
-def _forward_of(graph: fx.Graph, modules: dict[fx.Node, nn.Module]) -> Function | None:
-    functions = {s: f for s in _stretches(graph, modules) if (f := s.function()) is not None}
-    if not functions:
-        return None
-    short, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    owners = {node: stretch for stretch in functions for node in stretch.made}
-    for node in graph.nodes:
-        if (stretch := owners.get(node)) is None:
-            copies[node] = short.node_copy(node, copies.__getitem__)
-        elif node is next(iter(stretch.made)):
-            call = short.call_function(functions[stretch], tuple(copies[n] for n in stretch.inputs))
-            for index, result in enumerate(stretch.results()):
-                copies[result] = short.call_function(operator.getitem, (call, index))
-    code = short.python_code("self")
-    return forward_from_source(code.src, code.globals)
 
 
 def _for_training(root: Any) -> tuple[Any, native.Contents]:
@@ -208,19 +155,5 @@ class Executor:
         paths = {n: _along(root, str(n.target)) for n in root.graph.find_nodes(op="call_module")}
         if any(isinstance(path[-1], Switched) for path in paths.values()):
             return _for_training(root)
-        paths = {
-            n: path
-            for n, path in paths.items()
-            if _is_int8(path[-1]) or type(path[-1]) is nn.Flatten
-        }
-        if not any(_is_int8(path[-1]) for path in paths.values()):
-            return None, native.Contents([])
-        skipped = [root, *(path[-1] for path in paths.values())]
-        found = [*GLOBAL_HOOKS, *(item for module in skipped for item in _containers(module))]
-        found += (children_of(parent) for path in paths.values() for parent in path[:-1])
-        containers = list({id(container): container for container in found}.values())
-        contents = native.Contents(containers)
-        if any(GLOBAL_HOOKS) or not _is_as_made(root):
-            return None, contents
-        modules = {node: path[-1] for node, path in paths.items() if _can_be_skipped(path[-1])}
-        return _forward_of(root.graph, modules), contents
+        int8 = {node for node, path in paths.items() if isinstance(path[-1], Int8Module)}
+        return _replaying(root, int8) if int8 else None, native.Contents([])

@@ -26,6 +26,7 @@ from fxq._torch import (
     tree_map_only,
 )
 from fxq.errors import InputError, warn
+from fxq.executor.intrinsics import assumes, refuse, stands_in_for
 from fxq.ir.input_guards import GUARDS, bind_placeholders
 from fxq.ir.outline import ModuleCall, Value
 from fxq.ir.plan import Plan
@@ -34,6 +35,7 @@ from fxq.ops import native
 from fxq.paths import join, where
 from fxq.runtime.cutting import Cut, Slice
 from fxq.runtime.edits import Edits, Watch
+from fxq.runtime.executor import python_call
 from fxq.runtime.guards import is_plain, python_forward
 from fxq.runtime.slicing import InseparableError, Slicer
 from fxq.runtime.state import scope_of, state_of
@@ -321,6 +323,26 @@ class Part:
 
     def __getstate__(self) -> dict[str, object]:
         return {"view": self.view, "path": self.path}
+
+
+def _is_as_traced(view: nn.Module) -> tuple[bool, list[object], native.TensorWatch]:
+    state, runner = state_of(view), _runner(view, "")
+    edits, known = runner.watch.edits(), runner.watch.known
+    assert known is not None
+    is_whole = runner.is_lowered and (edits == Edits() or not state.is_guarded)
+    return is_whole, [*known[0].containers, vars(state)], known[1]
+
+
+@stands_in_for(run_part)
+def _recorded_part(view: Any, path: str, args: Args, kwargs: Kwargs) -> object:
+    if path or not assumes(_is_as_traced, view):
+        refuse("it calls into a graph, or one that has been edited")
+    return python_call(view, *args, **kwargs)
+
+
+@stands_in_for(Part.__call__)
+def _recorded_call(self: Part, /, *args: object, **kwargs: object) -> object:
+    return run_part(self.view, self.path, args, kwargs)
 
 
 def install_parts(view: fx.GraphModule) -> None:
