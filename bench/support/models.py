@@ -19,6 +19,7 @@ _UNTRAINED = {
     "ResNeXt-50": "resnext50_32x4d",
     "RegNetY-800MF": "regnet_y_800mf",
     "DenseNet-121": "densenet121",
+    "ShuffleNetV2": "shufflenet_v2_x1_0",
 }
 IMAGE_MODELS = (*_PRETRAINED, *_UNTRAINED)
 

@@ -1,9 +1,9 @@
 #include "ops/bounds.h"
 
-#include <ATen/TensorOperators.h>
 #include <torch/library.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "engines/sharing.h"
 #include "ops/float_rows.h"
@@ -15,74 +15,155 @@ namespace {
 
 constexpr int64_t kGrain = 1 << 12;
 
-bool has_item_outside(const Tensor& x, float low, float high, float slack) {
-  const Tensor items = x.detach().to(at::kFloat).reshape({x.dim() > 1 ? x.size(0) : 1, -1});
-  const Tensor excess = items - items.clamp(low, high);
-  const Tensor is_costly =
-      excess.norm(2, 1, false, at::kDouble).mul(10).gt(items.norm(2, 1, false, at::kDouble));
-  const Tensor is_common =
-      excess.count_nonzero(at::IntArrayRef{1}).ge(std::max<int64_t>(8, items.size(1) / 50));
-  const Tensor is_distant =
-      items.amin(1).lt(2 * low - slack).logical_or(items.amax(1).gt(2 * high + slack));
-  return is_costly.logical_and(is_common.logical_or(is_distant)).any().item<bool>();
-}
+struct Bounds {
+  Bounds(const Check& check, const Tensor& given) {
+    check.array("bounds", given, at::kFloat, 3);
+    const float* ends = given.const_data_ptr<float>();
+    const auto eighth = [](float end) { return std::isfinite(end) ? std::abs(end) / 8 : 0; };
+    low = ends[0], high = ends[1], faintest = ends[2], slack = eighth(low) + eighth(high);
+  }
+
+  // Raises if the range of all the values settles it, and tells whether the items need a look.
+  bool is_suspect(kernels::Range range) const {
+    const float peak = std::max(range.max, -range.min);
+    refuse_if(range.skipped > 0 || (0 < peak && peak < faintest));
+    return range.min < low - slack || range.max > high + slack;
+  }
+
+  bool is_outside(const Stretches& x, int64_t item) const {
+    const int64_t pieces = std::ssize(x.ranges) / x.items, first = item * pieces;
+    double excess = 0, energy = 0;
+    int64_t count = 0;
+    bool is_distant = false;
+    for (int64_t piece = first; piece < first + pieces; ++piece) {
+      if (low <= x.ranges[piece].min && x.ranges[piece].max <= high) continue;
+      for (const float value : x.values(piece)) {
+        if (low <= value && value <= high) continue;
+        const double beyond = value - (value < low ? low : high);
+        excess += beyond * beyond, ++count;
+        is_distant |= value < 2 * low - slack || value > 2 * high + slack;
+      }
+    }
+    if (!is_distant && count < std::max<int64_t>(8, x.item_size / 50)) return false;
+    for (int64_t piece = first; piece < first + pieces && energy < 100 * excess; ++piece) {
+      for (const double value : x.values(piece)) energy += value * value;
+    }
+    return energy < 100 * excess;
+  }
+
+  static void refuse_if(bool is_far_out) {
+    TORCH_CHECK_INDEX(!is_far_out, "fxq: a value lies far outside calibration");
+  }
+
+  float low, high, faintest, slack;
+};
+
+// The values of a contiguous tensor as float32, times `factors` along each row if it is not null.
+class Smoothed {
+ public:
+  Smoothed(const Tensor& x, kernels::FloatType type, const float* factors)
+      : x_(x),
+        type_(type),
+        factors_(factors),
+        items_(x.dim() > 1 ? x.size(0) : 1),
+        width_(factors ? x.size(-1) : 1),
+        rows_(engines::pieces_of(x.numel() / items_ / width_, divide_up(kGrain, width_))),
+        ranges_(items_ * rows_.count) {}
+
+  // Calls visit(the index of the first value, the values) for each piece, and notes their ranges.
+  template <typename Visit>
+  void read(const Visit& visit) {
+    engines::share(std::ssize(ranges_), engines::threads_for(double(x_.numel()), kGrain),
+                   [&](int64_t piece) {
+                     const std::span<const float> all = values(piece);
+                     kernels::active().of[kernels::kFloat32].min_max(all.data(), std::ssize(all),
+                                                                     ranges_[piece]);
+                     visit(start_of(piece), all);
+                   });
+  }
+
+  void check(const Check& check, const Tensor& bounds) const {
+    check_bounds(check, bounds, {items_, x_.numel() / items_, ranges_, [&](int64_t piece) {
+                                   return values(piece);
+                                 }});
+  }
+
+ private:
+  int64_t start_of(int64_t piece) const {
+    return (piece / rows_.count * rows_.rows + rows_.first(piece % rows_.count)) * width_;
+  }
+
+  std::span<const float> values(int64_t piece) const {
+    const size_t count = rows_.size(piece % rows_.count) * width_, element = x_.element_size();
+    const char* from = static_cast<const char*>(x_.const_data_ptr()) + start_of(piece) * element;
+    if (!factors_ && type_ == kernels::kFloat32)
+      return {reinterpret_cast<const float*>(from), count};
+    const kernels::FloatKernels& kernel = kernels::active().of[type_];
+    float* to = spare_floats(count);
+    if (!factors_) kernel.widen(from, count, to);
+    for (size_t i = 0; factors_ && i < count; i += width_)
+      kernel.scale(from + i * element, width_, factors_, to + i);
+    return {to, count};
+  }
+
+  Tensor x_;
+  kernels::FloatType type_;
+  const float* factors_;
+  int64_t items_, width_;
+  engines::Pieces rows_;  // of an item
+  c10::SmallVector<kernels::Range, 8> ranges_;
+};
 
 // It returns the qparams, so that whatever rounds `x` depends on the check.
 Tensor bounded_qparams(const Tensor& x, const Tensor& qparams, const Tensor& bounds) {
   constexpr Check check("bounded_qparams");
-  check_bounds(check, bounds, range_of(x, check.floats("x", x)), [&] { return x; });
+  const kernels::FloatType type = check.floats("x", x);
+  if (Bounds(check, bounds).is_suspect(range_of(x, type))) {
+    // The order within an item is of no matter.
+    const bool are_apart =
+        x.dim() > 1 && x.is_non_overlapping_and_dense() && x.stride(0) * x.size(0) == x.numel();
+    Smoothed values(are_apart ? x.detach().as_strided({x.size(0), x.stride(0)}, {x.stride(0), 1})
+                              : x.contiguous(),
+                    type, nullptr);
+    values.read([](auto...) {});
+    values.check(check, bounds);
+  }
   check.tensor("grid", qparams, at::kFloat);
   return qparams.clone();
 }
 
 // Smooths the rows of `x`, checks them and rounds them, in one pass.
-Tensor smooth_and_quantize(const Tensor& input, const OptionalTensor& smoothing,
-                           const Tensor& qparams, const OptionalTensor& bounds) {
+Tensor smooth_and_quantize(const Tensor& x, const OptionalTensor& smoothing, const Tensor& qparams,
+                           const OptionalTensor& bounds) {
   constexpr Check check("smooth_and_quantize");
-  const kernels::FloatType type = check.floats("x", input);
-  check.that(input.dim() > 0 && input.numel() > 0, "x must have an axis, and values");
+  const kernels::FloatType type = check.floats("x", x);
+  check.that(x.dim() > 0, "x must have an axis");
   const QParams to = check.qparams("grid", qparams);
-  const int64_t width = input.size(-1);
-  const float* factors = check.optional_floats("smoothing", smoothing, width);
-  const Tensor x = input.contiguous(), y = empty_recycled(x.sizes(), at::kByte);
-  const int64_t threads = engines::threads_for(double(x.numel()), kGrain);
-  const auto pieces = engines::pieces_of(x.numel() / width, divide_up(kGrain, width), threads);
-  c10::SmallVector<kernels::Range, 8> ranges(pieces.count);
-  const auto* from = static_cast<const char*>(x.const_data_ptr());
+  const Tensor y = empty_recycled(x.sizes(), at::kByte);
+  if (y.numel() == 0) return y;
   uint8_t* qdata = y.mutable_data_ptr<uint8_t>();
-  engines::share(pieces.count, threads, [&](int64_t piece) {
-    const auto& of = kernels::active().of;
-    const kernels::FloatKernels& kernel = of[factors ? kernels::kFloat32 : type];
-    const int64_t first = pieces.first(piece) * width, count = pieces.size(piece) * width;
-    const void* values = from + first * x.element_size();
-    if (factors) {
-      float* scaled = spare_floats(count);
-      for (int64_t i = 0; i < count; i += width)
-        of[type].scale(from + (first + i) * x.element_size(), width, factors, scaled + i);
-      values = scaled;
-    }
-    if (bounds) kernel.min_max(values, count, ranges[piece]);
-    kernel.quantize(values, count, to.inverse_scale(), to.target, qdata + first);
+  Smoothed values(x.contiguous(), type, check.optional_floats("smoothing", smoothing, x.size(-1)));
+  values.read([&](int64_t first, std::span<const float> piece) {
+    kernels::active().of[kernels::kFloat32].quantize(piece.data(), std::ssize(piece),
+                                                     to.inverse_scale(), to.target, qdata + first);
   });
-  kernels::Range all;
-  for (const kernels::Range& range : ranges) all = joined(all, range);
-  if (bounds) check_bounds(check, *bounds, all, [&] { return smoothing ? x * *smoothing : x; });
+  if (bounds) values.check(check, *bounds);
   return y;
 }
 
 }  // namespace
 
-void check_bounds(const Check& check, const Tensor& bounds, kernels::Range range,
-                  c10::function_ref<Tensor()> values) {
-  check.array("bounds", bounds, at::kFloat, 3);
-  const float* ends = bounds.const_data_ptr<float>();
-  const auto eighth = [](float end) { return std::isfinite(end) ? std::abs(end) / 8 : 0; };
-  const float low = ends[0], high = ends[1], slack = eighth(low) + eighth(high);
-  const float peak = std::max(range.max, -range.min);
-  const bool is_suspect = range.min < low - slack || range.max > high + slack;
-  const bool is_far_out = range.skipped > 0 || (0 < peak && peak < ends[2]) ||
-                          (is_suspect && has_item_outside(values(), low, high, slack));
-  TORCH_CHECK_INDEX(!is_far_out, "fxq: a value lies far outside calibration");
+void check_bounds(const Check& check, const Tensor& given, const Stretches& x) {
+  const Bounds bounds(check, given);
+  if (!bounds.is_suspect(
+          std::accumulate(x.ranges.begin(), x.ranges.end(), kernels::Range{}, joined)))
+    return;
+  std::atomic<bool> found = false;
+  engines::share(x.items, engines::threads_for(double(x.items * x.item_size), kGrain),
+                 [&](int64_t item) {
+                   if (bounds.is_outside(x, item)) found = true;
+                 });
+  Bounds::refuse_if(found);
 }
 
 TORCH_LIBRARY_FRAGMENT(fxq, library) {

@@ -1,19 +1,17 @@
 // Cat, batch norm, activation and quantize in one pass over the floats.
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
 #include <torch/library.h>
 
 #include "engines/sharing.h"
 #include "kernels/dispatch.h"
 #include "ops/bounds.h"
+#include "ops/float_rows.h"
 #include "ops/layout.h"
-#include "ops/statistics.h"
 
 namespace fxq::ops {
 namespace {
 
 constexpr Check check("quantize_normalized");
-constexpr int64_t kGrain = 1 << 14, kPieceBytes = 32 << 10;
+constexpr int64_t kGrain = 1 << 14, kPieceBytes = 64 << 10, kHeadStart = 1024;
 
 // Of all the parts, joined along their channels.
 at::DimVector checked_sizes(at::TensorList parts) {
@@ -31,11 +29,72 @@ at::DimVector checked_sizes(at::TensorList parts) {
   return sizes;
 }
 
-Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tensor& shift,
+// Channels-last images side by side, each with its share of the gains and shifts.
+class Parts {
+ public:
+  Parts(at::TensorList parts, const Tensor& gain, const Tensor& shift)
+      : gain_(gain.const_data_ptr<float>()),
+        shift_(shift.const_data_ptr<float>()),
+        channels_(gain.numel()) {
+    for (const Tensor& part : parts) {
+      if (part.size(1) == 0) continue;
+      const Tensor image = in_layout(part, /*channels_last=*/true);
+      all_.push_back({image, static_cast<const char*>(image.const_data_ptr()), image.size(1),
+                      image.size(1) * image.element_size(), check.floats("parts", part)});
+    }
+  }
+
+  void quantize(int64_t first, int64_t pixels, float inverse_scale, kernels::Target target,
+                uint8_t* y, kernels::Range& range) const {
+    int64_t c = 0;
+    for (const Part& part : all_) {
+      // The parts are too short for the CPU to see each one coming.
+      if (const Part* next = &part + 1; next != all_.data() + all_.size()) {
+        for (int64_t at = 0; at < std::min(kHeadStart, pixels * next->pixel_bytes); at += 64)
+          __builtin_prefetch(next->at(first) + at);
+      }
+      kernels::active().of[part.type].quantize_normalized(
+          {part.at(first), pixels, part.channels, gain_ + c, shift_ + c, inverse_scale, target,
+           y + first * channels_ + c, channels_},
+          range);
+      c += part.channels;
+    }
+  }
+
+  std::span<const float> normalized(int64_t first, int64_t pixels, Activation clamp) const {
+    float *const values = spare_floats(pixels * channels_), *to = values;
+    const float *gain = gain_, *shift = shift_;
+    for (const Part& part : all_) {
+      kernels::active().of[part.type].widen(part.at(first), pixels * part.channels, to);
+      for (int64_t pixel = 0; pixel < pixels; ++pixel, to += part.channels) {
+        for (int64_t c = 0; c < part.channels; ++c)
+          to[c] = std::min(std::max(to[c] * gain[c] + shift[c], clamp.min), clamp.max);
+      }
+      gain += part.channels, shift += part.channels;
+    }
+    return {values, to};
+  }
+
+ private:
+  struct Part {
+    Tensor image;
+    const char* data;
+    int64_t channels, pixel_bytes;
+    kernels::FloatType type;
+
+    const char* at(int64_t pixel) const { return data + pixel * pixel_bytes; }
+  };
+
+  std::vector<Part> all_;
+  const float *gain_, *shift_;
+  int64_t channels_;
+};
+
+Tensor quantize_normalized(at::TensorList given, const Tensor& gain, const Tensor& shift,
                            const Tensor& qparams, std::string_view activation,
                            const OptionalTensor& bounds) {
-  const at::DimVector sizes = checked_sizes(parts);
-  const int64_t channels = sizes[1];
+  const at::DimVector sizes = checked_sizes(given);
+  const int64_t items = sizes[0], channels = sizes[1];
   check.that(gain.numel() == channels, "the norm has ", gain.numel(),
              " channels, but its input has ", channels);
   check.array("gain", gain, at::kFloat, channels);
@@ -46,37 +105,25 @@ Tensor quantize_normalized(at::TensorList parts, const Tensor& gain, const Tenso
   const Tensor y = empty_image(sizes, at::kByte, /*channels_last=*/true);
   if (y.numel() == 0) return y;
 
-  std::vector<std::pair<Tensor, kernels::FloatType>> images;
-  for (const Tensor& part : parts) {
-    if (part.size(1) > 0)
-      images.emplace_back(in_layout(part, /*channels_last=*/true), check.floats("parts", part));
-  }
+  const Parts parts(given, gain, shift);
   uint8_t* qdata = y.mutable_data_ptr<uint8_t>();
   const int64_t threads = engines::threads_for(double(y.numel()), kGrain);
   const auto pieces =
-      engines::pieces_of(y.numel() / channels, divide_up(kPieceBytes, channels), threads);
-  std::vector<kernels::Range> ranges(pieces.count);
-  engines::share(pieces.count, threads, [&](int64_t piece) {
-    const int64_t first = pieces.first(piece);
-    int64_t c = 0;
-    for (const auto& [image, type] : images) {
-      const int64_t own = image.size(1), start = first * own * image.element_size();
-      kernels::active().of[type].quantize_normalized(
-          {static_cast<const char*>(image.const_data_ptr()) + start, pieces.size(piece), own,
-           gain.const_data_ptr<float>() + c, shift.const_data_ptr<float>() + c, to.inverse_scale(),
-           target, qdata + first * channels + c, channels},
-          ranges[piece]);
-      c += own;
-    }
-  });
-  kernels::Range all;
-  for (const kernels::Range& range : ranges) all = joined(all, range);
-  all.min = std::max(all.min, clamp.min), all.max = std::min(all.max, clamp.max);
-  const auto normalized = [&] {
-    const Tensor joined = at::cat(parts, 1).to(at::kFloat).movedim(1, -1);
-    return (joined * gain.flatten() + shift.flatten()).clamp(clamp.min, clamp.max);
+      engines::pieces_of(y.numel() / channels / items, divide_up(kPieceBytes, channels), threads);
+  const auto first = [&](int64_t i) {
+    return i / pieces.count * pieces.rows + pieces.first(i % pieces.count);
   };
-  if (bounds) check_bounds(check, *bounds, all, normalized);
+  std::vector<kernels::Range> ranges(items * pieces.count);
+  engines::share(std::ssize(ranges), threads, [&](int64_t i) {
+    kernels::Range range;
+    parts.quantize(first(i), pieces.size(i % pieces.count), to.inverse_scale(), target, qdata,
+                   range);
+    ranges[i] = {std::max(range.min, clamp.min), std::min(range.max, clamp.max), range.skipped};
+  });
+  const auto values = [&](int64_t i) {
+    return parts.normalized(first(i), pieces.size(i % pieces.count), clamp);
+  };
+  if (bounds) check_bounds(check, *bounds, {items, y.numel() / items, ranges, values});
   return y;
 }
 

@@ -4,6 +4,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <sys/mman.h>
+
 #include <list>
 
 #include "ops/locks.h"
@@ -14,8 +16,19 @@ namespace {
 // Below the first, malloc does well. Beyond the second, a block has left the cache anyway.
 constexpr size_t kSmallest = 128 << 10, kCapacity = kLargestRecycled;
 
+// A large block is new memory, and faulting that in by small pages costs more than filling it.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t size) {
+#if defined(MADV_HUGEPAGE)
+  constexpr size_t kHugePage = 2 << 20;
+  if (size >= 2 * kHugePage && std::align(kHugePage, kHugePage, data, size))
+    madvise(data, size - size % kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 struct Block {
-  explicit Block(size_t bytes) : size(bytes), data(c10::alloc_cpu(bytes)) {}
+  explicit Block(size_t bytes) : size(bytes), data(c10::alloc_cpu(bytes)) {
+    prefer_huge_pages(data, size);
+  }
   Block(const Block&) = delete;
   ~Block() { c10::free_cpu(data); }
 
@@ -33,7 +46,11 @@ class Recycler final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t size) override {
-    if (size < kSmallest || size > kCapacity) return c10::GetCPUAllocator()->allocate(size);
+    if (size < kSmallest || size > kCapacity) {
+      c10::DataPtr memory = c10::GetCPUAllocator()->allocate(size);
+      prefer_huge_pages(memory.get(), size);
+      return memory;
+    }
     auto lent = std::make_unique<Blocks>(take(size));
     if (lent->empty()) lent->emplace_back(size);
     void* data = lent->front().data;

@@ -13,8 +13,7 @@ bool Gate::is_plain(PyObject* argument) const {
     return argument == Py_None || PyLong_Check(argument) || PyFloat_Check(argument);
   }
   const at::Tensor& x = THPVariable_Unpack(argument);
-  const bool wants_gradient = is_converted_ && x.requires_grad() && c10::GradMode::is_enabled();
-  return !wants_gradient && !x._fw_grad(0).defined();
+  return !(is_converted_ && x.requires_grad() && c10::GradMode::is_enabled());
 }
 
 bool Gate::admits(const pybind11::tuple& args, const pybind11::dict& kwargs) const {

@@ -4,6 +4,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
@@ -125,16 +126,15 @@ bool is_plain(const at::Tensor& x) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kUsual({DispatchKey::CPU, DispatchKey::ADInplaceOrView,
                                         DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
-  if (!kUsual.isSupersetOf(x.key_set())) return false;
-  if (!x.unsafeGetTensorImpl()->autograd_meta()) return true;
-  return !(c10::GradMode::is_enabled() && x.requires_grad()) && !x._fw_grad(0).defined();
+  return kUsual.isSupersetOf(x.key_set()) && !(c10::GradMode::is_enabled() && x.requires_grad());
 }
 
 bool is_watched() {
   // Dispatch modes, the tracer and function transforms each add a key.
   const c10::DispatchKeySet keys = c10::impl::tls_local_dispatch_key_set().included_;
   return (keys | c10::default_included_set) != c10::default_included_set ||
-         at::impl::torch_function_mode_enabled();
+         at::impl::torch_function_mode_enabled() ||
+         torch::autograd::ForwardADLevel::try_get_by_idx(0);
 }
 
 bool is_autocasting() {

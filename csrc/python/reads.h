@@ -67,10 +67,10 @@ pybind11::object perform(const Read& read, const Found& found, PyObject* const* 
 
 bool is_as_expected(const Read& read, PyObject* value, const Found& found);
 
-// Dense, on the CPU, and in no need of a derivative.
+// Dense, on the CPU, and in no need of a gradient.
 bool is_plain(const at::Tensor& x);
 
-// Whether a tracer, a mode or a function transform is on, which must see each op.
+// Whether a tracer, a mode, a function transform or forward AD is on, which must see each op.
 bool is_watched();
 bool is_autocasting();
 

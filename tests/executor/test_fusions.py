@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import fxq
 from fxq.ops import native
-from helpers import SIZES, assert_same, restride, seeds
+from helpers import SIZES, assert_same, qdata, restride, seeds
 from replaying import Replayed, holding, replayed
 
 DTYPES = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16])
@@ -212,3 +212,15 @@ def test_merged_linear_layers_give_the_same_bits(mode, bits, dtype):
         with torch.device("cpu"):  # a mode, under which each layer runs alone
             want = quantized(part)
         assert_same(quantized(part), want)
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize("order", [torch.channels_last, torch.contiguous_format])
+def test_a_channel_shuffle_keeps_its_layout(groups, order):
+    def shuffled(x):
+        parts = (x + 1).reshape(len(x), groups, -1, *x.shape[2:])
+        return parts.transpose(1, 2).contiguous().reshape(x.shape)
+
+    fast, x = replayed(shuffled), qdata(2, 37 * groups, 5, 3).contiguous(memory_format=order)
+    assert_same(got := fast(x), F.channel_shuffle(x + 1, groups))
+    assert fast.ops == ["add", "shuffle"] and got.is_contiguous(memory_format=order)

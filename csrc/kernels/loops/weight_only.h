@@ -27,7 +27,7 @@ FXQ_INLINE inline void finish_wide(const WideProduct& p, int64_t row, int64_t co
 // One core reads memory a quarter faster as several long strands than as one.
 inline constexpr int kStrands = 4, kLine = 64, kAhead = 256;
 
-FXQ_INLINE inline void fetch_weights(const void* weights) { __builtin_prefetch(weights, 0, 3); }
+FXQ_INLINE inline void fetch_weights(const void* weights) { __builtin_prefetch(weights); }
 
 inline constexpr int kInt4Vectors = kPanelColumns / kLanes, kInt4Pairs = kInt4PerWord / 2;
 

@@ -211,7 +211,19 @@ _EXITS = [
     Fusion((_ADD, X, Y, 1), lambda m: _is_product(m.x) and _pointwise(m, "none", addend=m.y)),
 ]
 
-FUSIONS = [*_NORMS, *_ACTIVATIONS, *_ATTENTION, *_ENTRIES, *_EXITS]
+_SWAPPED = (aten.transpose.int, (aten.reshape.default, X, SPLIT), 1, 2)
+_SHUFFLE = Fusion(
+    (aten.reshape.default, Either([(aten.contiguous.default, _SWAPPED), _SWAPPED]), ANY),
+    # Bytes that are reshaped are an int8 region's own, so their layout is free.
+    lambda m: (
+        m.x.dtype == torch.uint8
+        and m.x.op != "input"
+        and m.x.rank == m.root.rank == 4
+        and (_ours.shuffle.default, m.x, m.split, m.any)
+    ),
+)
+
+FUSIONS = [_SHUFFLE, *_NORMS, *_ACTIVATIONS, *_ATTENTION, *_ENTRIES, *_EXITS]
 
 
 def fuse(trace: Trace, results: list[Node]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxq._torch import Args, Function, Kwargs, is_watched
+from fxq._torch import Args, Function, Kwargs, is_in_forward_ad, is_watched
 from fxq.executor.assembly import Recording, form_of, nodes_in
 from fxq.executor.fusions import fuse
 from fxq.executor.recorder import Recorder
@@ -90,7 +90,12 @@ class Replay:
                 return outcome
             if outcome == _FOR_PYTHON and len(bound) == 1:
                 return None
-        if outcome == _RAISED or is_watched() or torch.is_autocast_enabled("cpu"):
+        if (
+            outcome == _RAISED
+            or is_watched()
+            or is_in_forward_ad()
+            or torch.is_autocast_enabled("cpu")
+        ):
             return self._charge() if outcome == _RAISED else None
         return self._search(
             module, args, kwargs, bound[:1] if outcome in (_UNLIKE, _DIVERGED) else ()

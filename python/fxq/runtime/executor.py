@@ -57,7 +57,9 @@ def _replayed(function: Function, source: str) -> Function:
 def _in_stretches(graph: fx.Graph, int8: set[fx.Node]) -> Function:
     """The graph's Python, with one call for each run of int8 modules."""
     outer, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    root = outer.placeholder("self")  # fx then adds none of its own
+    root = outer.create_node(
+        "placeholder", "self", name="_fxq_root"
+    )  # fx then adds none of its own
     for is_int8, group in itertools.groupby(list(graph.nodes), int8.__contains__):
         if not is_int8:
             copies.update((node, outer.node_copy(node, copies.__getitem__)) for node in group)
