@@ -19,7 +19,7 @@ from bench.support.timing import Timings, in_turns
 
 HEADER = ("Work", "Peer", "Its time", "fxq", "Ratio", "Weights at memory bandwidth")
 _ROUNDS, _PAUSE, _NEW_TOKENS = 9, 0.1, 32
-_WIDE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 6}
+_WIDE: dict[str, Any] = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 6}
 _FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
     "8 bits": ("Q8_0", {"mode": "weight_only"}),
     "4 bits": ("Q4_0", {"weight_bits": 4, "compensate": False, "search_ranges": False}),
@@ -106,7 +106,7 @@ def _decoder_rows(title: str, model: Any, bandwidth: float) -> Iterator[tuple[st
 
 
 def _encoder_row(title: str, model: nn.Module, example: Any, repeats: int) -> tuple[str, ...]:
-    rivals = {
+    rivals: dict[str, Any] = {
         "fxq": fxq.quantize(model, [example], "dynamic"),
         "peer": runtimes.ort_dynamic(model, example),
     }

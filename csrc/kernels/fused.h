@@ -56,7 +56,7 @@ struct Attention {
   const float* bias;     // [query][key], or null
   const bool* allowed;   // likewise
   int64_t mask_stride;
-  float* scratch;  // keys + kQueryBlock * (2 * kKeyBlock + depth + value_depth), aligned
+  float* scratch;  // keys + kQueryBlock * (2 * kKeyBlock + depth + value_depth)
   float* y;
   int64_t y_stride;
 };

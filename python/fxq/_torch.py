@@ -117,6 +117,7 @@ OP_HOLDERS = (
     torch._ops.OpOverloadPacket,
     torch._ops.OpOverload,
 )
+_OP_HOMES = ("VariableFunctions", "nn", "special", "linalg", "fft")
 parse_to = torch._C._nn._parse_to
 is_operator: Callable[[object], bool] = lambda value: isinstance(value, Operator)
 
@@ -128,16 +129,7 @@ def is_dispatched(op: Any) -> bool:
 
 def aten_name_of(function: Any) -> str | None:
     """The name of the op that a builtin such as `torch.cat` is generated from."""
-    name, homes = (
-        function.__name__,
-        (
-            torch._C._VariableFunctions,
-            torch._C._nn,
-            torch._C._special,
-            torch._C._linalg,
-            torch._C._fft,
-        ),
-    )
+    name, homes = function.__name__, [getattr(torch._C, f"_{home}") for home in _OP_HOMES]
     is_torchs = any(getattr(home, name, None) is function for home in (torch, *homes))
     return name if is_torchs and name[:2] != "__" and hasattr(torch.ops.aten, name) else None
 

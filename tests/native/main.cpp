@@ -30,6 +30,7 @@ int main(int argc, char** argv) {
   test_elementwise(suite);
   test_epilogue(suite);
   test_fake_quantize(suite);
+  test_fused(suite);
   test_gates(suite);
   test_gptq(suite);
   test_layout(suite);

@@ -43,6 +43,7 @@ class Suite {
 void test_elementwise(Suite& suite);
 void test_epilogue(Suite& suite);
 void test_fake_quantize(Suite& suite);
+void test_fused(Suite& suite);
 void test_gates(Suite& suite);
 void test_gptq(Suite& suite);
 void test_layout(Suite& suite);

@@ -18,7 +18,7 @@ from fxq.executor.functions import twin_of
 from fxq.executor.objects import Objects, is_value
 from fxq.executor.overloads import dtype_for
 from fxq.executor.proxies import Proxy, node_of, real, subject_of
-from fxq.executor.sizes import Number, Shape, fixed, truncated
+from fxq.executor.sizes import Number, Shape, as_real, fixed, truncated
 from fxq.executor.trace import Access
 
 _BUILTINS = """abs all any bool dict divmod enumerate filter frozenset getattr hasattr iter
@@ -218,7 +218,7 @@ def _int(objects: Objects, value: Any) -> Any:
 
 @intrinsic(float)
 def _float(objects: Objects, value: Any) -> Any:
-    return value * 1.0 if type(value) is Number else float(value)
+    return as_real(value) if type(value) is Number else float(value)
 
 
 @intrinsic(torch.Size)

@@ -52,7 +52,7 @@ class Objects:
         for read in self.trace.reads.values():
             read.value = None
         for table in (self._proxies, self._wrapped, self.trace.reads, self.trace.writes):
-            table.clear()  # type: ignore[attr-defined]
+            table.clear()
 
     def wrap(self, read: Read) -> Any:
         """Gives what a read has found as the recorded code is to see it, and guards that."""
@@ -116,7 +116,7 @@ class Objects:
 
     def length_at(self, read: Read) -> Any:
         kind = next(k for k in (dict, list, tuple) if isinstance(read.value, k))
-        return self.wrap(self.trace.read(Access.LENGTH, read, None, kind.__len__(read.value)))  # type: ignore[attr-defined]
+        return self.wrap(self.trace.read(Access.LENGTH, read, None, kind.__len__(read.value)))
 
     def _key_for(self, key: Any) -> tuple[Any, Any]:
         """How a read names a key, and its value. Layers that differ in an index so share one."""

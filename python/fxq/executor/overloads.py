@@ -8,7 +8,7 @@ import torch
 
 from fxq._torch import Args, Kwargs, is_dispatched, schema_of
 from fxq.executor.proxies import Proxy, node_of, real
-from fxq.executor.sizes import Number, Shape, example_of, fixed, is_setting
+from fxq.executor.sizes import Number, Shape, as_real, example_of, fixed, is_setting
 
 _REQUIRED, _UNFIT = object(), object()
 _CONSTANTS = {
@@ -46,7 +46,7 @@ def parameters_of(op: Any) -> list[Parameter]:
         Parameter(
             p.name,
             _kinds(p.real_type),
-            p.N,
+            p.N,  # type: ignore[attr-defined]
             p.default_value if p.has_default_value() else _REQUIRED,
             p.kwarg_only,
         )
@@ -69,7 +69,7 @@ def _number(value: Any, kind: str) -> Any:
     if type(example) not in _NUMBERS[kind]:
         return _UNFIT
     if type(value) is Number:
-        return value * 1.0 if kind == "FloatType" and type(example) is int else value
+        return as_real(value) if kind == "FloatType" else value
     value = value.item() if isinstance(value, np.generic) else value
     return (
         float(value)

@@ -35,11 +35,11 @@ class Fusion(NamedTuple):
     """A pattern is an op and its first arguments, each an `Operand`, a constant or a pattern.
 
     The rewrite gets the operands by name, with `root`, `trace` and `uses`. It gives an op and all
-    its arguments, or None to leave things as they are.
+    its arguments, or anything false to leave things as they are.
     """
 
     pattern: tuple[Any, ...]
-    rewrite: Callable[[Any], tuple[Any, ...] | None]
+    rewrite: Callable[[Any], Any]
 
 
 Match = tuple[dict[str, Any], tuple[Node, ...]]  # the operands, and the nodes that were matched

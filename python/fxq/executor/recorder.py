@@ -90,7 +90,7 @@ class Recorder(Objects):
             has_length = self.wrap(self.in_class(cls, "__len__")) is not ABSENT
             return not has_length or self.special(proxy, "__len__", (), {}) != 0
         if name == "__contains__":
-            return args[0] in iter(proxy)  # type: ignore[call-overload]
+            return args[0] in iter(proxy)
         if name == "__radd__" and containers.is_container(proxy):
             return args[0] + containers.copy_of(self, proxy)
         return self.trace.refuse(f"it asks a {cls.value.__name__} for {name}")
@@ -182,7 +182,7 @@ class Recorder(Objects):
         """The new object lives in its proxy alone, so it cannot be kept or returned."""
         if type(real(cls)).__call__ is not type.__call__:
             self.trace.refuse(f"it makes a {real(cls).__name__}")
-        made = cls.__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
+        made: Any = cls.__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
         if isinstance(real(made), real(cls)):
             self.special(made, "__init__", args, kwargs)
         return made

@@ -5,7 +5,7 @@ import gc
 import math
 import os
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ _MOST_RECORDINGS = 16  # of one module
 # A recording or a wasted replay adds one to the debt. Past the credit, calls go to Python a while.
 _CREDIT, _REPAID_BY_A_HIT, _LONGEST_PAUSE = 12, 1 / 8, 1024
 # Layers that have the same code share recordings, which live for as long as one of them does.
-_POOLS = weakref.WeakValueDictionary[Hashable, "weakref.WeakSet[Recording]"]()
+_POOLS = weakref.WeakValueDictionary[object, "weakref.WeakSet[Recording]"]()
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def _bind(recording: Recording, module: object) -> _Bound | None:
 class Replay:
     """Stands for `function(module, ...)`, for one module."""
 
-    def __init__(self, function: Function, kind: Hashable) -> None:
+    def __init__(self, function: Function, kind: object) -> None:
         self.function, self.pool = function, _POOLS.setdefault((function, kind), weakref.WeakSet())
         self.bound: tuple[_Bound, ...] = ()  # the latest to be used first. Threads swap it whole
         self._debt, self._pause = 0.0, math.inf if os.environ.get("FXQ_EXECUTOR") == "0" else 0
@@ -106,7 +106,7 @@ class Replay:
         """Why the latest call was left to Python, if its code is the reason."""
         return next((each.recording.refusal for each in self.bound), None)
 
-    def _charge(self) -> None:
+    def _charge(self) -> Any:
         self._debt = min(self._debt + 1, 2 * _CREDIT)
         if self._debt > _CREDIT:
             self._pause = min(2 ** int(self._debt - _CREDIT), _LONGEST_PAUSE)

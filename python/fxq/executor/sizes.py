@@ -23,10 +23,10 @@ class Number:
         return getattr(self._value if not hasattr(self._value, name) else fixed(self), name)
 
     def __neg__(self) -> Any:
-        return self * -1
+        return _arithmetic("mul", self, -1)
 
     def __bool__(self) -> bool:
-        return self != 0
+        return _compare("ne", self, 0)
 
 
 def example_of(number: Any) -> Any:
@@ -103,6 +103,10 @@ def _compare(op: str, a: Any, b: Any) -> Any:
 def truncated(number: Number) -> Number:
     is_whole = type(number._value) is int
     return number if is_whole else _derived("trunc", int(number._value), number)
+
+
+def as_real(number: Number) -> Any:
+    return number if type(number._value) is float else _arithmetic("mul", number, 1.0)
 
 
 def _floor(number: Number) -> Number:

@@ -57,7 +57,8 @@ def _joins_unlike_ranks(op: Any, values: list[Any]) -> bool:
 
 class Tensors:
     def __init__(self, recorder: Any) -> None:
-        self.recorder, self.trace = recorder, recorder.trace
+        self.recorder = recorder
+        self.trace: Trace = recorder.trace
         self._undoing: list[Callable[[], object]] = []
         self.has_written_to_module = False
 

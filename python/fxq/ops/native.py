@@ -38,7 +38,9 @@ active_instruction_set = _C.instruction_set
 release_freed_memory = _C.release_freed_memory
 Mapping = _C.Mapping
 TensorWatch = _C.TensorWatch
-Program, Recording, Binding = _C.Program, _C.Recording, _C.Binding
+Program = _C.Program
+Recording = _C.Recording
+Binding = _C.Binding
 is_plain_tensor = _C.is_plain_tensor
 training_step = _C.training_step
 
