@@ -131,7 +131,7 @@ struct Worker {
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
                  const OptionalTensor& given_mask, bool is_causal, std::optional<double> scale,
-                 bool enable_gqa) {
+                 bool enable_gqa, bool keeps_order) {
   check.floats("query", query);
   check.that(query.dim() == 4 && query.numel() > 0, "query must have four axes, and values");
   const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2),
@@ -144,7 +144,9 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
   for (const int64_t own : {key.size(1), value.size(1)})
     check.that(enable_gqa || own == heads || own == 1, "the numbers of heads differ");
   const Tensor mask = given_mask ? mask_for(*given_mask, {batch, heads, queries, keys}) : Tensor();
-  const Tensor result = empty_with_rows_like(query, value_depth, query.scalar_type());
+  const Tensor result =
+      keeps_order ? empty_with_rows_like(query, value_depth, query.scalar_type())
+                  : empty_recycled({batch, heads, queries, value_depth}, query.scalar_type());
   const Heads y("the result", result, batch, heads);
 
   kernels::Attention whole{};
@@ -208,7 +210,7 @@ Tensor append(const Tensor& earlier, const Tensor& later, int64_t references) {
 TORCH_LIBRARY_FRAGMENT(fxq_private, library) {
   library.def(
       "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? "
-      "scale, bool enable_gqa) -> Tensor",
+      "scale, bool enable_gqa, bool keeps_order) -> Tensor",
       attention);
   library.def("append(Tensor earlier, Tensor later, int references) -> Tensor", append);
 }

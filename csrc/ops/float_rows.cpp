@@ -41,6 +41,11 @@ Tensor empty_with_rows_like(const Tensor& x, int64_t row_length, at::ScalarType 
   at::DimVector sizes(x.sizes()), strides(x.dim()), order(x.dim());
   sizes.back() = row_length;
   if (x.is_contiguous()) return empty_recycled(sizes, dtype);
+  for (int64_t axis = 0; x.size(-1) > 1 && axis < x.dim(); ++axis) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        x.size(axis) < 2 || x.stride(axis) == 0 || x.stride(axis) >= x.stride(-1),
+        "fxq: the last axis is not the innermost");
+  }
   std::iota(order.rbegin(), order.rend(), 0);
   // An axis that is broadcast says nothing of the order.
   if (std::ranges::count(x.strides(), 0) == 0) {
@@ -51,6 +56,16 @@ Tensor empty_with_rows_like(const Tensor& x, int64_t row_length, at::ScalarType 
   for (const int64_t axis : order)
     strides[axis] = stride, stride *= std::max<int64_t>(sizes[axis], 1);
   return empty_recycled(sizes, strides, dtype);
+}
+
+void expect_in_order(const Tensor& x) {
+  if (x.is_contiguous()) return;
+  int64_t outer = std::numeric_limits<int64_t>::max();
+  for (int64_t axis = 0; axis < x.dim(); ++axis) {
+    if (x.size(axis) < 2 || x.stride(axis) == 0) continue;
+    TORCH_CHECK_NOT_IMPLEMENTED(x.stride(axis) <= outer, "fxq: the axes are in another order");
+    outer = x.stride(axis);
+  }
 }
 
 float* spare_floats(int64_t count) {

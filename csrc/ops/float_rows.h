@@ -46,6 +46,9 @@ class FloatRows {
 // A new tensor of this shape. Its rows are in the order of those of `x`, as torch's ops leave them.
 Tensor empty_with_rows_like(const Tensor& x, int64_t row_length, at::ScalarType dtype);
 
+// Raises what a program takes for a failed check, unless the axes of `x` lie in their own order.
+void expect_in_order(const Tensor& x);
+
 // Room for this thread, until it next asks.
 float* spare_floats(int64_t count);
 

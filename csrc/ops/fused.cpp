@@ -69,14 +69,16 @@ Tensor pointwise(const Tensor& given, std::string_view name, const OptionalTenso
   constexpr Check check("pointwise");
   const kernels::Function function = function_named(check, name);
   Tensor input = given;
+  expect_in_order(given);
   for (const OptionalTensor* other : {&factor, &addend}) {
+    if (*other) expect_in_order(**other);
     if (*other && (*other)->sizes() != input.sizes())
       input = input.expand(at::infer_size_dimvector(input.sizes(), (*other)->sizes()));
   }
   const FloatRows x(check, "x", input, input.sizes());
   const auto factors = rows_if_given(check, "factor", factor, input.sizes()),
              addends = rows_if_given(check, "addend", addend, input.sizes());
-  const Tensor result = empty_with_rows_like(input, input.size(-1), dtype);
+  const Tensor result = empty_recycled(input.sizes(), dtype);
   const FloatRows y(check, "the result", result, input.sizes());
   const bool are_packed = x.is_packed() && y.is_packed() && (!factors || factors->is_packed()) &&
                           (!addends || addends->is_packed());

@@ -1,6 +1,7 @@
 // int8 linear, with calibrated or per-token qparams.
 #include "ops/linear.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
@@ -9,6 +10,7 @@
 
 #include "engines/support.h"
 #include "kernels/dispatch.h"
+#include "ops/float_rows.h"
 #include "ops/layer_output.h"
 #include "ops/qparams.h"
 #include "ops/recycler.h"
@@ -142,8 +144,14 @@ std::vector<Tensor> dynamic_many(const Tensor& x, const c10::List<OptionalTensor
 Tensor dynamic_add(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                    const OptionalTensor& bias, std::string_view engine, int64_t quant_max,
                    const OptionalTensor& smoothing, const Tensor& residual) {
-  return PerToken(Check("dynamic_add"), x, quant_max)
-      .times(weight, weight_scale, bias, smoothing, "none", engine, residual);
+  expect_in_order(residual);
+  PerToken rows(Check("dynamic_add"), x, quant_max);
+  // The epilogue has qparams for each row of `x`, so the residual must have no more rows.
+  const bool fits =
+      at::is_expandable_to(residual.sizes(), checked_sizes(Check("dynamic_add"), x, weight));
+  const Tensor y = rows.times(weight, weight_scale, bias, smoothing, "none", engine,
+                              fits ? OptionalTensor(residual) : std::nullopt);
+  return fits ? y : y.add(residual);
 }
 
 }  // namespace

@@ -104,8 +104,11 @@ Program::Call::Call(const Step& step)
 
 Program::Program(int values, std::vector<IValue> constants, const std::vector<Step>& steps,
                  const std::vector<std::pair<size_t, Step>>& undoing,
-                 const std::vector<int>& results)
-    : size_(values), constants_(std::move(constants)), calls_(steps.begin(), steps.end()) {
+                 const std::vector<int>& results, bool counts_writes)
+    : size_(values),
+      counts_writes_(counts_writes),
+      constants_(std::move(constants)),
+      calls_(steps.begin(), steps.end()) {
   std::set<int> needed(results.begin(), results.end());
   for (auto undo = undoing.rbegin(); undo != undoing.rend(); ++undo) {
     undoing_.emplace_back(undo->first, Call(undo->second));
@@ -139,10 +142,10 @@ bool Program::run(const Call& call, IValue* values, c10::Stack& stack) const {
 
 Outcome Program::run(IValue* values) const {
   RECORD_FUNCTION("fxq_private::executor", c10::ArrayRef<const IValue>());
-  // No tensor here needs a gradient. An input that is written to must still count that.
+  // No tensor here needs a gradient.
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(
-      undoing_.empty() ? c10::autograd_dispatch_keyset_with_ADInplaceOrView
-                       : c10::autograd_dispatch_keyset);
+      counts_writes_ ? c10::autograd_dispatch_keyset
+                     : c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   c10::Stack stack;
   stack.reserve(16);
   size_t done = 0;
@@ -151,11 +154,17 @@ Outcome Program::run(IValue* values) const {
     while (done < calls_.size() && run(calls_[done], values, stack)) ++done;
     if (done == calls_.size()) return Outcome::kDone;
     outcome = done < first_op_ ? Outcome::kUnlike : Outcome::kDiverged;
+  } catch (const c10::NotImplementedError&) {
+    outcome = Outcome::kDiverged;  // a fused op has declined
   } catch (const std::exception&) {
     // The Python code runs next, and raises it again where its author may be waiting for it.
   }
   for (const auto& [index, undo] : undoing_) {
-    if (index <= done) run(undo, values, stack);
+    try {
+      if (index <= done) run(undo, values, stack);
+    } catch (const c10::Error&) {
+      // It fails as the write did, such as for an inference tensor, after putting the values back.
+    }
   }
   return outcome;
 }

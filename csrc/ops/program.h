@@ -26,8 +26,10 @@ enum class Outcome {
 class Program {
  public:
   // `undoing` has, for each step that writes to an input, its index and a step that reverses it.
+  // If it writes to one or returns a view of one, it must keep autograd's count of writes.
   Program(int values, std::vector<c10::IValue> constants, const std::vector<Step>& steps,
-          const std::vector<std::pair<size_t, Step>>& undoing, const std::vector<int>& results);
+          const std::vector<std::pair<size_t, Step>>& undoing, const std::vector<int>& results,
+          bool counts_writes);
 
   int size() const { return size_; }
 
@@ -50,6 +52,7 @@ class Program {
   bool run(const Call& call, c10::IValue* values, c10::Stack& stack) const;
 
   int size_;
+  bool counts_writes_;
   std::vector<c10::IValue> constants_;
   std::vector<Call> calls_;
   std::vector<std::pair<size_t, Call>> undoing_;

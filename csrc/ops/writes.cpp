@@ -68,6 +68,13 @@ TensorWatch::TensorWatch(const std::vector<uintptr_t>& tensors) {
   fingerprint_ = fingerprint();
 }
 
+std::vector<uintptr_t> TensorWatch::storages() const {
+  std::vector<uintptr_t> addresses;
+  for (const auto& tensor : tensors_)
+    addresses.push_back(reinterpret_cast<uintptr_t>(storage_of(*tensor)));
+  return addresses;
+}
+
 uint64_t TensorWatch::fingerprint() const {
   // They lie scattered, and the model has swept them from the cache. So fetch many at a time.
   for (const auto& tensor : tensors_) __builtin_prefetch(tensor.get());

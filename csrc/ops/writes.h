@@ -25,6 +25,7 @@ class TensorWatch {
   explicit TensorWatch(const std::vector<uintptr_t>& tensors);
 
   bool is_unchanged() const { return fingerprint() == fingerprint_; }
+  std::vector<uintptr_t> storages() const;
 
  private:
   uint64_t fingerprint() const;

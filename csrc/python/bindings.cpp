@@ -51,8 +51,8 @@ fxq::ops::Step step_from(const pybind11::handle& fields) {
 
 fxq::ops::Program program_from(int values, const pybind11::list& given_constants,
                                const pybind11::list& given_steps,
-                               const pybind11::dict& given_undoing,
-                               const std::vector<int>& results) {
+                               const pybind11::dict& given_undoing, const std::vector<int>& results,
+                               bool counts_writes) {
   std::vector<c10::IValue> constants;
   std::vector<fxq::ops::Step> steps;
   std::vector<std::pair<size_t, fxq::ops::Step>> undoing;
@@ -60,7 +60,7 @@ fxq::ops::Program program_from(int values, const pybind11::list& given_constants
   for (const auto fields : given_steps) steps.push_back(step_from(fields));
   for (const auto [index, fields] : given_undoing)
     undoing.emplace_back(index.cast<size_t>(), step_from(fields));
-  return {values, std::move(constants), steps, undoing, results};
+  return {values, std::move(constants), steps, undoing, results, counts_writes};
 }
 
 void bind_executor(pybind11::module_& module) {
@@ -104,7 +104,8 @@ PYBIND11_MODULE(_C, module) {
   using fxq::ops::TensorWatch;
   pybind11::class_<TensorWatch>(module, "TensorWatch")
       .def(pybind11::init<const std::vector<uintptr_t>&>())
-      .def("is_unchanged", &TensorWatch::is_unchanged);
+      .def("is_unchanged", &TensorWatch::is_unchanged)
+      .def("storages", &TensorWatch::storages);
   pybind11::class_<fxq::Gate>(module, "Gate")
       .def(pybind11::init<std::vector<fxq::Snapshot*>, const TensorWatch*, bool>())
       .def("admits", &fxq::Gate::admits);

@@ -125,7 +125,10 @@ bool Binding::add(const Read& read, PyObject* module, py::list& held) {
   if (!is_as_expected(read, value.ptr(), found)) return false;
   if (value) held.append(value);
   if (has_identity(read)) objects_.push_back(value.ptr());
-  if (read.expectation >= Expectation::kTensor) tensors_.push_back(statics_.size());
+  if (read.expectation == Expectation::kObject) watch_.add_class_of(value.ptr());
+  if (read.access == Access::kVars) watch_.add_vars_of(found[read.parent]);
+  if (read.expectation == Expectation::kTensor || read.expectation == Expectation::kOtherTensor)
+    tensors_.push_back(statics_.size());
   statics_.push_back(value.ptr());
   return true;
 }

@@ -13,7 +13,7 @@ namespace fxq {
 // swept the cache.
 class Watch {
  public:
-  // Watches what a container, a cell, a function or a class holds, and any object's class.
+  // Watches what a container, a cell, a function or a class holds.
   void add(PyObject* object) {
     if (!objects_.insert(object).second) return;
     if (PyDict_Check(object)) {
@@ -37,9 +37,16 @@ class Watch {
         auto* type = reinterpret_cast<PyTypeObject*>(base.ptr());
         if (!PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) add(type->tp_dict);
       }
-    } else if (!PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_IMMUTABLETYPE)) {
-      add_fields(object->ob_type);
     }
+  }
+
+  void add_class_of(PyObject* object) {
+    if (!PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_IMMUTABLETYPE)) add_fields(object->ob_type);
+  }
+
+  // Which dict holds its attributes.
+  void add_vars_of(PyObject* object) {
+    if (PyObject** place = _PyObject_GetDictPtr(object)) add_fields(*place);
   }
 
 #if PY_VERSION_HEX >= 0x030C0000

@@ -26,6 +26,7 @@ class Mapping:
 class TensorWatch:
     def __init__(self, tensors: list[int]) -> None: ...
     def is_unchanged(self) -> bool: ...
+    def storages(self) -> list[int]: ...
 
 class Program:
     def __init__(
@@ -35,6 +36,7 @@ class Program:
         steps: list[Any],
         undoing: dict[int, Any],
         results: list[int],
+        counts_writes: bool,
     ) -> None: ...
 
 class Recording:

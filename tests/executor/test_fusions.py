@@ -75,9 +75,13 @@ def test_a_pattern_becomes_one_op(name, _, data, dtype, length):
     w, fast = torch.randn(length).to(dtype), replayed(function)
     with native.instruction_set(data.draw(st.sampled_from(native.instruction_sets()))):
         got = fast(x, w)
-    assert [each for each in fast.ops if each not in ("slice", "add")] == [op]
-    assert got.dtype == dtype
-    assert_within_rounding(got, in_float64(function, x, w))
+    assert (got.dtype, got.stride()) == (dtype, function(x, w).stride())
+    is_fused = [each for each in fast.ops if each not in ("slice", "add")] == [op]
+    assert is_fused or not x.is_contiguous()
+    if is_fused:
+        assert_within_rounding(got, in_float64(function, x, w))
+    other = x.mT.contiguous().mT
+    assert fast(other, w).stride() == function(other, w).stride()
 
 
 @pytest.mark.parametrize("name", ["SiLU and gate", "tanh GELU", "GELU"])
@@ -139,8 +143,10 @@ def test_attention_is_torchs(_, data, dtype):
 
     with native.instruction_set(data.draw(st.sampled_from(native.instruction_sets()))):
         got = (fast := replayed(function))(*operands, mask)
-    assert fast.ops == ["attention"]
-    assert_within_rounding(got, in_float64(function, *operands, mask))
+    assert got.dim_order() == function(*operands, mask).dim_order() or 1 in got.shape
+    assert fast.ops == ["attention"] or not operands[0].is_contiguous()
+    if fast.ops == ["attention"]:
+        assert_within_rounding(got, in_float64(function, *operands, mask))
 
 
 @pytest.mark.parametrize("queries", [1, 20])
@@ -148,7 +154,7 @@ def test_attention_passes_nan_on_and_takes_the_lowest_float_for_a_mask(queries):
     q, k, v = torch.randn(1, 2, queries, 8), torch.randn(1, 2, 30, 8), torch.randn(1, 2, 30, 8)
     k[0, 0, 3, 0] = math.nan
     mask = torch.full((queries, 30), torch.finfo(torch.float32).min)
-    got = ours.attention(q, k, v, mask, False, None, False)
+    got = ours.attention(q, k, v, mask, False, None, False, True)
     assert got[0, 0].isnan().all()
     torch.testing.assert_close(got[0, 1], v[0, 1].mean(0).expand(queries, -1))
 
@@ -192,8 +198,20 @@ def test_forks_of_a_cache_do_not_meet(fork, keep):
     assert_same(held, before)
 
 
+def test_a_cache_that_is_written_to_or_handed_out_is_copied():
+    def halve(self, new, cache):
+        old, cache.keys = cache.keys, torch.cat([cache.keys, new], 2)
+        return old, cache.keys.mul_(0.5)
+
+    fast, new = Replayed(holding(halve)), torch.ones(1, 2, 1, 4)
+    caches = [types.SimpleNamespace(keys=new.clone()) for _ in range(2)]
+    for _ in range(3):
+        assert_same(fast(new, caches[0]), fast.module(new, caches[1]))
+
+
 def siblings(self, x):
-    return x[..., :1] + self.d(self.a(x) * self.b(x)), self.c(x) + x[..., :1]
+    pairs = self.c(x[:1, :1]) + x[..., :1]  # which has more rows than the product
+    return x[..., :1] + self.d(self.a(x) * self.b(x)), self.c(x) + x[..., :1], pairs
 
 
 MODES = [("static", 8), ("dynamic", 8), ("weight_only", 8), ("weight_only", 4)]

@@ -1,5 +1,6 @@
 """Whatever Python code does, its replay does the same, or leaves the call to it."""
 
+import contextlib
 import contextvars
 import dataclasses
 import enum
@@ -58,7 +59,28 @@ def caught(x):
         return {"a": x}.get("b", x + 1)
 
 
+PARTS = [1, 2]
+
+
+def extended(x):
+    own = alias = [0]
+    own += PARTS
+    return x * len(alias) * len([0] + PARTS)  # noqa: RUF005
+
+
+def copied_if_need_be(x):
+    y = x.contiguous()
+    return (y.clone() if y is x else y).add_(1)
+
+
+def by_default(x, shape=SHAPES[0]):
+    return x + (shape is SHAPES[0])
+
+
 SIZE_FREE = {
+    "extending": extended,
+    "identity": lambda x: (copied_if_need_be(x), by_default(x)),
+    "methods in Python": lambda x: x.repeat(1, 1, 9000).flatten().stft(16, 8, return_complex=True),
     "operators": lambda x: (2 - x, 2 / x, x // 0.3, x % 2, 2**x, x**2, -x, abs(x), x @ x.mT),
     "comparisons": lambda x: ((x > 0) & ~(x >= 1) | (x == x), x != 1, x == None),  # noqa: E711
     "views": lambda x: x.view(*x.shape[:-1], -1, 2).transpose(1, 2).reshape(len(x), -1),
@@ -102,6 +124,13 @@ def test_one_recording_serves_every_size(name):
     assert len(fast.replay.bound) == 1
 
 
+def divided(x):
+    try:
+        return x + 8 // (len(x) - 2)
+    except ZeroDivisionError:
+        return x
+
+
 BRANCHING = {
     "a size": lambda x: x + 1 if x.size(0) > 2 else x - 1,
     "a later size": lambda x: x * 2 if (x + 1).flatten(1).size(1) == 24 else x,
@@ -111,6 +140,8 @@ BRANCHING = {
     "a rank": lambda x: x.sum(0, keepdim=x.size(0) == 2)[:1].squeeze().dim(),
     "the least": lambda x: x[: min(x.size(0), x.size(2), 3)],
     "text": lambda x: f"{x.size(0)} items",
+    "a division": divided,
+    "a shape's text": lambda x: f"{x.shape * 2}",
     "a layout": lambda x: x[:, :4].is_contiguous(),
 }
 
@@ -150,7 +181,27 @@ def closure_counter():
     return function
 
 
+class Switch(threading.local):
+    is_on = False
+
+
+def switched():
+    (switch := Switch()).is_on = True
+    return lambda x: x * switch.is_on
+
+
+def growing():
+    items = [0]
+    return lambda x: x * len([items.append(1) for i, _ in enumerate(items) if i < 2])
+
+
 REFUSED = {
+    "thread-local": switched,
+    "growing a list": growing,
+    "asking for a gradient": lambda: (
+        lambda x: torch.tensor(x.neg().requires_grad_().sin().requires_grad)
+    ),
+    "a list of scalars": lambda: lambda x: torch.gradient(x, spacing=[0.5, 0.5, 0.5]),
     "random": lambda: lambda x: x + torch.rand_like(x),
     "dropout": lambda: lambda x: F.dropout(x, 0.5),
     "Python's random": lambda: lambda x: x + random.random(),
@@ -187,6 +238,8 @@ class Mode(enum.Enum):
 
 GAIN, VARIABLE = 2.0, contextvars.ContextVar("gain", default=1.0)
 
+UNSET = contextvars.ContextVar("unset")
+
 
 def helper(x, by=1.0):
     return x * by
@@ -202,6 +255,8 @@ class Block(nn.Module):
 
     def forward(self, x):
         config = self.config
+        with contextlib.suppress(LookupError):
+            x = x * UNSET.get()
         x = helper(self.inner(x)) * GAIN * VARIABLE.get() * self.weight + self.shift
         x = x + config.options["eps"] * config.order[-1] * getattr(config, "extra", 1)
         x = x * 2 if "b" in config.flags or os.environ.get("FXQ_TEST_FLAG") else x
@@ -224,6 +279,8 @@ CHANGES = {
     "longer list": lambda m, _: m.config.order.append(7.0),
     "set": lambda m, _: (m.config.flags.remove("a"), m.config.flags.add("b")),
     "new attribute": lambda m, _: setattr(m.config, "extra", 4),
+    "all attributes": lambda m, _: setattr(m.inner, "__dict__", {**vars(m.inner), "forward": abs}),
+    "a variable that was unset": lambda m, _: UNSET.set(3.0),
     "values": lambda m, _: m.weight.data.fill_(3),
     "dtype": lambda m, _: setattr(m.weight, "data", torch.ones(1, 1, 1, 1).double()),
     "global": lambda m, patch: patch.setitem(globals(), "GAIN", 3.0),
@@ -267,6 +324,8 @@ def stateful(self, x, cache):
     self.log.append(self.calls)
     cache.table[self.index] = x + cache.table.get(self.index, 0)
     cache.buffer.index_copy_(0, cache.position, x[None, :2])
+    cache.buffer[cache.position - 1] = x[2:4]
+    cache.buffer.scatter_(0, cache.position[None], x[None, 3:4])
     cache.position += 1
     if x[0] > 0:
         cache.rows.append(x[1:])
@@ -287,6 +346,7 @@ def test_writes_are_those_of_python_even_if_a_replay_stops_halfway():
     fast, got = run(Replayed)
     assert_same(got, run(lambda model: model)[1])
     assert fast.hits == [True] * 8 + [False]
+    assert fast.ops.count("clone") == 1  # of the position, and none of the buffer
 
 
 def test_layers_that_differ_in_an_index_share_a_recording():
@@ -355,3 +415,16 @@ def test_threads_record_and_replay_at_once():
     for thread in threads:
         thread.join()
     assert not faults and len(fast.hits) == 800 and gc.isenabled()
+
+
+def test_a_view_of_an_input_shares_its_count_of_writes():
+    x = torch.zeros(2, 3)
+    replayed(lambda x: x[0])(x).add_(1)
+    assert x._version == 1
+
+
+def test_a_replaced_method_of_tensor_is_followed(monkeypatch):
+    fast, x = replayed(lambda x: x.pow(2) + x), torch.randn(3)
+    assert_same(fast(x), x * x + x)
+    monkeypatch.setattr(torch.Tensor, "pow", lambda self, _: -self)
+    assert_same(fast(x), torch.zeros(3))

@@ -21,7 +21,7 @@ def form_of(trace: Trace, value: Any, seen: set[int]) -> Form:
     """Describes a result or something to write, in terms of reads and nodes."""
     kind = type(value)
     if kind is Proxy and (subject := subject_of(value)) and (subject.read or subject.node):
-        return (_FOUND, subject.read) if subject.read else (_VALUE, subject.node)
+        return (_FOUND, subject.read, subject.node) if subject.read else (_VALUE, subject.node)
     if kind is Number:
         operand = operand_for(value)
         return _VALUE if type(operand) is Node else _CONSTANT, operand
@@ -39,7 +39,7 @@ def form_of(trace: Trace, value: Any, seen: set[int]) -> Form:
 def nodes_in(form: Form) -> list[Node]:
     if form[0] == _CALL:
         return [node for item in form[2] for node in nodes_in(item)]
-    return [form[1]] if form[0] == _VALUE else []
+    return [part for part in form[1:] if type(part) is Node]
 
 
 def _scheduled(nodes: list[Node]) -> list[Node]:
@@ -80,7 +80,8 @@ class _Steps:
         steps = list(map(self.step, calls))
         undoing = {i: self.step(node.undo) for i, node in enumerate(calls) if node.undo}
         kept = list(map(self.number, results))
-        return native.Program(next(self._next), self.constants, steps, undoing, kept)
+        counts_writes = bool(undoing) or any(n.may_be_input and n.op != "input" for n in results)
+        return native.Program(next(self._next), self.constants, steps, undoing, kept, counts_writes)
 
 
 class Recording:

@@ -8,23 +8,10 @@ from fxq.executor.proxies import Proxy, real, subject_of
 from fxq.executor.trace import ABSENT, Access, Expect
 
 KINDS = (dict, collections.OrderedDict, list, tuple, set, frozenset)
-# These only read, so a copy can answer them.
-_READING = {
-    *[
-        "keys",
-        "values",
-        "items",
-        "copy",
-        "index",
-        "count",
-        "issubset",
-        "issuperset",
-        "union",
-        "intersection",
-    ],
-    *(f"__{name}__" for name in ["iter", "reversed", "len", "contains", "getitem", "eq", "ne"]),
-    *(f"__{side}{name}__" for name in ["add", "mul", "or", "and", "sub"] for side in ("", "r")),
-}
+# These only read, so a copy can answer them. Those of the second kind go on reading afterwards.
+_READING = """copy index count issubset issuperset union intersection __len__ __contains__ __eq__
+    __ne__ __getitem__ __add__ __mul__ __rmul__ __or__ __ror__ __and__ __rand__ __sub__ __rsub__"""
+_VIEWING = ("keys", "values", "items", "__iter__", "__reversed__")
 
 
 def copy_of(objects: Objects, proxy: Proxy) -> Any:
@@ -41,7 +28,8 @@ def copy_of(objects: Objects, proxy: Proxy) -> Any:
     if not all(is_value(key) and not (type(key) is int and key >= 2**32) for key in keys):
         trace.refuse("it goes through keys that are objects, or their addresses")
     if read is not None:
-        trace.read(Access.KEYS, read, None, keys).expects(Expect.EQUAL, keys)
+        is_stable = len(keys) < 2 or not isinstance(whole, collections.OrderedDict)  # `move_to_end`
+        trace.read(Access.KEYS, read, None, keys, is_stable).expects(Expect.EQUAL, keys)
     if isinstance(whole, dict):
         return {key: objects.item_at(read, key) for key in keys} | dict(subject.written)
     return whole.copy()  # in the same order
@@ -74,9 +62,12 @@ def call_method(objects: Objects, name: str, proxy: Proxy, *args: Any) -> Any:
             raise IndexError(real(args[0]))
         return found
     if name == "append" and isinstance(whole, list):
-        subject.written.append((None, *args))
-        return objects.trace.writes.append((proxy, *args))
-    if name not in _READING:
+        return objects.note_write(proxy, *args)
+    if name in _VIEWING:
+        subject.known["is_viewed"] = True
+    elif name not in _READING.split() or (
+        name == "copy" and type(whole) is collections.OrderedDict
+    ):
         objects.trace.refuse(f"it calls {name} of a {type(whole).__name__}")
     if name != "__contains__":
         args = tuple(copy_of(objects, a) if is_container(a) else a for a in args)

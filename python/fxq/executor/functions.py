@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable
@@ -59,6 +60,28 @@ class _Globals(dict[str, Any]):
         if name not in sys.modules:
             self.objects.trace.refuse(f"it imports {name}")
         return self.objects.fixture(sys.modules[name if parts else name.partition(".")[0]])
+
+
+def recorded_frame() -> types.FrameType:
+    """That of the recorded code that is running."""
+    frame: Any = sys._getframe()
+    while type(frame.f_globals) is not _Globals:
+        frame = frame.f_back
+    return frame
+
+
+def is_plain_operator() -> bool:
+    """Whether that code is at an operator such as `+`, and not `+=`."""
+    frame = recorded_frame()
+    step = next(s for s in dis.get_instructions(frame.f_code) if s.offset == frame.f_lasti)
+    return step.opname == "BINARY_OP" and not step.argrepr.endswith("=")
+
+
+@functools.lru_cache(4096)
+def compares_objects(code: types.CodeType) -> bool:
+    """Whether it asks if one variable `is` another."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in pairs)
 
 
 def twin_of(objects: Objects, function: Proxy) -> Callable[..., Any]:

@@ -1,4 +1,8 @@
-"""The table of what one native op does in place of several of torch's."""
+"""The table of what one native op does in place of several of torch's.
+
+A fused op gives the shape, the dtype and the order in memory that those did, since the code after
+it may take views. One that later meets another order declines, and the call is recorded anew.
+"""
 
 import math
 from typing import Any
@@ -14,26 +18,9 @@ _ours, _fxq = torch.ops.fxq_private, torch.ops.fxq
 _NORM, _POINTWISE = _ours.normalize.default, _ours.pointwise.default
 _MUL, _ADD, _CAST = aten.mul.Tensor, aten.add.Tensor, aten.to.dtype
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-X, Y, W, B, EPS, KIND, DTYPE, AXIS, ANY, OTHER, COS, SIN, SPLIT, GRID, BOUNDS = map(
-    Operand,
-    [
-        "x",
-        "y",
-        "w",
-        "b",
-        "eps",
-        "kind",
-        "dtype",
-        "axis",
-        "any",
-        "other",
-        "cos",
-        "sin",
-        "split",
-        "grid",
-        "bounds",
-    ],
-)
+X, Y, W, B, EPS, KIND, DTYPE = map(Operand, ("x", "y", "w", "b", "eps", "kind", "dtype"))
+AXIS, ANY, OTHER, COS, SIN = map(Operand, ("axis", "any", "other", "cos", "sin"))
+SPLIT, GRID, BOUNDS = map(Operand, ("split", "grid", "bounds"))
 
 
 def _are_floats(*nodes: Any) -> bool:
@@ -45,6 +32,15 @@ def _is_last(axis: Any, of: Node) -> bool:
     return axis in (-1, of.rank - 1, [-1], [of.rank - 1])
 
 
+def _are_in_order(*nodes: Node) -> bool:
+    return all(list(node.order) == sorted(node.order) for node in nodes)
+
+
+def _keeps_rows(m: Any) -> bool:
+    """Whether the result has the order of `x`, in which the last axis is the innermost."""
+    return m.root.order == m.x.order and m.x.rank - 1 not in m.x.order[:-1]
+
+
 def _is_row(node: Any) -> bool:
     return node is None or (node.rank == 1 and node.dtype in _FLOATS)
 
@@ -54,6 +50,7 @@ def _is_row(node: Any) -> bool:
 
 def _norm(m: Any, weight: Any, bias: Any, is_centred: bool) -> Any:
     is_fit = _are_floats(m.x) and _are_floats(m.root) and _is_row(weight) and _is_row(bias)
+    is_fit = is_fit and (_are_in_order(m.root) if is_centred else _keeps_rows(m))
     return (
         is_fit
         and type(m.eps) is float
@@ -88,6 +85,7 @@ _NORMS = [
 def _pointwise(m: Any, function: str, factor: Any = None, addend: Any = None) -> Any:
     operands = [m.x, *filter(None, (factor, addend))]
     is_fit = all(_are_floats(n) and n.rank == m.root.rank <= 3 for n in (m.root, *operands))
+    is_fit = is_fit and _are_in_order(m.root, *operands)
     return is_fit and (_POINTWISE, m.x, function, factor, addend, m.root.dtype)
 
 
@@ -130,6 +128,7 @@ _TURNED = (aten.cat.default, ("tensors", (aten.neg.default, _SECOND_HALF), _FIRS
 
 def _rotary(m: Any) -> Any:
     is_fit = _are_floats(m.x, m.cos, m.sin) and _is_last(m.axis, m.x) and _is_last(m.other, m.x)
+    is_fit = is_fit and _keeps_rows(m)
     return is_fit and m.x.rank == m.root.rank and (_ours.rotary.default, m.x, m.cos, m.sin, m.split)
 
 
@@ -138,16 +137,10 @@ def _attention(m: Any) -> Any:
     is_fit = _are_floats(query, key, value) and query.rank == key.rank == value.rank == 4
     if mask and (is_causal or mask.dtype not in (torch.bool, query.dtype) or mask.rank == 0):
         return None
-    return is_fit and (
-        _ours.attention.default,
-        query,
-        key,
-        value,
-        mask,
-        is_causal,
-        scale,
-        has_groups,
-    )
+    keeps_order = m.root.order == query.order and 3 not in query.order[:-1]
+    options = is_causal, scale, has_groups, keeps_order
+    is_fit = is_fit and (keeps_order or _are_in_order(m.root))
+    return is_fit and (_ours.attention.default, query, key, value, mask, *options)
 
 
 def _append(m: Any) -> Any:
@@ -159,6 +152,8 @@ def _append(m: Any) -> Any:
         (subject_of(write[0]).read, real(write[1])) for write in m.trace.writes if len(write) == 3
     ]
     if read.is_static or (read.parent, read.key) not in places or m.uses[m.x] > 1:
+        return None
+    if any(node.writes for node in m.trace.nodes):  # it may be to the result, and so to both
         return None
     count = m.trace.read(Access.REFERENCES, read, None, 0).expects(Expect.INT)
     return _ours.append.default, m.x, m.y, m.trace.shared("input", count)
@@ -185,6 +180,7 @@ def _is_product(node: Node) -> bool:
 def _dynamic_add(m: Any) -> Any:
     x, weight, scale, bias, activation, *rest = m.x.args
     is_fit = activation == "none" and m.y.dtype == torch.float32 and m.y.rank == m.x.rank
+    is_fit = is_fit and _are_in_order(m.root, m.y)
     return is_fit and (_ours.dynamic_add.default, x, weight, scale, bias, *rest, m.y)
 
 

@@ -6,20 +6,19 @@ import inspect
 import itertools
 import math
 import operator
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fxq._torch import HAS_TORCH_FUNCTION, STATE_QUERIES, Function, set_grad_enabled
-from fxq.executor.functions import twin_of
+from fxq._torch import HAS_TORCH_FUNCTION, STATE_QUERIES, Function, set_grad_enabled, tree_leaves
+from fxq.executor.functions import recorded_frame, twin_of
 from fxq.executor.objects import Objects, is_value
 from fxq.executor.overloads import dtype_for
 from fxq.executor.proxies import Proxy, node_of, real, subject_of
 from fxq.executor.sizes import Number, Shape, as_real, fixed, truncated
-from fxq.executor.trace import Access
+from fxq.executor.trace import ABSENT, Access
 
 _BUILTINS = """abs all any bool dict divmod enumerate filter frozenset getattr hasattr iter
     list map max min next pow range reversed round set setattr slice sorted str sum tuple zip"""
@@ -73,10 +72,11 @@ def refuse(reason: str) -> None:
 @intrinsic(assumes)
 def _assumes(recorder: Any, test: Proxy, subject: Proxy) -> bool:
     """The test sees the objects as they are, without the writes that are still to come."""
-    verdict, containers, _ = real(test)(real(subject))
-    written = [subject_of(write[0]).read for write in recorder.trace.writes]
-    watched = set(map(id, containers)) if written else ()
-    if recorder.tensors.has_written_to_module or any(id(r.value) in watched for r in written):
+    verdict, containers, tensors = real(test)(real(subject))
+    written = {id(real(write[0])) for write in recorder.trace.writes}
+    if (written and written & set(map(id, containers))) or recorder.tensors.written & set(
+        tensors.storages()
+    ):
         recorder.trace.refuse("it changes a module before a graph runs")
     read = recorder.trace.read(Access.ASSUMPTION, subject_of(subject).read, real(test), verdict)
     return recorder.wrap(read)
@@ -89,8 +89,12 @@ def _refuse(objects: Objects, reason: str) -> None:
 
 def query(objects: Objects, function: Function, *args: Any) -> Any:
     """Calls a function that only looks at some state. Each replay calls it again."""
-    value = function(*args)
     parent = objects.trace.constant(function)
+    try:
+        value = function(*args)
+    except Exception:  # which the code may catch
+        objects.trace.read(Access.CALL, parent, args, ABSENT, is_stable=False)
+        raise
     return objects.wrap(objects.trace.read(Access.CALL, parent, args, value, is_stable=False))
 
 
@@ -144,6 +148,12 @@ def _shallow(value: Any) -> Any:
 
 @intrinsic(isinstance)
 def _isinstance(objects: Objects, value: Any, classes: Any) -> bool:
+    if any(
+        vars(cls).get("_is_protocol")
+        for cls in tree_leaves(_classes(classes))
+        if isinstance(cls, type)
+    ):
+        objects.trace.refuse("it tests for a protocol")
     if node_of(value) and _classes(classes) is not torch.Tensor:
         _type(objects, value)  # a parameter passes the same checks as a tensor
     return isinstance(_shallow(value), _classes(classes))
@@ -262,9 +272,7 @@ class _Super:
 @intrinsic(super)
 def _super(objects: Objects, *args: Any) -> _Super:
     if not args:
-        frame: Any = sys._getframe()
-        while type(frame.f_globals) is dict:  # that of recorded code is a subclass
-            frame = frame.f_back
+        frame = recorded_frame()
         args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
     if type(args[1]) is not Proxy or node_of(args[1]):
         objects.trace.refuse("it calls super on a value")

@@ -2,70 +2,31 @@
 
 import functools
 import operator
+import types
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxq._torch import Args, Kwargs, parse_to
+from fxq.executor.functions import compares_objects, recorded_frame
 from fxq.executor.overloads import is_cpu
 from fxq.executor.proxies import Proxy, node_of, real, subject_of
 from fxq.executor.sizes import Number, Shape, example_of, fixed
 from fxq.executor.tensors import Tensors, aten
-from fxq.executor.trace import ABSENT, Node
+from fxq.executor.trace import ABSENT, Expect, Node
 
 # The checks of the inputs settle these, for every tensor.
-_FIXED = {
-    *[
-        "dtype",
-        "device",
-        "layout",
-        "ndim",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_mps",
-        "is_xpu",
-        "is_sparse",
-        "is_nested",
-    ],
-    *[
-        "is_quantized",
-        "dim",
-        "ndimension",
-        "is_floating_point",
-        "is_complex",
-        "element_size",
-        "itemsize",
-    ],
-}
+_FIXED = """dtype device layout ndim is_cpu is_cuda is_meta is_mps is_xpu is_sparse is_nested dim
+    is_quantized ndimension is_floating_point is_complex element_size itemsize"""
 _VIEWS = {"T": "numpy_T", "mT": "mT", "data": "detach"}
 _CASTS = {
-    **{
-        name: getattr(torch, name)
-        for name in ["float", "double", "half", "bfloat16", "long", "int", "bool"]
-    },
-    "byte": torch.uint8,
+    name: getattr(torch, name) for name in ("float", "double", "half", "bfloat16", "long", "int")
 }
+_CASTS |= {"bool": torch.bool, "byte": torch.uint8}
+_SAME_IN_ATEN = "add sub mul matmul pow eq ne lt le gt ge neg abs"
 _OPERATORS = {
-    **{
-        name: name
-        for name in [
-            "add",
-            "sub",
-            "mul",
-            "matmul",
-            "pow",
-            "eq",
-            "ne",
-            "lt",
-            "le",
-            "gt",
-            "ge",
-            "neg",
-            "abs",
-        ]
-    },
+    **{name: name for name in _SAME_IN_ATEN.split()},
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
     "truediv": "div",
     "floordiv": "floor_divide",
@@ -101,6 +62,12 @@ def _is_contiguous(
     return bool(tensors.number("is_contiguous", int(answer), x, memory_format))
 
 
+def _contiguous(tensors: Tensors, x: Proxy, **order: Any) -> Any:
+    """It gives `x` itself if it can, which is worth a check only where the code may notice."""
+    is_itself = compares_objects(recorded_frame().f_code) and _is_contiguous(tensors, x, **order)
+    return x if is_itself else tensors.call("contiguous", x, **order)
+
+
 def _type(tensors: Tensors, x: Proxy, dtype: Any = None) -> Any:
     if type(dtype) is not torch.dtype:
         tensors.trace.refuse("it names the type of a tensor")
@@ -117,6 +84,7 @@ METHODS: dict[str, Any] = {
     "numel": _numel,
     "nelement": _numel,
     "is_contiguous": _is_contiguous,
+    "contiguous": _contiguous,
     "to": _to,
     "type": _type,
     "type_as": _to,
@@ -125,9 +93,20 @@ METHODS: dict[str, Any] = {
 }
 
 
+def _expect_torchs_own(x: Proxy, name: str) -> None:
+    recorder = subject_of(x).recorder
+    found = recorder.in_class(recorder.trace.constant(Tensor), name)
+    if found.value is not ABSENT:
+        found.expects(Expect.IDENTICAL, found.value)
+    code = getattr(found.value, "__code__", None)
+    if code and not code.co_filename.startswith(torch.__path__[0]):
+        recorder.trace.refuse(f"Tensor.{name} has been replaced")
+
+
 def attribute(tensors: Tensors, x: Proxy, name: str) -> Any:
     subject = subject_of(x)
-    if name in _FIXED:
+    _expect_torchs_own(x, name)
+    if name in _FIXED.split():
         return getattr(subject.value, name)
     if name in METHODS:
         return functools.partial(METHODS[name], tensors, x)
@@ -141,6 +120,11 @@ def attribute(tensors: Tensors, x: Proxy, name: str) -> Any:
         if (found := subject.recorder.field(subject.read, name)) is ABSENT:
             raise AttributeError(name)
         return found
+    if type(own := getattr(Tensor, name)) is types.FunctionType and name not in (
+        "split",
+        "unflatten",
+    ):
+        return types.MethodType(subject.recorder.wrap(tensors.trace.constant(own)), x)
     if not (callable(getattr(Tensor, name)) and name[0] != "_" and hasattr(aten, name)):
         tensors.trace.refuse(f"it asks a tensor for {name}")
 
@@ -208,6 +192,7 @@ def _operate(tensors: Tensors, name: str, x: Proxy, *args: Any) -> Any:
 
 def special(tensors: Tensors, x: Proxy, name: str, args: Args, kwargs: Kwargs) -> Any:
     word = name.strip("_")
+    _expect_torchs_own(x, name)
     if word in ("eq", "ne") and (args[0] is None or type(args[0]) is str):
         return NotImplemented
     if word in _OPERATORS or (word[0] in "ri" and word[1:] in _OPERATORS):

@@ -1,10 +1,10 @@
 """Python's lookup of attributes and items, done step by step so that each read can be checked."""
 
 import collections
+import contextvars
 import enum
 import functools
 import types
-import weakref
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from fxq._torch import OP_HOLDERS
 from fxq.executor.proxies import Proxy, Subject, real, subject_of
 from fxq.executor.sizes import Number, Shape, fixed, source_of
-from fxq.executor.trace import ABSENT, Access, Expect, Node, Read, Trace
+from fxq.executor.trace import ABSENT, Access, Expect, Node, Read, Trace, order_of
 from fxq.nn.quantized.tensor_subclass import WeightSubclass
 from fxq.ops import native
 
@@ -31,7 +31,23 @@ _FIXTURES = (
 _FROZEN = (types.FunctionType, types.MethodType, types.CellType, type)
 _FROZEN_PARTS = (functools.partial, property, staticmethod, classmethod)
 _FIELDS = (types.MemberDescriptorType, type(collections.namedtuple("_", "a").a))  # type: ignore[attr-defined]
-_OPAQUE = (super, *weakref.ProxyTypes, types.GenericAlias)
+# The classes whose own lookup of attributes is known to be the usual one.
+_ORDINARY = (
+    *(
+        object,
+        dict,
+        list,
+        tuple,
+        set,
+        frozenset,
+        str,
+        int,
+        collections.OrderedDict,
+        types.ModuleType,
+    ),
+    *(types.SimpleNamespace, types.FunctionType, types.BuiltinFunctionType, contextvars.ContextVar),
+    *(*_FROZEN_PARTS, *C_METHODS),
+)
 
 
 def is_value(value: object) -> bool:
@@ -44,14 +60,21 @@ class Objects:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self._proxies: dict[int, Proxy] = {}
+        self._proxies: dict[int, Proxy] = {}  # of fixtures
+        self._firsts: dict[int, Read] = {}  # that have found each other object
         self._wrapped: dict[Read, Any] = {}
 
     def forget(self) -> None:
         """Lets go of the call's tensors now, and not when the garbage collector finds them."""
         for read in self.trace.reads.values():
             read.value = None
-        for table in (self._proxies, self._wrapped, self.trace.reads, self.trace.writes):
+        for table in (
+            self._proxies,
+            self._firsts,
+            self._wrapped,
+            self.trace.reads,
+            self.trace.writes,
+        ):
             table.clear()
 
     def wrap(self, read: Read) -> Any:
@@ -69,32 +92,36 @@ class Objects:
             return read.expects(Expect.EQUAL, value).value
         if issubclass(kind, type) and issubclass(value, BaseException):  # for `except`
             return read.expects(Expect.IDENTICAL, value).value
-        if kind in (tuple, torch.Size):
-            read.expects(Expect.INSTANCE, kind)
-            return (tuple if kind is tuple else Shape)(self.items_at(read))
+        if kind in (tuple, torch.Size) and not value:
+            return (tuple if kind is tuple else Shape)(read.expects(Expect.EQUAL, value).value)
         if kind is types.MethodType:
             read.expects(Expect.INSTANCE, kind)
             return kind(self.field(read, "__func__"), self.field(read, "__self__"))
         if kind is object or issubclass(kind, _FIXTURES):
             read.expects(Expect.IDENTICAL, value)
             return self.fixture(value)
-        if (known := self._proxies.get(id(value))) is not None:
-            first = subject_of(known).read
+        if (first := self._firsts.setdefault(id(value), read)) is not read:
             read.expects(Expect.SAME, first).is_static &= first.is_static
-            return known
-        subject = Subject(self, value, read)
+            return self.wrap(first)
         if kind in (Tensor, nn.Parameter):
-            subject.node = self._input(read, value)
-        else:  # each graph has a class of its own
-            read.expects(Expect.OBJECT, None if issubclass(kind, fx.GraphModule) else kind)
-        return self._proxies.setdefault(id(value), Proxy(subject))
+            return Proxy(Subject(self, value, read, self._input(read, value)))
+        is_graph = issubclass(kind, fx.GraphModule)  # of which each has a class of its own
+        read.expects(Expect.OBJECT, None if is_graph else kind)
+        if kind in (tuple, torch.Size):
+            return (tuple if kind is tuple else Shape)(self.items_at(read))
+        proxy = Proxy(Subject(self, value, read))
+        if is_graph:
+            self.wrap(self.in_class(self.class_of(proxy), "graph"))
+        return proxy
 
     def _input(self, read: Read, tensor: Tensor) -> Node:
         if not native.is_plain_tensor(tensor):
             read.expects(Expect.OTHER_TENSOR)
             self.trace.refuse("a tensor needs a gradient, or is not a dense one on the CPU")
         read.expects(Expect.TENSOR, (tensor.dtype, tensor.dim()))
-        return self.trace.add(Node("input", (read,), tensor.dtype, tensor.dim(), True))
+        return self.trace.add(
+            Node("input", (read,), tensor.dtype, tensor.dim(), order_of(tensor), True)
+        )
 
     def fixture(self, value: object) -> Proxy:
         if id(value) not in self._proxies:
@@ -154,9 +181,16 @@ class Objects:
         subject = subject_of(table)
         if type(subject.value) not in (dict, collections.OrderedDict):
             self.trace.refuse(f"it writes to a {type(subject.value).__name__}")
-        subject.written.append((key, value))
+        self.note_write(table, key, value)
+
+    def note_write(self, container: Proxy, *parts: Any) -> None:
+        """Of a key and a value to a dict, or of an item to the end of a list."""
+        subject = subject_of(container)
+        if subject.known.get("is_viewed"):
+            self.trace.refuse("it changes a container that it may be going through")
+        subject.written.append(parts)
         if subject.read is not None:
-            self.trace.writes.append((table, key, value))
+            self.trace.writes.append((container, *parts))
 
     # ---- Attributes
 
@@ -243,7 +277,7 @@ class Objects:
         if issubclass(cls.value, type):
             return self._class_attribute(subject.read, name)
         own = self.in_class(cls, "__getattribute__")
-        if issubclass(cls.value, _OPAQUE) or cls.value.__module__ == "_thread":
+        if getattr(own.value, "__objclass__", object) not in _ORDINARY:
             self.trace.refuse(f"it looks into a {cls.value.__name__}")
         try:
             if type(real(self.wrap(own))) is types.WrapperDescriptorType:

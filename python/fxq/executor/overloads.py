@@ -90,7 +90,8 @@ def _fitted(value: Any, kinds: tuple[str, ...], length: int | None = None) -> An
         if type(value) not in (tuple, list, Shape) and type(real(value)) is not list:
             value = [value] * (length or 0) or [_UNFIT]
         items = [_fitted(item, kinds[1:]) for item in value]
-        return _UNFIT if any(item is _UNFIT for item in items) else items
+        is_known = kinds[-1] in ("TensorType", "FloatType", "IntType", "SymIntType")
+        return items if is_known and not any(item is _UNFIT for item in items) else _UNFIT
     if kind in _NUMBERS:
         return _number(value, kind)
     if kind == "DeviceObjType":

@@ -8,60 +8,12 @@ import torch
 from fxq.executor.sizes import Number, Shape, example_of
 from fxq.executor.trace import Node, Read
 
-_BINARY = [
-    "add",
-    "sub",
-    "mul",
-    "matmul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]
-_SPECIAL = [
-    f"__{name}__"
-    for name in (
-        *(f"{side}{op}" for op in _BINARY for side in ("", "r", "i")),
-        *[
-            "eq",
-            "ne",
-            "lt",
-            "le",
-            "gt",
-            "ge",
-            "neg",
-            "pos",
-            "abs",
-            "invert",
-            "bool",
-            "int",
-            "float",
-            "index",
-            "hash",
-            "len",
-            "iter",
-            "next",
-        ],
-        *[
-            "reversed",
-            "contains",
-            "getitem",
-            "setitem",
-            "delitem",
-            "setattr",
-            "delattr",
-            "call",
-            "enter",
-            "exit",
-        ],
-        *["repr", "str", "format", "round", "trunc", "floor", "ceil", "complex", "bytes", "dir"],
-    )
-]
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_OTHERS = """eq ne lt le gt ge neg pos abs invert bool int float index hash len iter next reversed
+    contains getitem setitem delitem setattr delattr call enter exit repr str format round trunc
+    floor ceil complex bytes dir"""
+_SPECIAL = [f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")]
+_SPECIAL += [f"__{name}__" for name in _OTHERS.split()]
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +24,7 @@ class Subject:
     value: Any
     read: Read | None = None  # None for what the recorded code has made itself
     node: Node | None = None  # set for a tensor
-    written: list[tuple[Any, Any]] = field(default_factory=list)  # keys and values, in order
+    written: list[tuple[Any, ...]] = field(default_factory=list)  # in order
     known: dict[str, Any] = field(default_factory=dict)  # what the recorder has worked out
 
 

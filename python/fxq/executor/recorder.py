@@ -14,7 +14,7 @@ import torch
 
 from fxq._torch import OP_HOLDERS, Args, Function, Kwargs, aten_name_of, is_operator
 from fxq.executor import containers, methods
-from fxq.executor.functions import twin_of
+from fxq.executor.functions import is_plain_operator, twin_of
 from fxq.executor.intrinsics import INTRINSICS, STAND_INS, plain_arguments, query
 from fxq.executor.objects import C_METHODS, Objects, is_value
 from fxq.executor.proxies import Proxy, Subject, node_of, real, subject_of
@@ -22,6 +22,7 @@ from fxq.executor.sizes import fixed
 from fxq.executor.tensors import Tensors, aten
 from fxq.executor.trace import ABSENT, Access, Refusal, Trace
 
+_REFLECTED = ("__radd__", "__ror__", "__rand__", "__rsub__", "__rxor__")
 _CACHED = type(functools.cache(abs))
 
 
@@ -80,6 +81,9 @@ class Recorder(Objects):
         if name == "__call__":
             return self._call(proxy, args, kwargs)
         cls = self.class_of(proxy)
+        if name in _REFLECTED and containers.is_container(proxy) and not is_plain_operator():
+            # Python would take its result in place of changing the container on the left.
+            return NotImplemented if name == "__radd__" else self.trace.refuse("it merges in place")
         if name == "__hash__" and issubclass(cls.value, enum.Enum | type):
             return hash(subject.value)
         if name in ("__or__", "__ror__") and issubclass(cls.value, type):

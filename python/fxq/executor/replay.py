@@ -125,6 +125,8 @@ class Replay:
             return _UNLIKE
         recording, outcome = bound.recording, bound.run(args, kwargs)
         if outcome == _STALE:
+            if recording.refusal:  # Python code that writes to its module makes it so on each call
+                self._charge()
             bound = _bind(recording, module)
             self.bound = tuple(
                 filter(None, (bound if b.recording is recording else b for b in self.bound))

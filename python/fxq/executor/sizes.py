@@ -80,7 +80,11 @@ def _arithmetic(op: str, a: Any, b: Any) -> Any:
     values = example_of(a), example_of(b)
     if not all(map(_is_number, values)):
         return NotImplemented
-    result = getattr(operator, op)(*values)
+    try:
+        result = getattr(operator, op)(*values)
+    except ArithmeticError:  # which the code may catch
+        fixed(a), fixed(b)
+        raise
     is_known = op in ("add", "sub", "mul", "truediv") or (
         op in ("floordiv", "mod") and type(result) is int
     )
@@ -131,20 +135,8 @@ _METHODS: dict[str, Callable[..., object]] = {
     **{f.__name__: _on_fixed(f) for f in (int, float, hash, str, repr, format, round)},
     **{f.__name__: _on_fixed(f) for f in (operator.index, operator.invert)},
 }
-for _op in [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and_",
-    "or_",
-    "xor",
-]:
+_BINARY = "add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor"
+for _op in _BINARY.split():
     _METHODS[_op.rstrip("_")] = lambda a, b, op=_op: _arithmetic(op, a, b)
     _METHODS[f"r{_op.rstrip('_')}"] = lambda b, a, op=_op: _arithmetic(op, a, b)
 for _name, _method in _METHODS.items():
@@ -165,6 +157,12 @@ class Shape(tuple[Any, ...]):
 
     def __radd__(self, other: Any) -> Any:
         return Shape((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+    def __mul__(self, count: Any) -> Any:
+        return Shape(tuple(self) * count)
+
+    def __repr__(self) -> str:
+        return f"torch.Size({list(self)})"
 
     def numel(self) -> Any:
         return math.prod(self)

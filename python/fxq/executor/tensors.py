@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fxq._torch import Args, Kwargs, schema_of, storage_of, tree_leaves
+from fxq.executor.functions import compares_objects, recorded_frame
 from fxq.executor.overloads import call_with, overloads_of, parameters_of, resolve
 from fxq.executor.proxies import Proxy, Subject, node_of, real
 from fxq.executor.sizes import Number, operand_for
-from fxq.executor.trace import Expect, Node, Trace
+from fxq.executor.trace import Node, Trace, order_of
 
 aten = torch.ops.aten
 _LISTS = {"TensorType": "tensors", "FloatType": "floats"}
@@ -21,6 +22,8 @@ _UNREPEATABLE = (
     *(torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view),
     *(torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output),
 )
+# These change how autograd sees a tensor, or where it lies, and not its values.
+_ON_AUTOGRAD = ("requires_grad_", "detach_", "retain_grad", "set_", "set_data", "rename_")
 _SMALL = 1 << 16  # elements
 
 
@@ -37,6 +40,8 @@ def _operand(trace: Trace, value: Any, kinds: tuple[str, ...]) -> Any:
 
 def _is_repeatable(op: Any, named: dict[str, Any]) -> bool:
     """Whether it needs no random numbers, and changes nothing that its schema does not show."""
+    if op.overloadpacket.__name__ in _ON_AUTOGRAD or not schema_of(op).returns:
+        return False
     if op is aten.index.Tensor:
         return all(
             real(i).dtype in (torch.int64, torch.int32) for i in named["indices"] if i is not None
@@ -60,7 +65,7 @@ class Tensors:
         self.recorder = recorder
         self.trace: Trace = recorder.trace
         self._undoing: list[Callable[[], object]] = []
-        self.has_written_to_module = False
+        self.written: set[int] = set()  # the storages of inputs
 
     def restore_inputs(self) -> None:
         while self._undoing:
@@ -99,6 +104,10 @@ class Tensors:
 
     def _compute(self, op: Any, values: list[Any]) -> Any:
         result, node = self._example(op, values), self.trace.add(self._node(op, values))
+        if any(node_of(v) and result is real(v) for v in values) and compares_objects(
+            recorded_frame().f_code
+        ):
+            self.trace.refuse(f"{op} gives its own argument, where the code may notice")
         inputs = [v for v in values if (n := node_of(v)) and n.may_be_input]
         is_view = any(r.alias_info for r in schema_of(op).returns) and bool(inputs)
 
@@ -107,6 +116,7 @@ class Tensors:
                 self.trace.refuse(f"{op} gives a {type(value).__name__}")
             shares = any(storage_of(value) == storage_of(real(v)) for v in inputs)
             of.dtype, of.rank, of.may_be_input = value.dtype, value.dim(), is_view or shares
+            of.order = order_of(value)
             return Proxy(Subject(self.recorder, value, node=of))
 
         if type(result) is tuple:
@@ -120,6 +130,18 @@ class Tensors:
             self.trace.shared("eq", self.trace.shared("dim", node), result.dim())
         return tensor(node, result)
 
+    def _reverse_of(self, op: Any, values: list[Any]) -> tuple[Any, list[Any]]:
+        """Saves what a write will cover, which in a cache is a small part."""
+        if op is aten.index_copy_.default:
+            return op, [*values[:3], self.call("index_select", *values[:3])]
+        if op is aten.index_put_.default:
+            return op, [*values[:2], self.call("index", *values[:2]), False]
+        if op is aten.scatter_.src:
+            return op, [*values[:3], self.call("gather", *values[:3])]
+        if op.__name__.startswith(("index_", "scatter_", "put_")):
+            self.trace.refuse(f"{op} could be undone only by a whole copy")
+        return aten.copy_.default, [values[0], self.call("clone", values[0]), False]
+
     def _write(self, op: Any, values: list[Any]) -> Any:
         written = [
             a.name for a in schema_of(op).arguments if a.alias_info and a.alias_info.is_write
@@ -128,17 +150,14 @@ class Tensors:
             self.trace.refuse(f"{op} writes to {written}")
         undo = None
         if target.may_be_input:
-            if op is aten.index_copy_.default:  # a static cache, of which little changes
-                reverse = op, [*values[:3], self.call("index_select", *values[:3])]
-            else:
-                reverse = aten.copy_.default, [values[0], self.call("clone", values[0]), False]
-            undo, storage = self._node(*reverse), storage_of(real(values[0]))
-            own = (
-                r.value
-                for r in self.trace.reads.values()
-                if r.is_static and r.expect is Expect.TENSOR
-            )
-            self.has_written_to_module |= any(storage_of(each) == storage for each in own)
+            x = real(values[0])
+            overlaps = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
+            if overlaps or (x.is_inference() and not torch.is_inference_mode_enabled()):
+                self.trace.has_failed = True
+                self.trace.refuse("it makes a write that cannot be undone")
+            reverse = self._reverse_of(op, values)
+            undo = self._node(*reverse)
+            self.written.add(storage_of(x))
         self._example(op, values)
         if undo:
             self._undoing.append(functools.partial(call_with, *reverse))

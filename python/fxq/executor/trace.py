@@ -71,6 +71,7 @@ class Node:
     args: tuple[Any, ...]
     dtype: torch.dtype | None = None  # set for a tensor
     rank: int = 0
+    order: tuple[int, ...] = ()  # of the example's axes in memory, less those of size one
     may_be_input: bool = False  # or a view of one
     writes: bool = False  # to a tensor
     undo: "Node | None" = None
@@ -80,6 +81,12 @@ class Node:
 
     def needs(self) -> list["Node"]:
         return [*self.operands(), *(self.undo.operands() if self.undo else ())]
+
+
+def order_of(x: torch.Tensor) -> tuple[int, ...]:
+    return tuple(
+        sorted((axis for axis, n in enumerate(x.shape) if n > 1), key=lambda i: -x.stride(i))
+    )
 
 
 @dataclass(eq=False)
