@@ -110,6 +110,8 @@ def _encoder_row(title: str, model: nn.Module, example: Any, repeats: int) -> tu
         "fxq": fxq.quantize(model, [example], "dynamic"),
         "peer": runtimes.ort_dynamic(model, example),
     }
+    if isinstance(model, transformers.BertModel):
+        rivals["fused"] = runtimes.ort_fused_bert(model, example)
     args, kwargs = ((), example) if isinstance(example, dict) else ((example,), {})
     calls = {name: partial(run, *args, **kwargs) for name, run in rivals.items()}
     return title, "ONNX Runtime", *_ratio_cells(in_turns(calls, 15, repeats, pause=_PAUSE)), ""
@@ -120,7 +122,7 @@ def _encoder_rows() -> Iterator[tuple[str, ...]]:
         return transformers.AutoModel.from_pretrained(name, dtype="float32").eval()
 
     mini = pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    yield _encoder_row("MiniLM-L6, 1x16", mini, tokens(16), 50)
+    yield _encoder_row("MiniLM-L6, 1x16", mini, tokens(16), 150)
     yield _encoder_row("MiniLM-L6, 16x128", mini, tokens(128, 16), 1)
     yield _encoder_row(
         "BERT-base, 1x384", pretrained("google-bert/bert-base-uncased"), tokens(384), 1

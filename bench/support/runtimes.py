@@ -1,5 +1,6 @@
 """Other runtimes as peers, each with its own quantizer."""
 
+import copy
 import io
 import os
 import tempfile
@@ -33,6 +34,20 @@ def onnx_session(path: Path, optimized: Path | None = None) -> Runner:
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run
+
+
+def _openvino_options() -> dict[str, object]:
+    """With float32 for whatever is not int8."""
+    return {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+
+
+def openvino_session(path: Path) -> Runner:
+    import openvino
+
+    run = openvino.Core().compile_model(path, "CPU", _openvino_options())
+    return lambda *inputs, **named: torch.from_numpy(
+        run([x.numpy() for x in (*inputs, *named.values())])[0]
+    )
 
 
 def _export(model: nn.Module, example: Tensor | dict[str, Tensor], path: Path) -> Path:
@@ -81,8 +96,45 @@ def ort_dynamic(model: nn.Module, example: Tensor | dict[str, Tensor]) -> Runner
         return onnx_session(path)
 
 
+class _LastState(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+def ort_fused_bert(model: Any, example: dict[str, Tensor]) -> Runner:
+    """Dynamic too, after its optimizer for transformers, which knows only the older exporter's."""
+    from onnxruntime.transformers import optimizer
+
+    model, config = copy.deepcopy(model), model.config
+    model.set_attn_implementation("eager")
+    axes = {name: {0: "batch", 1: "length"} for name in example}
+    options: dict[str, Any] = {
+        "input_names": list(example),
+        "dynamic_axes": axes,
+        "opset_version": 17,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        source, path = Path(folder, "float.onnx"), Path(folder, "model.onnx")
+        torch.onnx.export(
+            _LastState(model).eval(), tuple(example.values()), source, dynamo=False, **options
+        )
+        sizes = config.num_attention_heads, config.hidden_size
+        optimizer.optimize_model(str(source), "bert", *sizes, opt_level=0).save_model_to_file(
+            source
+        )
+        extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        quantization.quantize_dynamic(
+            source, path, per_channel=True, reduce_range=True, extra_options=extra
+        )
+        return onnx_session(path)
+
+
 def nncf_static(model: nn.Module, batches: list[Any]) -> Runner:
-    """Run by OpenVINO, with float32 for whatever is not int8."""
+    """Run by OpenVINO."""
     import nncf
     import openvino
 
@@ -93,7 +145,7 @@ def nncf_static(model: nn.Module, batches: list[Any]) -> Runner:
     else:
         data = nncf.Dataset([item.numpy() for batch in batches for item in batch.split(1)])
     kind = nncf.ModelType.TRANSFORMER if hasattr(model, "config") else None
-    options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    options = _openvino_options()
     nncf.disable_logging()
     with redirect_stdout(io.StringIO()):  # its progress bars would land in the table
         quantized = nncf.quantize(source, data, model_type=kind)

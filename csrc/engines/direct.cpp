@@ -54,7 +54,7 @@ class DirectConv final : public Conv {
     const Patches patches(call, std::min(pixels, 2 * kFewestRows), need);
     const Segments segments = segments_in(patches, call.windows);
     const int64_t threads = threads_for(double(pixels + 8) * double(bytes), kMacsPerThread);
-    const Pieces pieces = cut(pixels, patches.bytes_per_pixel(), threads);
+    const Pieces pieces = cut(call, patches.bytes_per_pixel(), threads);
     const Streams streams(call);
     kernels::Dense common{};
     common.segments = segments.starts;
@@ -107,11 +107,15 @@ class DirectConv final : public Conv {
   }
 
   // Threads divide whichever is larger, the pixels or the weights, and each reads all of the other.
-  Pieces cut(int64_t pixels, int64_t bytes_per_pixel, int64_t threads) const {
+  Pieces cut(const Call& call, int64_t bytes_per_pixel, int64_t threads) const {
+    const int64_t pixels = call.pixels();
+    const bool is_linear = runs_.count == 1 && pixels == call.windows.axes[2].output;
     const int64_t bytes = starts_.back(), room = bytes > kSecondCache ? kSecondCache : kFirstCache;
     const int64_t fewest = std::clamp<int64_t>(4 * kSecondCache / bytes_per_pixel, 1, kFewestRows);
     const int64_t most = std::clamp(room / bytes_per_pixel, fewest, kMostRows);
-    const bool by_weights = bytes > pixels * bytes_per_pixel && std::ssize(blocks_.all) >= threads;
+    const bool by_weights = bytes > pixels * bytes_per_pixel &&
+                            std::ssize(blocks_.all) >= threads &&
+                            !(is_linear && splits_by_rows(pixels, bytes, threads));
     return pieces_of(pixels, most, by_weights ? 1 : threads);
   }
 

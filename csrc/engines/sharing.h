@@ -61,6 +61,13 @@ void share(int64_t count, int64_t threads, Visit visit) {
   at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) { items.work(thread, visit); });
 }
 
+// Whether each thread should take rows of its own through a linear layer, and read all its weights.
+// Activations then stay with one core, which matters more while the weights come from a shared
+// cache.
+inline bool splits_by_rows(int64_t rows, int64_t weights, int64_t threads) {
+  return rows >= 8 * threads && weights <= 1 << 20;
+}
+
 // Rows cut into pieces of nearly one size.
 struct Pieces {
   int64_t rows;

@@ -67,19 +67,18 @@ class Smoothed {
         factors_(factors),
         items_(x.dim() > 1 ? x.size(0) : 1),
         width_(factors ? x.size(-1) : 1),
-        rows_(engines::pieces_of(x.numel() / items_ / width_, divide_up(kGrain, width_))),
+        threads_(engines::threads_for(double(x.numel()), kGrain / 2)),
+        rows_(engines::pieces_of(x.numel() / items_ / width_, divide_up(kGrain, width_), threads_)),
         ranges_(items_ * rows_.count) {}
 
   // Calls visit(the index of the first value, the values) for each piece, and notes their ranges.
   template <typename Visit>
   void read(const Visit& visit) {
-    engines::share(std::ssize(ranges_), engines::threads_for(double(x_.numel()), kGrain),
-                   [&](int64_t piece) {
-                     const std::span<const float> all = values(piece);
-                     kernels::active().of[kernels::kFloat32].min_max(all.data(), std::ssize(all),
-                                                                     ranges_[piece]);
-                     visit(start_of(piece), all);
-                   });
+    engines::share(std::ssize(ranges_), threads_, [&](int64_t piece) {
+      const std::span<const float> all = values(piece);
+      kernels::active().of[kernels::kFloat32].min_max(all.data(), std::ssize(all), ranges_[piece]);
+      visit(start_of(piece), all);
+    });
   }
 
   void check(const Check& check, const Tensor& bounds) const {
@@ -109,7 +108,7 @@ class Smoothed {
   Tensor x_;
   kernels::FloatType type_;
   const float* factors_;
-  int64_t items_, width_;
+  int64_t items_, width_, threads_;
   engines::Pieces rows_;  // of an item
   c10::SmallVector<kernels::Range, 8> ranges_;
 };

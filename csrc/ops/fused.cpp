@@ -17,7 +17,7 @@ template <typename Visit>
 void for_each_run(const Check& check, const Tensor& x, bool may_join, const Visit& visit) {
   check.that(x.dim() > 0, "x must have an axis");
   if (x.numel() == 0) return;
-  const int64_t length = x.size(-1), threads = engines::threads_for(double(x.numel()), kGrain);
+  const int64_t length = x.size(-1), threads = engines::threads_for(double(x.numel()), kGrain / 2);
   const auto pieces = engines::pieces_of(x.numel() / length, divide_up(kGrain, length), threads);
   engines::share(pieces.count, threads, [&](int64_t piece) {
     const int64_t first = pieces.first(piece), count = pieces.size(piece);

@@ -74,17 +74,17 @@ LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments, c
                        qparams_ ? check.multiplier(from.scale / qparams_->scale) : from.scale};
   } else {
     check.floats("residual", *arguments.residual);
-    residual_ = arguments.residual->to(at::kFloat);
+    residual_ = arguments.residual->scalar_type() == at::kFloat
+                    ? *arguments.residual
+                    : arguments.residual->to(at::kFloat);
     residual_terms_.multiplier = qparams_ ? qparams_->inverse_scale() : 1;
   }
 }
 
 // With a scale and a zero point of 1, the per-column terms are what each token's qparams multiply.
 LayerOutput::LayerOutput(const Check& check, const OutputArguments& arguments,
-                         std::vector<kernels::TokenQParams> rows,
                          std::span<const int32_t> weight_sums)
     : LayerOutput(check, without_gelu(arguments), QParams{1, {1, 0, 255}}, weight_sums) {
-  rows_ = std::move(rows);
   curve_ = curve_named(arguments.activation);
 }
 
@@ -101,7 +101,6 @@ kernels::Epilogue LayerOutput::epilogue_for(const Tensor& y, const Tensor& resid
   e.offset = terms_.offset;
   e.multiplier = terms_.multiplier;
   e.float_bias = terms_.float_bias;
-  e.token_qparams = rows_.empty() ? nullptr : rows_.data();
   e.residual = residual_terms_;
   if (residual.defined() && residual.scalar_type() == at::kByte) {
     e.residual.data = residual.const_data_ptr<uint8_t>();
@@ -135,6 +134,16 @@ Tensor LayerOutput::compute(const engines::Conv& conv, engines::Call call, const
   call.output = epilogue_for(y, residual);
   conv.run(call);
   return y;
+}
+
+void LayerOutput::compute_tokens(const engines::Conv& conv, engines::Call call,
+                                 c10::ArrayRef<kernels::TokenQParams> qparams, const Tensor& y,
+                                 int64_t first) const {
+  if (qparams.empty()) return;
+  call.output =
+      engines::part_of(epilogue_for(y, residual_), first, std::ssize(qparams), 0, channels_);
+  call.output.token_qparams = qparams.data();
+  conv.run(call);
 }
 
 // The residual is larger than the layer's own output, so one sum feeds several results.

@@ -33,7 +33,7 @@ class LayerOutput {
 
   // For inputs with per-token qparams. The output is float, and the activation may be "gelu".
   LayerOutput(const Check& check, const OutputArguments& arguments,
-              std::vector<kernels::TokenQParams> rows, std::span<const int32_t> weight_sums);
+              std::span<const int32_t> weight_sums);
 
   at::ScalarType dtype() const { return qparams_ ? at::kByte : at::kFloat; }
 
@@ -41,6 +41,12 @@ class LayerOutput {
   // Returns `y`, or a larger tensor if the residual broadcasts it.
   Tensor compute(const engines::Conv& conv, engines::Call call, const Tensor& y,
                  int64_t channel_dim) const;
+
+  // Fills the rows of `y` from `first` on, one for each of `qparams`. A residual is laid out as
+  // `y`.
+  void compute_tokens(const engines::Conv& conv, engines::Call call,
+                      c10::ArrayRef<kernels::TokenQParams> qparams, const Tensor& y,
+                      int64_t first) const;
 
  private:
   kernels::Epilogue epilogue_for(const Tensor& y, const Tensor& residual) const;
@@ -55,7 +61,6 @@ class LayerOutput {
   kernels::Curve curve_;
   Activation activation_;
   kernels::Terms terms_;
-  std::vector<kernels::TokenQParams> rows_;
   Tensor residual_;
   kernels::Operand residual_terms_{nullptr, 0, 1};
 };

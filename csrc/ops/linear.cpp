@@ -1,14 +1,13 @@
 // int8 linear, with calibrated or per-token qparams.
 #include "ops/linear.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <cmath>
 
-#include "engines/support.h"
+#include "engines/sharing.h"
 #include "kernels/dispatch.h"
 #include "ops/float_rows.h"
 #include "ops/layer_output.h"
@@ -18,6 +17,9 @@
 
 namespace fxq::ops {
 namespace {
+
+constexpr double kMacsPerThread = 1 << 18;
+constexpr int64_t kRowsAtOnce = 100;
 
 // The shape of the result.
 at::DimVector checked_sizes(const Check& check, const Tensor& x, const Tensor& weight) {
@@ -29,17 +31,13 @@ at::DimVector checked_sizes(const Check& check, const Tensor& x, const Tensor& w
   return sizes;
 }
 
-kernels::Windows rows_of(const Tensor& x) {
-  kernels::Windows windows{1, x.size(-1), {}};
-  windows.axes[2].input = windows.axes[2].output = x.numel() / x.size(-1);
+kernels::Windows rows_of(int64_t count, int64_t width) {
+  kernels::Windows windows{1, width, {}};
+  windows.axes[2].input = windows.axes[2].output = count;
   return windows;
 }
 
-Tensor multiply(const engines::Call& call, const Packed& packed, const LayerOutput& output,
-                at::IntArrayRef sizes) {
-  const Tensor y = empty_recycled(sizes, output.dtype());
-  return output.compute(*packed.conv, call, y, y.dim() - 1);
-}
+kernels::Windows rows_of(const Tensor& x) { return rows_of(x.numel() / x.size(-1), x.size(-1)); }
 
 Tensor linear(const Tensor& x, const Tensor& x_qparams, const Tensor& weight,
               const Tensor& weight_scale, const OptionalTensor& bias,
@@ -53,9 +51,10 @@ Tensor linear(const Tensor& x, const Tensor& x_qparams, const Tensor& weight,
   const LayerOutput output(check,
                            {weight_scale, bias, residual, residual_qparams, qparams, activation},
                            from, packed->sums);
-  const Tensor qdata = x.contiguous();
-  return multiply({rows_of(x), qdata.const_data_ptr<uint8_t>(), uint8_t(from.zero_point()), {}},
-                  *packed, output, sizes);
+  const Tensor qdata = x.contiguous(), y = empty_recycled(sizes, output.dtype());
+  return output.compute(
+      *packed->conv, {rows_of(x), qdata.const_data_ptr<uint8_t>(), uint8_t(from.zero_point()), {}},
+      y, y.dim() - 1);
 }
 
 // A row with NaN or infinity gets a scale of NaN, so that its results are NaN too.
@@ -64,94 +63,132 @@ kernels::TokenQParams qparams_for(kernels::Range range, int32_t quant_max) {
                            : qparams_around(range, quant_max);
 }
 
-// `factors`, unless it is null, multiplies each row first.
-std::vector<kernels::TokenQParams> quantize_rows(const Tensor& x, kernels::FloatType type,
-                                                 const float* factors, int32_t quant_max,
-                                                 uint8_t* qdata) {
-  const auto& of = kernels::active().of;
-  const kernels::FloatKernels& kernel = of[factors ? kernels::kFloat32 : type];
-  const int64_t width = x.size(-1), row_bytes = width * int64_t(x.element_size());
-  const auto* from = static_cast<const char*>(x.const_data_ptr());
-  std::vector<kernels::TokenQParams> all_qparams(x.numel() / width);
-  at::parallel_for(
-      0, std::ssize(all_qparams), divide_up(1 << 14, width), [&](int64_t begin, int64_t end) {
-        thread_local Buffer<float> buffer;
-        float* scaled = factors ? buffer.reserve(width) : nullptr;
-        for (int64_t row = begin; row < end; ++row) {
-          const void* values = from + row * row_bytes;
-          if (factors) of[type].scale(values, width, factors, scaled), values = scaled;
-          kernels::Range range;
-          kernel.min_max(values, width, range);
-          const auto [scale, zero_point] = all_qparams[row] = qparams_for(range, quant_max);
-          kernel.quantize(values, width, 1.0f / scale, {zero_point, 0, quant_max},
-                          qdata + row * width);
-        }
-      });
-  return all_qparams;
-}
+struct DynamicLayer {
+  Tensor weight, weight_scale;
+  OptionalTensor bias, smoothing, residual;  // the last is float32, and laid out as the result
+  std::string_view activation;
 
-// The rows of an input, each rounded on its own range. Layers that smooth it alike share them.
-class PerToken {
+  // What `multiply` works out.
+  std::shared_ptr<const Packed> packed = nullptr;
+  const float* factors = nullptr;
+  Tensor y = {};
+};
+
+// Some rows of an input, each rounded on its own range. Layers that smooth them alike share that.
+class Tokens {
  public:
-  PerToken(const Check& check, const Tensor& x, int64_t quant_max)
-      : check_(check), type_(check.floats("x", x)), x_(x.contiguous()), quant_max_(quant_max) {
-    check.that(1 <= quant_max && quant_max <= 255, "quant_max must be from 1 to 255");
-  }
+  Tokens(const Tensor& x, kernels::FloatType type, int64_t first, int64_t count, int32_t quant_max)
+      : type_(type),
+        first_(first),
+        width_(x.size(-1)),
+        row_bytes_(width_ * x.element_size()),
+        quant_max_(quant_max),
+        from_(static_cast<const char*>(x.const_data_ptr()) + first * row_bytes_),
+        qparams_(count),
+        memory_(recycled_memory(count * width_)) {}
 
-  Tensor times(const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias,
-               const OptionalTensor& smoothing, std::string_view activation,
-               std::string_view engine, const OptionalTensor& residual = {}) {
-    const at::DimVector sizes = checked_sizes(check_, x_, weight);
-    const float* factors = check_.optional_floats("smoothing", smoothing, x_.size(-1));
-    const auto packed = packed_for(check_, weight, rows_of(x_), engine);
-    if (!memory_ || factors != factors_) {
-      memory_ = recycled_memory(x_.numel()), factors_ = factors;
-      qparams_ = quantize_rows(x_, type_, factors, int32_t(quant_max_),
-                               static_cast<uint8_t*>(memory_.get()));
-    }
+  void multiply(const Check& check, const DynamicLayer& layer) {
+    if (std::exchange(factors_, layer.factors) != layer.factors) round(layer.factors);
     const OptionalTensor none;
-    const LayerOutput output(check_, {weight_scale, bias, residual, none, none, activation},
-                             qparams_, packed->sums);
-    return multiply({rows_of(x_), static_cast<uint8_t*>(memory_.get()), 0, {}}, *packed, output,
-                    sizes);
+    const LayerOutput output(
+        check, {layer.weight_scale, layer.bias, layer.residual, none, none, layer.activation},
+        layer.packed->sums);
+    output.compute_tokens(*layer.packed->conv,
+                          {rows_of(std::ssize(qparams_), width_), qdata(), 0, {}}, qparams_,
+                          layer.y, first_);
   }
 
  private:
-  Check check_;
+  uint8_t* qdata() const { return static_cast<uint8_t*>(memory_.get()); }
+
+  // `factors`, unless it is null, multiplies each row first.
+  void round(const float* factors) {
+    const auto& of = kernels::active().of;
+    const kernels::FloatKernels& kernel = of[factors ? kernels::kFloat32 : type_];
+    at::parallel_for(
+        0, std::ssize(qparams_), divide_up(1 << 14, width_), [&](int64_t begin, int64_t end) {
+          float* scaled = factors ? spare_floats(width_) : nullptr;
+          for (int64_t row = begin; row < end; ++row) {
+            const void* values = from_ + row * row_bytes_;
+            if (factors) of[type_].scale(values, width_, factors, scaled), values = scaled;
+            kernels::Range range;
+            kernel.min_max(values, width_, range);
+            const auto [scale, zero_point] = qparams_[row] = qparams_for(range, quant_max_);
+            kernel.quantize(values, width_, 1.0f / scale, {zero_point, 0, quant_max_},
+                            qdata() + row * width_);
+          }
+        });
+  }
+
   kernels::FloatType type_;
-  Tensor x_;
-  int64_t quant_max_;
-  const float* factors_ = nullptr;
+  int64_t first_, width_, row_bytes_;
+  int32_t quant_max_;
+  const char* from_;
+  c10::SmallVector<kernels::TokenQParams, 16> qparams_;
   c10::DataPtr memory_;
-  std::vector<kernels::TokenQParams> qparams_;
+  std::optional<const float*> factors_;  // with which they were last rounded
 };
+
+// Gives each layer its result.
+void multiply(const Check& check, const Tensor& input, std::span<DynamicLayer> layers,
+              std::string_view engine, int64_t quant_max) {
+  const kernels::FloatType type = check.floats("x", input);
+  check.that(1 <= quant_max && quant_max <= 255, "quant_max must be from 1 to 255");
+  int64_t weights = 0, largest = 0;
+  for (DynamicLayer& layer : layers) {
+    layer.y = empty_recycled(checked_sizes(check, input, layer.weight), at::kFloat);
+    layer.factors = check.optional_floats("smoothing", layer.smoothing, input.size(-1));
+    layer.packed = packed_for(check, layer.weight, rows_of(input), engine);
+    weights += layer.weight.numel(), largest = std::max(largest, layer.weight.numel());
+  }
+  const Tensor x = input.contiguous();
+  const int64_t rows = x.numel() / x.size(-1),
+                threads = engines::threads_for(double(rows) * double(weights), kMacsPerThread);
+  // A single piece leaves it to each layer to share its own work among the threads.
+  const auto pieces = engines::splits_by_rows(rows, largest, threads)
+                          ? engines::pieces_of(rows, kRowsAtOnce, threads)
+                          : engines::Pieces{rows, 1};
+  engines::share(pieces.count, threads, [&](int64_t piece) {
+    Tokens tokens(x, type, pieces.first(piece), pieces.size(piece), int32_t(quant_max));
+    for (const DynamicLayer& layer : layers) tokens.multiply(check, layer);
+  });
+}
 
 // Layers that read one input. Each has its weight, scale, bias and smoothing in `tensors`.
 std::vector<Tensor> dynamic_many(const Tensor& x, const c10::List<OptionalTensor>& tensors,
                                  std::string_view engine, int64_t quant_max) {
   constexpr Check check("dynamic_many");
-  check.that(tensors.size() % 4 == 0, "each layer takes four tensors");
-  PerToken rows(check, x, quant_max);
-  std::vector<Tensor> results;
+  check.that(!tensors.empty() && tensors.size() % 4 == 0, "each layer takes four tensors");
+  std::vector<DynamicLayer> layers;
   for (size_t i = 0; i < tensors.size(); i += 4) {
-    results.push_back(rows.times(tensors.get(i).value_or(Tensor()),
-                                 tensors.get(i + 1).value_or(Tensor()), tensors.get(i + 2),
-                                 tensors.get(i + 3), "none", engine));
+    layers.push_back({tensors.get(i).value_or(Tensor()),
+                      tensors.get(i + 1).value_or(Tensor()),
+                      tensors.get(i + 2),
+                      tensors.get(i + 3),
+                      {},
+                      "none"});
   }
+  multiply(check, x, layers, engine, quant_max);
+  std::vector<Tensor> results;
+  for (DynamicLayer& layer : layers) results.push_back(std::move(layer.y));
   return results;
 }
 
 Tensor dynamic_add(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                    const OptionalTensor& bias, std::string_view engine, int64_t quant_max,
                    const OptionalTensor& smoothing, const Tensor& residual) {
+  constexpr Check check("dynamic_add");
+  check.floats("x", x), check.tensor("residual", residual, at::kFloat);
   expect_in_order(residual);
-  PerToken rows(Check("dynamic_add"), x, quant_max);
-  // The epilogue has qparams for each row of `x`, so the residual must have no more rows.
-  const bool fits =
-      at::is_expandable_to(residual.sizes(), checked_sizes(Check("dynamic_add"), x, weight));
-  const Tensor y = rows.times(weight, weight_scale, bias, smoothing, "none", engine,
-                              fits ? OptionalTensor(residual) : std::nullopt);
-  return fits ? y : y.add(residual);
+  const bool fits = residual.sizes() == at::IntArrayRef(checked_sizes(check, x, weight));
+  DynamicLayer layer{weight,
+                     weight_scale,
+                     bias,
+                     smoothing,
+                     fits ? OptionalTensor(residual.contiguous()) : std::nullopt,
+                     "none"};
+  multiply(check, x, {&layer, 1}, engine, quant_max);
+  return fits ? layer.y : layer.y.add(residual);
 }
 
 }  // namespace
@@ -159,8 +196,9 @@ Tensor dynamic_add(const Tensor& x, const Tensor& weight, const Tensor& weight_s
 Tensor dynamic_linear(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                       const OptionalTensor& bias, std::string_view activation,
                       std::string_view engine, int64_t quant_max, const OptionalTensor& smoothing) {
-  return PerToken(Check("dynamic_linear"), x, quant_max)
-      .times(weight, weight_scale, bias, smoothing, activation, engine);
+  DynamicLayer layer{weight, weight_scale, bias, smoothing, {}, activation};
+  multiply(Check("dynamic_linear"), x, {&layer, 1}, engine, quant_max);
+  return layer.y;
 }
 
 TORCH_LIBRARY_FRAGMENT(fxq_private, library) {
