@@ -108,6 +108,7 @@ base_of: Callable[[Tensor], Tensor | None] = lambda tensor: tensor._base
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 address_of: Callable[[Tensor], int] = lambda tensor: tensor._cdata
 is_erased: Callable[[fx.Node], bool] = lambda node: node._erased
+symbol_of: Callable[[Any], Any] = lambda size: size._expr  # before any replacement
 schema_of: Callable[[Any], torch.FunctionSchema] = lambda op: op._schema
 qualified_name: Callable[[object], str] = lambda op: getattr(op, "_qualified_op_name", "")
 

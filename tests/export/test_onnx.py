@@ -30,13 +30,24 @@ from shippable import CASES, Block, tokens, uneven_block
 pytestmark = pytest.mark.xdist_group("onnx")  # the exporter takes long to load
 
 
-def run(path, *inputs, optimized_path=""):
+def run(path, *inputs, optimized_path="", exact=False):
     options = onnxruntime.SessionOptions()
+    if exact:  # or else MatMulNBits rounds its input
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(optimized_path)
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)}
     return [torch.from_numpy(y) for y in session.run(None, feed)]
+
+
+def ops_of(path):
+    return Counter(node.op_type for node in onnx.load(path).graph.node)
+
+
+def sizes_of(path):
+    dims = onnx.load(path).graph.input[0].type.tensor_type.shape.dim
+    return [dim.dim_value or None for dim in dims]
 
 
 @pytest.mark.parametrize("name", ["static", "norm_first", "partly_float", "standalone", "in_place"])
@@ -62,7 +73,7 @@ def test_weights_are_int8_and_the_runtime_fuses_every_layer(tmp_path):
     weights = [t for t in onnx.load(path).graph.initializer if len(t.dims) > 1]
     assert [t.data_type for t in weights] == [onnx.TensorProto.INT8] * 4
     (got,) = run(path, x := batch(size=3), optimized_path=fused)
-    ops = Counter(node.op_type for node in onnx.load(fused).graph.node)
+    ops = ops_of(fused)
     assert (ops["QLinearConv"], ops["QLinearAdd"], ops["QGemm"]) == (3, 1, 1)
     assert sqnr(got, model(x)) > 25
 
@@ -90,16 +101,20 @@ def test_keywords_names_and_other_dynamic_sizes(tmp_path):
 @pytest.mark.parametrize("mode, bits", [("dynamic", 8), ("weight_only", 8), ("weight_only", 4)])
 @pytest.mark.parametrize("keep", [lambda model: model, own_class])
 @pytest.mark.slow
-def test_other_modes_are_rounded_weights_before_a_float_product(keep, mode, bits, tmp_path):
+def test_other_modes_take_the_runtimes_own_kernel(keep, mode, bits, tmp_path):
     table, head = nn.Embedding(50, 40), nn.Linear(40, 50)
     table.weight.data[:, 0] *= 20  # so that its readers are smoothed
     head.weight = table.weight
     model, ids = keep(chain(table, linear(40, 40), nn.GELU(), head)), torch.randint(50, (64, 6))
     quantized = fxq.quantize(model, [ids], mode, weight_bits=bits)
     fxq.export_onnx(quantized, (ids,), path := tmp_path / "model.onnx")
-    assert sqnr(run(path, ids[:3])[0], quantized(ids[:3])) > (30 if mode == "dynamic" else 60)
+    onnx.checker.check_model(path, full_check=True)
+    (got,) = run(path, ids[:3], optimized_path=tmp_path / "fused.onnx", exact=True)
+    assert sqnr(got, quantized(ids[:3])) > (30 if mode == "dynamic" else 60)
+    assert ops_of(tmp_path / "fused.onnx")["MatMulNBits"] == 2
     large = [t for t in onnx.load(path).graph.initializer if math.prod(t.dims) >= 1600]
-    assert large and {tensor.data_type for tensor in large} == {onnx.TensorProto.INT8}
+    kinds = {onnx.TensorProto.INT8, *[onnx.TensorProto.UINT4] * (bits == 4)}
+    assert {tensor.data_type for tensor in large} == kinds
 
 
 def test_a_weight_that_python_code_uses(tmp_path):
@@ -131,3 +146,79 @@ def test_a_failed_export_keeps_the_old_file(tmp_path):
     with pytest.raises(fxq.CaptureError, match="torch's exporter cannot take this model"):
         fxq.export_onnx(fxq.quantize(model, [batch()]), (batch(),), path)
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_it_tells_the_share_that_each_runtime_fuses(tmp_path):
+    model, x = chain(conv(), nn.ReLU(), conv(), nn.ReLU(), conv(4, 8)), batch()
+    shares = fxq.export_onnx(
+        fxq.quantize(model, [x], "static"), (x,), path := tmp_path / "model.onnx"
+    )
+    run(path, x, optimized_path=tmp_path / "fused.onnx")
+    assert ops_of(tmp_path / "fused.onnx")["QLinearConv"] == 2  # the last writes float
+    assert shares == {"onnxruntime": 0.5, "openvino": 1}
+
+
+def upsampler():
+    model = chain(conv(), nn.Upsample(scale_factor=2, mode="bilinear"), conv(stride=2))
+    return fxq.quantize(model, [batch(size=64)], "static")
+
+
+@pytest.mark.slow
+def test_the_image_size_is_dynamic_in_onnx_and_in_torchs_export(tmp_path):
+    quantized, other = upsampler(), batch((4, 11, 5), 3)
+    fxq.export_onnx(quantized, (batch(),), path := tmp_path / "model.onnx")
+    assert sizes_of(path) == [None, 4, None, None]
+    assert sqnr(run(path, other)[0], quantized(other)) > 35
+    shapes = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
+    program = torch.export.export(quantized, (batch(),), dynamic_shapes=shapes)
+    assert_same(program.module()(other), quantized(other))
+
+
+@pytest.mark.slow
+def test_a_size_that_the_code_branches_on_stays_fixed(tmp_path):
+    model = module(lambda self, x: self.a(x) if x.size(3) % 2 else -self.a(x), a=conv())
+    fxq.export_onnx(fxq.quantize(model, [batch()]), (batch(),), path := tmp_path / "model.onnx")
+    assert sizes_of(path) == [None, 4, None, 8]
+
+
+@pytest.mark.slow
+def test_the_length_of_a_text_is_dynamic(tmp_path):
+    import transformers
+
+    def text(length):
+        ids = torch.randint(99, (2, length))
+        return {
+            "input_ids": ids,
+            "attention_mask": torch.arange(length).lt(length - 2).expand(2, -1).long(),
+        }
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 99}
+    model = transformers.BertModel(transformers.BertConfig(**sizes, num_hidden_layers=1)).eval()
+    quantized, other = fxq.quantize(model, [text(12)], "weight_only"), text(31)
+    fxq.export_onnx(quantized, (), path := tmp_path / "model.onnx", example_kwargs=text(12))
+    assert sqnr(run(path, *other.values(), exact=True)[0], quantized(**other)[0]) > 60
+
+
+def test_a_large_model_has_its_weights_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("fxq.export.onnx_file.MOST_BYTES", 100)
+    quantized, x = (
+        fxq.quantize(chain(linear(16, 300)), [batch(VECTOR, 64)], "static"),
+        batch(VECTOR),
+    )
+    fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
+    assert {file.name for file in tmp_path.iterdir()} == {"model.onnx", "model.onnx.data"}
+    assert path.stat().st_size < 16 * 300 and sqnr(run(path, x)[0], quantized(x)) > 60
+
+
+@pytest.mark.slow
+def test_a_detector_finds_the_same_boxes(tmp_path):
+    from torchvision.models.detection import RetinaNet, anchor_utils
+
+    body = chain(nn.Conv2d(3, 8, 3, 4), nn.ReLU())
+    body.out_channels, anchors = 8, anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
+    options = {"anchor_generator": anchors, "score_thresh": 0.0, "detections_per_img": 5}
+    model, images = RetinaNet(body, 2, 32, 64, **options).eval(), [torch.rand(3, 32, 32)]
+    quantized, other = fxq.quantize(model, [(images,)], "static"), torch.rand(3, 40, 36)
+    fxq.export_onnx(quantized, (images,), path := tmp_path / "model.onnx")
+    boxes, scores, _ = run(path, other)
+    assert boxes.shape == (5, 4) and sqnr(scores, quantized([other])[0]["scores"]) > 30

@@ -78,7 +78,9 @@ def test_scripts_the_reference_model_and_onnx_have_the_same_weights(tmp_path):
     prepared = fxq.prepare_fx(model, SYMMETRIC, (ids,))
     quantized = fxq.convert_fx(prepared)
     fxq.export_onnx(quantized, (ids,), path := tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()  # by default MatMulNBits rounds its input
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    session = onnxruntime.InferenceSession(path, options)
     (got,) = session.run(None, {session.get_inputs()[0].name: ids.numpy()})
     assert sqnr(torch.from_numpy(got), quantized(ids)) > 70
     reference = fxq.convert_to_reference_fx(fxq.prepare_fx(model[1:], SYMMETRIC, (model[0](ids),)))

@@ -69,7 +69,7 @@ def fuzz(rounds):
 
 def test_the_valid_calls_cover_every_op():
     registered = {s.name for s in torch._C._jit_get_all_schemas() if s.name.startswith("fxq::")}
-    in_python = ("best_fraction", "expect_bounds", "recurrent_even", "share_ranges")
+    in_python = ("best_fraction", "expect_bounds", "recurrent_even", "share_ranges", "upsample_to")
     assert registered == {f"fxq::{name}" for name in (*valid_calls(), *in_python)}
     for name, arguments in valid_calls().items():
         getattr(ops, name)(*arguments)

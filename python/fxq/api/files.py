@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from fxq._torch import uncompiled
+from fxq.analysis.runtimes import RULES, int8_share
 from fxq.analysis.summary import Summary, summary_of
 from fxq.api.common import ordinary_tensors
 from fxq.api.convert import chosen_engine, convert_fx, finished
 from fxq.api.saving import described
 from fxq.capture.copying import check_model, hollow_copy
-from fxq.errors import ConfigError, FileError, FxqError, FxqWarning, check_type
+from fxq.errors import ConfigError, FileError, FxqError, FxqWarning, check_choice, check_type
 from fxq.export import onnx as onnx_export
 from fxq.io import container, folders, reading
 from fxq.io.values import Malformed
@@ -119,16 +120,24 @@ def export_onnx(
     dynamic_shapes: Any = None,
     input_names: list[str] | None = None,
     output_names: list[str] | None = None,
-) -> None:
-    """Writes a static model as ONNX with QuantizeLinear, DequantizeLinear and int8 weights.
+    target: str | None = None,
+) -> dict[str, float]:
+    """Writes a model as ONNX, with QuantizeLinear, DequantizeLinear and integer weights.
 
-    A calibrated or trained model is converted first. Dimension 0 of the inputs is dynamic, unless
-    `dynamic_shapes` says otherwise. That and the names are those of `torch.onnx.export`.
+    A calibrated or trained model is converted first. Each dimension that the model lets vary is
+    dynamic, unless `dynamic_shapes` is given. That and the names are those of `torch.onnx.export`.
+    The file suits ONNX Runtime and OpenVINO, or with `target="tensorrt"` that.
+
+    It returns for each of those the share of the multiply-accumulates that it will run in int8.
     """
     model, whole = _plan_of("export_onnx", model)
     _check_path(path)
+    if target is not None:
+        check_choice("target", target, RULES)
     example = example_call(example_inputs, example_kwargs)
     model = model if whole.is_converted else convert_fx(model)
     check_unchanged(model, "exported")
     names = {"input_names": input_names, "output_names": output_names}
-    onnx_export.export(model, example, path, dynamic_shapes, names)
+    onnx_export.export(model, example, path, target, dynamic_shapes, names)
+    runtimes = [target] if target else ["onnxruntime", "openvino"]
+    return {runtime: int8_share(model, runtime) for runtime in runtimes}

@@ -14,7 +14,7 @@ from fxq.observers.markers import DynamicRange, GroupRange, WideRange
 from fxq.observers.min_max import MinMaxObserver
 from fxq.observers.reading import ObserverFactory
 
-_BACKEND_NAMES = ("native", "fbgemm", "qnnpack", "x86", "onednn")
+_BACKEND_NAMES = ("native", "fbgemm", "qnnpack", "x86", "onednn", "tensorrt")
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,21 @@ default_dynamic_qconfig = QConfig(DynamicRange.with_args(), _WEIGHT)
 default_qat_qconfig = QConfig(FakeQuantize.with_args(), FakeQuantize.with_args(observer=_WEIGHT))
 
 
+def _symmetric(qconfig: QConfig) -> QConfig:
+    activation: Any = qconfig.activation
+    return qconfig._replace(activation=activation.with_args(qscheme="per_tensor_symmetric"))
+
+
 def get_default_qconfig(backend: str = "native", version: int = 0) -> QConfig:
-    """The default for static quantization. It is the same for every engine and version."""
+    """The default for static quantization. Only TensorRT's differs: its ranges are symmetric."""
     check_choice("backend", backend, _BACKEND_NAMES)
-    return default_qconfig
+    return _symmetric(default_qconfig) if backend == "tensorrt" else default_qconfig
 
 
 def get_default_qat_qconfig(backend: str = "native", version: int = 1) -> QConfig:
-    """The default for quantization-aware training. It is the same for every engine and version."""
+    """The default for quantization-aware training, likewise."""
     check_choice("backend", backend, _BACKEND_NAMES)
-    return default_qat_qconfig
+    return _symmetric(default_qat_qconfig) if backend == "tensorrt" else default_qat_qconfig
 
 
 def get_weight_only_qconfig(

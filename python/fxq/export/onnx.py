@@ -1,6 +1,7 @@
 """Exports a converted model with torch's exporter, after the QDQ lowering."""
 
 import importlib.util
+import io
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -9,24 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import buffers_of, tree_map
+from fxq._torch import Kwargs, buffers_of, tree_leaves
 from fxq.capture.copying import deep_copy
-from fxq.errors import CaptureError, ConfigError, FileError, warn
+from fxq.errors import CaptureError, ConfigError, warn
 from fxq.export.onnx_dialect import Matrix, OnnxDialect
 from fxq.export.onnx_ops import lowering_of
+from fxq.export.tensorrt import TensorRtDialect, check_for_tensorrt
 from fxq.io.drafts import replacing
 from fxq.nn.quantized.experts import Experts
 from fxq.nn.quantized.layers import LiveWeights
 from fxq.nn.quantized.recurrent import INT8_CLASSES
 from fxq.nn.quantized.tensor_subclass import DequantizedWeight
+from fxq.nn.quantized.weight_only import WeightOnly
 from fxq.ops.weights import per_input
 from fxq.paths import PRIVATE, fetch, where
 from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import state_of
-from fxq.tracking.calls import Call, signature_of
+from fxq.tracking.calls import Call
 
-OPSET = 20
-_MAX_BYTES = 2**31 - 2**20  # of a protobuf message
+OPSET, OPSET_WITH_INT4 = 20, 21
 
 
 def _obstacles(model: nn.Module) -> Iterator[str]:
@@ -70,74 +72,112 @@ def _spell_subclasses(module: nn.Module) -> None:
         module.__class__ = type(type(module).__name__, (type(module),), readers)
 
 
-def _lowered(model: nn.Module) -> nn.Module:
+def _lowered(model: nn.Module, dialect_class: type[OnnxDialect]) -> nn.Module:
     """A copy that shares the model's tensors."""
     model = deep_copy(model, known={id(t): t for t in (*model.parameters(), *model.buffers())})
     for module in list(model.modules()):
         _spell_subclasses(module)
     for _, graph in list(graphs_in(model)):
-        dialect = OnnxDialect(graph)
+        dialect = dialect_class(graph)
         state_of(graph).is_guarded = False  # its layers have changed their classes
         for node in graph.graph.find_nodes(op="call_module"):
-            if lower := lowering_of(module := fetch(graph, str(node.target))):
+            if lower := lowering_of(module := fetch(graph, str(node.target)), dialect.keeps_bytes):
                 dialect.replace([node], partial(lower, dialect, module), node.args)
         graph.recompile()
     return model.eval()
 
 
-def _dynamic_batch(model: nn.Module, example: Call) -> tuple[Any, ...]:
-    def shape(value: object) -> Any:
-        return {0: "batch"} if isinstance(value, Tensor) and value.dim() else None
+def _exported(model: nn.Module, example: Call, shapes: Any, options: Kwargs) -> Any:
+    call = example.fresh()
+    try:
+        return torch.onnx.export(
+            model,
+            call.args,
+            kwargs=call.kwargs,
+            dynamic_shapes=shapes,
+            dynamo=True,
+            verbose=False,
+            **options,
+        )
+    except (torch.onnx.OnnxExporterError, TypeError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise CaptureError(
+            f"torch's exporter cannot take this model with this example: {cause:.300}"
+        ) from error
 
-    bound = example.on(signature_of(model).bind)
-    return tuple(tree_map(shape, value) for value in bound.arguments.values())
 
+def _with_free_sizes(model: nn.Module, example: Call, options: Kwargs) -> Any:
+    """Every dimension varies, unless the model's code fixes it or branches on it."""
+    from fxq.export.onnx_shapes import branching_places, dynamic_shapes_for, free_places
 
-def _warn_of_fixed_batch(program: "torch.onnx.ONNXProgram") -> None:
+    free = free_places(model, example)
+    while True:
+        try:
+            program = _exported(model, example, dynamic_shapes_for(model, example, free), options)
+            fixed = branching_places(program.exported_program, free)
+        except CaptureError:
+            if not (fixed := set(free)):
+                raise
+        if not fixed:
+            break
+        free -= fixed
     inputs = program.model.graph.inputs
-    if fixed := [str(x.name) for x in inputs if x.shape and isinstance(x.shape[0], int)]:
-        warn(f"The model's code fixes dimension 0 of {', '.join(fixed)}, so it is not dynamic.")
+    if names := [str(x.name) for x in inputs if x.shape and isinstance(x.shape[0], int)]:
+        warn(f"The model's code fixes dimension 0 of {', '.join(names)}, so it is not dynamic.")
+    return program.model
 
 
-def _strip(program: "torch.onnx.ONNXProgram") -> None:
-    """The exporter notes stack traces, which hold this machine's paths and much of the size."""
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()
-        for value in (*node.inputs, *node.outputs):
-            if value is not None:
-                value.metadata_props.clear()
-    program.model.graph.metadata_props.clear()
+def _is_written_for_tracing(model: nn.Module) -> bool:
+    """torchvision's detectors branch on values, and have other code for the older exporter.
+
+    That one would silently fix the branches of any other model.
+    """
+    classes = (cls for module in model.modules() for cls in type(module).__mro__)
+    return any(cls.__module__.startswith("torchvision.models.detection.") for cls in classes)
+
+
+def _traced(model: nn.Module, example: Call, options: Kwargs) -> Any:
+    import onnx
+    import onnx_ir
+
+    call, file = example.fresh(), io.BytesIO()
+    tensors = [x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, Tensor)]
+    names = options["input_names"] or [f"input_{i}" for i in range(len(tensors))]
+    axes = {
+        name: {x.dim() - 2: "height", x.dim() - 1: "width"}
+        for name, x in zip(names, tensors, strict=False)
+    }
+    options = {**options, "input_names": names, "dynamic_axes": axes, "dynamo": False}
+    try:
+        torch.onnx.export(model, call.args, file, kwargs=call.kwargs, **options)  # type: ignore[arg-type]
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise CaptureError(
+            f"torch's exporter cannot trace this detector: {error!s:.300}"
+        ) from error
+    return onnx_ir.from_proto(onnx.load_from_string(file.getvalue()))
 
 
 def export(
     model: nn.Module,
     example: Call,
     path: str | os.PathLike[str],
+    target: str | None,
     dynamic_shapes: Any,
-    names: dict[str, Any],
+    names: Kwargs,
 ) -> None:
     _check_exportable(model)
-    if sum(t.nbytes for t in (*model.parameters(), *model.buffers())) > _MAX_BYTES:
-        raise FileError("An ONNX file holds at most 2 GB. Ship this model with fxq.save.")
+    from fxq.export.onnx_file import write
+
+    if target == "tensorrt":
+        check_for_tensorrt(model)
+    has_int4 = any(isinstance(m, WeightOnly) and m.is_packed for m in model.modules())
+    options = {**names, "opset_version": OPSET_WITH_INT4 if has_int4 else OPSET}
     with replacing(path) as draft:
-        try:
-            program = torch.onnx.export(
-                _lowered(model),
-                example.fresh().args,
-                kwargs=example.fresh().kwargs,
-                dynamic_shapes=dynamic_shapes or _dynamic_batch(model, example),
-                opset_version=OPSET,
-                dynamo=True,
-                verbose=False,
-                **names,
-            )
-        except (torch.onnx.OnnxExporterError, TypeError) as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise CaptureError(
-                f"torch's exporter cannot take this model with this example: {cause:.300}"
-            ) from error
-        assert program is not None
-        _strip(program)
-        draft.write_bytes(program.model_proto.SerializeToString())
-    if dynamic_shapes is None:
-        _warn_of_fixed_batch(program)
+        lowered = _lowered(model, TensorRtDialect if target == "tensorrt" else OnnxDialect)
+        if dynamic_shapes is not None:
+            graph = _exported(lowered, example, dynamic_shapes, options).model
+        elif _is_written_for_tracing(model):
+            graph = _traced(lowered, example, options)
+        else:
+            graph = _with_free_sizes(lowered, example, options)
+        write(graph, draft, path)

@@ -1,24 +1,21 @@
 """The QDQ lowering as ONNX spells it. Values stay uint8 between a quantize and their readers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fxq._torch import Function, buffers_of
+from fxq.export.onnx_nodes import dequantize_linear, quantize_linear
+from fxq.export.pairs import needs_spreading, spread_input, spread_weight
 from fxq.nn.quantized.layers import Int8Conv
 from fxq.nn.quantized.weight_only import WeightOnly
 from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.ops import definitions
 from fxq.passes.convert.qdq import QdqLowering, activated
 
-
-def _linear_op(
-    name: str, operands: Sequence[Tensor], dtype: torch.dtype, **attributes: int
-) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        name, operands, dict(attributes), dtype=dtype, shape=operands[0].shape
-    )
+UNIT = torch.tensor([1.0, 0, 0, 255])  # the qparams of an op that gives the same integers on any
 
 
 class Opaque(nn.Module):
@@ -29,7 +26,7 @@ class Opaque(nn.Module):
         self.forward = function
 
 
-def _folded(qparams: Tensor | None, activation: str = "none") -> Tensor | None:
+def folded_scales(qparams: Tensor | None, activation: str = "none") -> Tensor | None:
     """The per-channel scales that a layer's weights can take over, so that a runtime fuses it."""
     if qparams is None or qparams.dim() == 1 or definitions.is_curve(activation):
         return None
@@ -50,7 +47,7 @@ class _Rounding(nn.Module):
         )
         self.clamps = bool((ends[0] > 0).any() or (ends[1] < 255).any())
         self.low, self.high = nn.Buffer(ends[0].clone()), nn.Buffer(ends[1].clone())
-        if by_layer and _folded(qparams, activation) is not None:
+        if by_layer and folded_scales(qparams, activation) is not None:
             qparams = torch.tensor([1, qparams[1].max()])
         self.each = nn.Buffer(qparams[:2].clone()) if qparams.dim() > 1 else None
         scale, zero_point = torch.tensor([1.0, 0]) if qparams.dim() > 1 else qparams[:2]
@@ -58,11 +55,11 @@ class _Rounding(nn.Module):
 
     def forward(self, x: Tensor, quantizes: bool) -> Tensor:
         if not quantizes:
-            x = _linear_op("DequantizeLinear", [x, self.scale, self.zero_point], torch.float32)
+            x = dequantize_linear(x, self.scale, self.zero_point)
             return x if self.each is None else (x - self.each[1]) * self.each[0]
         x = activated(x.float(), self.curve)
         x = x if self.each is None else x / self.each[0] + self.each[1]
-        x = _linear_op("QuantizeLinear", [x, self.scale, self.zero_point], torch.uint8)
+        x = quantize_linear(x, self.scale, self.zero_point)
         # After the rounding, where it does not keep a runtime from fusing the op before.
         return x.clamp(self.low, self.high) if self.clamps else x
 
@@ -76,30 +73,58 @@ class Constant(nn.Module):
         self.zero_point, self.axis = nn.Buffer(torch.zeros_like(scale, dtype=qdata.dtype)), axis
 
     def forward(self) -> Tensor:
-        operands = [self.qdata, self.scale, self.zero_point]
-        return _linear_op("DequantizeLinear", operands, torch.float32, axis=self.axis)
+        return dequantize_linear(self.qdata, self.scale, self.zero_point, axis=self.axis)
+
+
+class _Blocks(nn.Module):
+    """A matrix of 4-bit values, inputs first. They are bytes here, and are packed in the file."""
+
+    def __init__(self, layer: WeightOnly) -> None:
+        super().__init__()
+        centred, scale = layer.unpacked()
+        is_symmetric = buffers_of(layer)["weight_zero_point"] is None
+        offset = (
+            torch.zeros_like(centred[..., 0]) if is_symmetric else -centred.amin(2).clamp(max=0)
+        )
+        dtype = torch.int8 if is_symmetric else torch.uint8
+        qdata = (centred + offset.unsqueeze(2)).flatten(1)[:, : layer.shape[1]]
+        parts = qdata.to(dtype), scale, offset.to(dtype)
+        self.qdata, self.scale, self.zero_point = (nn.Buffer(p.t().contiguous()) for p in parts)
+        self.size = layer.group_size
+
+    def forward(self) -> Tensor:
+        return dequantize_linear(
+            self.qdata, self.scale, self.zero_point, axis=0, block_size=self.size
+        )
 
 
 class Matrix(nn.Module):
-    """The weight of a layer whose input has no qparams, outputs first. 4 bits take a byte."""
+    """The weight of a layer whose input has no qparams, outputs first.
+
+    A matrix is stored with its inputs first, which ONNX Runtime fuses to MatMulNBits.
+    """
 
     def __init__(self, layer: WeightedLayer) -> None:
         super().__init__()
-        self.shape = layer.shape if isinstance(layer, WeightOnly) else None
         qdata, scale = layer.qdata(), layer.float_scale()
-        if self.shape:
-            # ONNX Runtime would round the input of a plain matrix, which weight-only avoids.
-            qdata, scale = (part.flatten(0, 1) for part in layer.unpacked())
-        self.values = Constant(qdata.unsqueeze(1) if self.shape else qdata, scale, 0)
+        self.is_matrix = not isinstance(layer, Int8Conv)
+        if isinstance(layer, WeightOnly) and layer.is_packed:
+            self.values: nn.Module = _Blocks(layer)
+        else:
+            self.values = (
+                Constant(qdata.t(), scale, 1) if self.is_matrix else Constant(qdata, scale, 0)
+            )
 
     def forward(self) -> Tensor:
-        values = self.values()
-        return values.reshape(self.shape[0], -1)[:, : self.shape[1]] if self.shape else values
+        return self.values().t() if self.is_matrix else self.values()
 
 
 def _static_parameters(layer: WeightedLayer) -> tuple[Tensor, Tensor | None, nn.Module | None]:
     """The weight's scales, the float bias, and the same as int32, with any folded scales."""
-    taken, given = _folded(layer.input_grid), _folded(layer.output_grid, layer.activation)
+    taken, given = (
+        folded_scales(layer.input_grid),
+        folded_scales(layer.output_grid, layer.activation),
+    )
     taken, given = (torch.ones(1) if scales is None else scales for scales in (taken, given))
     taken = taken.repeat_interleave(len(layer.weight_scale) // len(taken))
     scale = layer.weight_scale * taken / given
@@ -125,6 +150,8 @@ def _static_linear(
 
 
 class OnnxDialect(QdqLowering):
+    keeps_bytes = True  # between a QuantizeLinear and its readers
+
     def apply(self, function: Callable[..., Tensor], *args: object) -> Tensor:
         return self.call("op", Opaque(function), *args)
 
@@ -147,22 +174,37 @@ class OnnxDialect(QdqLowering):
         """Only smooths the input, since the product is in float."""
         return x.float() if layer.smoothing is None else x * self.constant(layer.smoothing)
 
+    def conv_input(self, layer: Int8Conv, x: Tensor) -> Tensor:
+        x = super().conv_input(layer, x)
+        if not self.spreads(layer):
+            return x
+        x, qparams = self.apply(partial(spread_input, layer), x), layer.input_grid
+        return x if qparams.dim() > 1 else self.read(self.write(x, qparams), qparams)
+
     def before_residual(self, layer: WeightedLayer, y: Tensor) -> Tensor:
         """Rounds the layer's output, since runtimes fuse a conv only with a QuantizeLinear."""
         inner = None if layer.output_grid is None else layer.inner_grid
         return self.read(self.write(y, inner), inner)
 
+    def parameters_of(self, layer: WeightedLayer) -> tuple[Tensor, Tensor | None, nn.Module | None]:
+        return _static_parameters(layer)
+
+    def spreads(self, layer: Int8Conv) -> bool:
+        return needs_spreading(layer)
+
     def multiply(self, layer: WeightedLayer, function: Function, x: Tensor) -> Tensor:
         if buffers_of(layer).get("input_grid") is None:
             bias = None if layer.bias is None else self.constant(layer.bias)
-            return function(x, self.call("weight", Matrix(layer)), bias)
-        scale, floats, whole = _static_parameters(layer)
+            y = x @ self.call("weight", Matrix(layer).values)
+            return y if bias is None else y + bias
+        scale, floats, whole = self.parameters_of(layer)
         bias = None if floats is None else self.constant(floats)
         integers = None if whole is None else self.call("bias", whole)
         if not isinstance(layer, Int8Conv):
             matrix = self.call("weight", Constant(layer.weight_int8.t(), scale, 1))
             return self.apply(_static_linear, x, matrix, integers, bias)
-        kernel = layer.as_stored_in_float(layer.weight_int8)
+        kernel = spread_weight(layer.weight_int8) if self.spreads(layer) else layer.weight_int8
+        kernel = layer.as_stored_in_float(kernel)
         if not layer.transposed or layer.groups == 1:
             weight = self.call("weight", Constant(kernel, scale, int(layer.transposed)))
             return function(x, weight, bias if integers is None else integers)

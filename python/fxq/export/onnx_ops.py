@@ -3,6 +3,7 @@
 Ops that only move values about work on uint8, and are exported as they are.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq._torch import buffers_of
-from fxq.export.onnx_dialect import OnnxDialect
+from fxq.export.onnx_dialect import UNIT, OnnxDialect
+from fxq.export.onnx_nodes import node
 from fxq.nn.quantized import resampling
 from fxq.nn.quantized.base import Int8Module
 from fxq.nn.quantized.edges import Dequantize, NormQuantize, Quantize
@@ -30,7 +32,6 @@ from fxq.nn.quantized.weighted import WeightedLayer
 from fxq.ops import in_float
 
 Lower = Callable[..., Tensor]  # takes the dialect, the module and its arguments
-_UNIT = torch.tensor([1.0, 0, 0, 255])
 
 
 def _layer(onnx: OnnxDialect, m: WeightedLayer, *args: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ def _cat(onnx: OnnxDialect, m: Int8Module, parts: list[Tensor]) -> Tensor:
 
 
 def _gather(table: Tensor, x: Tensor) -> Tensor:
-    return torch.onnx.ops.symbolic("Gather", [table, x.int()], dtype=torch.uint8, shape=x.shape)
+    return node("Gather", [table, x.int()], operator.getitem, torch.uint8, x.shape)
 
 
 def _pad(onnx: OnnxDialect, m: Int8Module, x: Tensor, padding: list[int]) -> Tensor:
@@ -87,8 +88,8 @@ def _pad(onnx: OnnxDialect, m: Int8Module, x: Tensor, padding: list[int]) -> Ten
 def _in_float(function: Lower, onnx: OnnxDialect, m: Int8Module, *args: Tensor) -> Tensor:
     """Reads each input with its qparams. An op that has none gives the same integers on any."""
     found = {name: value for name, value in buffers_of(m).items() if name.endswith("_grid")}
-    target = found.pop("output_grid", _UNIT)
-    floats = list(map(onnx.read, args, found.values() or [_UNIT]))
+    target = found.pop("output_grid", UNIT)
+    floats = list(map(onnx.read, args, found.values() or [UNIT]))
     return onnx.write(onnx.apply(partial(function, m), *floats, *args[len(floats) :]), target)
 
 
@@ -99,11 +100,11 @@ def _max_pool(m: Int8Module, x: Tensor) -> Tensor:
 
 def _adaptive_pool(m: Int8Module, x: Tensor) -> Tensor:
     rank, is_max = len(m.output_size), isinstance(m, resampling.Int8AdaptiveMaxPool)
+    pool = getattr(F, f"adaptive_{'max' if is_max else 'avg'}_pool{rank}d")
     if set(m.output_size) == {1} and x.dim() == rank + 2:
         name = "GlobalMaxPool" if is_max else "GlobalAveragePool"
         shape = [*x.shape[:2], *[1] * rank]
-        return torch.onnx.ops.symbolic(name, [x], dtype=x.dtype, shape=shape)
-    pool = getattr(F, f"adaptive_{'max' if is_max else 'avg'}_pool{rank}d")
+        return node(name, [x], lambda x: pool(x, 1), x.dtype, shape)
     return pool(x, resampling.resolved(x, m.output_size))
 
 
@@ -134,7 +135,13 @@ _LOWERINGS: dict[type, Lower] = {
 }
 
 
-def lowering_of(module: nn.Module) -> Lower | None:
+def _on_floats(onnx: OnnxDialect, m: Int8Module, *args: Tensor) -> Tensor:
+    return onnx.apply(partial(type(m).forward, m), *args)
+
+
+def lowering_of(module: nn.Module, keeps_bytes: bool) -> Lower | None:
     """An int8 module with no row is exported as what it computes when it is given a float."""
+    if not keeps_bytes and type(module) in (Int8Lookup, Int8Pad, Int8Clamp):
+        return _on_floats
     default = partial(_in_float, type(module).forward) if isinstance(module, Int8Module) else None
     return _LOWERINGS.get(type(module), default)

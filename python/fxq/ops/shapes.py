@@ -70,7 +70,7 @@ def _conv(transposed: bool) -> Callable[..., Tensor]:
     return shape
 
 
-def _resized(x: Tensor, size: Sizes) -> Tensor:
+def resized(x: Tensor, size: Sizes) -> Tensor:
     return _image(x, [*x.shape[: -len(size)], *size], len(size), torch.uint8, True)
 
 
@@ -83,7 +83,7 @@ def _pooled(
             last = torch.sym_min(last + stride[d] - 1, size + padding[d] - 1)
         return last // stride[d] + 1
 
-    return _resized(x, [count(size, d) for d, size in enumerate(x.shape[-len(kernel) :])])
+    return resized(x, [count(size, d) for d, size in enumerate(x.shape[-len(kernel) :])])
 
 
 def _avg_pool(x: Tensor, x_qparams: Tensor, qparams: Tensor, kernel: Sizes, *rest: Any) -> Tensor:
@@ -114,9 +114,9 @@ _SHAPES: dict[str, Callable[..., object]] = {
     "conv_transpose": _conv(transposed=True),
     "max_pool": _pooled,
     "avg_pool": _avg_pool,
-    "adaptive_max_pool": _resized,
-    "adaptive_avg_pool": lambda x, x_qparams, qparams, size: _resized(x, size),
-    "upsample_linear": lambda x, size, *_: _resized(x, size),
+    "adaptive_max_pool": resized,
+    "adaptive_avg_pool": lambda x, x_qparams, qparams, size: resized(x, size),
+    "upsample_linear": lambda x, size, *_: resized(x, size),
     "recurrent": _recurrent,
 }
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from fxq.nn.quantized.base import Int8Module
 from fxq.nn.saved import saved
 from fxq.ops import definitions, in_float
+from fxq.ops.devices import library
+from fxq.ops.shapes import resized
 
 
 @saved("kernel_size stride padding ceil_mode dilation")
@@ -108,6 +110,34 @@ class Int8Mean(Int8Module):
         return torch.ops.fxq.adaptive_avg_pool(*arguments).reshape(shape)
 
 
+def _sampling(
+    inputs: list[int], size: list[int], factors: list[float] | None, align_corners: bool
+) -> tuple[list[float], list[float]]:
+    """For each axis, the step from one output to the next among the inputs, and the first place."""
+    if align_corners:
+        return [(n - 1) / max(size[i] - 1, 1) for i, n in enumerate(inputs)], [0.0] * len(inputs)
+    steps = [n / size[i] for i, n in enumerate(inputs)]
+    if factors is not None:
+        # Float copies an axis whose size does not change, whatever its factor.
+        steps = [1.0 if n == size[i] else 1 / factors[i] for i, n in enumerate(inputs)]
+    return steps, [(step - 1) / 2 for step in steps]
+
+
+def _upsample_to(
+    x: Tensor, size: list[int], factors: list[float] | None, align_corners: bool
+) -> Tensor:
+    """Works the steps out as it runs, since no op's argument can be a symbol for a float."""
+    sampling = _sampling(list(x.shape[2:]), size, factors, align_corners)
+    return torch.ops.fxq.upsample_linear(x, size, *sampling)
+
+
+library.define(
+    "upsample_to(Tensor x, SymInt[] size, float[]? factors, bool align_corners) -> Tensor"
+)
+library.impl("upsample_to", _upsample_to, "CompositeExplicitAutograd")
+torch.library.register_fake("fxq::upsample_to", lambda x, size, *_: resized(x, size), lib=library)
+
+
 @saved("factors steps_by_factor align_corners")
 class Int8Upsample(Int8Module):
     """Linear interpolation. Nearest-neighbour needs no module, since it only copies values."""
@@ -129,15 +159,11 @@ class Int8Upsample(Int8Module):
             size = [math.floor(n * self.factors[i]) for i, n in enumerate(inputs)]
         elif isinstance(size, int):
             size = [size] * len(inputs)
-        if self.align_corners:
-            steps = [(n - 1) / max(size[i] - 1, 1) for i, n in enumerate(inputs)]
-            starts = [0.0] * len(inputs)
-        else:
-            by_size = [n / size[i] for i, n in enumerate(inputs)]
-            steps = [1 / factor for factor in self.factors] if self.steps_by_factor else by_size
-            # Float copies an axis whose size does not change, whatever its factor.
-            steps = [1.0 if n == size[i] else steps[i] for i, n in enumerate(inputs)]
-            starts = [(step - 1) / 2 for step in steps]
+        factors = self.factors if self.steps_by_factor else None
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript only skips a plain condition)
+            if torch.compiler.is_compiling() and not x.is_floating_point():
+                return torch.ops.fxq.upsample_to(x, size, factors, self.align_corners)
+        steps, starts = _sampling(list(inputs), size, factors, self.align_corners)
         if x.is_floating_point():
             return definitions.interpolated(x, size, steps, starts)
         if self.debug:

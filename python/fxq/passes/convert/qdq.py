@@ -46,6 +46,9 @@ class QdqLowering(fx.proxy.GraphAppendingTracer, abc.ABC):
     def multiply(self, layer: WeightedLayer, function: Function, x: Tensor) -> Tensor:
         """Calls `function(x, weight, bias)`, with the weight dequantized."""
 
+    def conv_input(self, layer: Int8Conv, x: Tensor) -> Tensor:
+        return self.read(x, layer.input_grid, True)
+
     def call(self, name: str, module: nn.Module, *args: object) -> Tensor:
         target = self.owner.add_private(name, module)
         return cast(Tensor, self.create_proxy("call_module", target, args, {}, name))
@@ -60,7 +63,7 @@ class QdqLowering(fx.proxy.GraphAppendingTracer, abc.ABC):
             x = self.read_per_token(layer, x) if qparams is None else self.read(x, qparams, True)
             return self.multiply(layer, F.linear, x)
         x = F.pad(x, layer.edge_padding, layer.padding_mode) if layer.pads_first else x
-        x, padding = self.read(x, layer.input_grid, True), layer.zero_padding
+        x, padding = self.conv_input(layer, x), layer.zero_padding
         if padding[::2] != padding[1::2]:
             x, padding = F.pad(x, definitions.pad_order(padding)), [0] * len(padding)
         options: Kwargs = {"stride": layer.stride, "padding": padding[::2]}

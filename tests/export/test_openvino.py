@@ -1,0 +1,35 @@
+"""Exported convs give fxq's own sums in OpenVINO and ONNX Runtime, however those pair weights."""
+
+import pytest
+import torch
+from torch import nn
+
+import fxq
+from bench.support.runtimes import onnx_session, openvino_session
+from helpers import PER_TENSOR, chain, sqnr
+
+pytestmark = pytest.mark.xdist_group("onnx")
+CONVS = {
+    "stem": lambda: nn.Conv2d(3, 16, 3),
+    **{f"{n} channels": lambda n=n: nn.Conv2d(n, 16, 3, padding=1) for n in (1, 2, 5, 6, 17, 33)},
+    "wide stem": lambda: nn.Conv2d(3, 16, 7, 2, 3),
+    "pointwise": lambda: nn.Conv2d(7, 16, 1),
+    "grouped": lambda: nn.Conv2d(6, 16, 3, groups=2),
+    "depthwise": lambda: nn.Conv2d(16, 16, 3, groups=16),
+    "multiplied": lambda: nn.Conv2d(8, 16, 3, groups=8),
+    "transposed": lambda: nn.ConvTranspose2d(5, 16, 3, 2),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "stem" else pytest.param(n, marks=pytest.mark.slow) for n in CONVS]
+)
+def test_no_sum_saturates(name, tmp_path):
+    model = chain(first := CONVS[name](), nn.ReLU(), nn.Conv2d(16, 4, 1))
+    x = torch.rand(2, first.in_channels, 16, 16) * 2 - 1
+    quantized = fxq.quantize(
+        model, [x], qconfig_mapping=fxq.QConfigMapping().set_global(PER_TENSOR)
+    )
+    fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
+    for session in (onnx_session, openvino_session):
+        assert sqnr(session(path)(x), quantized(x)) > 60, session
