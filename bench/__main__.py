@@ -26,7 +26,6 @@ TIMED = (
     "calibration",
     "latency",
     "transformer",
-    "generation",
     "operations",
     "shapes",
     "engines",

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fxq
-from bench.support.models import distilbert, image_model, tokens
+from bench.support.models import image_model
 from bench.support.peers import ao_gemm
 from bench.support.timing import in_turns
 
@@ -100,9 +100,7 @@ def _rows_of(
 def rows() -> Iterator[tuple[str, ...]]:
     rate, bandwidth = _limits()
     yield "Limits", f"{rate / 1e6:.0f} GOP/s, {bandwidth / 1e6:.0f} GB/s", "", "", "", ""
-    x, text = torch.randn(1, 3, 224, 224), tokens(128)
+    x = torch.randn(1, 3, 224, 224)
     for name in ("ResNet-18", "ResNet-50", "MobileNetV2"):
         model = fxq.quantize(image_model(name), [torch.randn(8, 3, 224, 224)])
         yield from _rows_of(name, partial(model, x), rate, bandwidth)
-    model = fxq.quantize(distilbert(), [text], "dynamic")
-    yield from _rows_of("DistilBERT", partial(model, **text), rate, bandwidth)

@@ -68,6 +68,12 @@ std::span<const Engine> usable() {
   return engines;
 }
 
+bool uses_own_kernels(const Engine& engine) {
+  const Shape shape{1024, 1024, 1};
+  const kernels::Windows row{1, shape.group_inputs, {}};
+  return engine.choose(shape, row) == choose_native(shape, row);
+}
+
 const Engine* find(std::string_view name) {
   for (const Engine& engine : usable()) {
     if (name.empty() || name == engine.name) return &engine;

@@ -75,6 +75,9 @@ struct Engine {
 // The engines that this build and CPU can run, best first.
 std::span<const Engine> usable();
 
+// Whether it hands even a wide dense layer to fxq's own kernels, as they are the faster here.
+bool uses_own_kernels(const Engine& engine);
+
 // The empty name means the best. Null if there is no such usable engine.
 const Engine* find(std::string_view name);
 

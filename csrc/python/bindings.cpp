@@ -82,6 +82,10 @@ void bind_executor(pybind11::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   module.def("engines", engines, "The usable engines, best first.");
+  module.def("uses_own_kernels", [](std::string_view name) {
+    const auto* engine = fxq::engines::find(name);
+    return engine && fxq::engines::uses_own_kernels(*engine);
+  });
   module.def("instruction_sets", instruction_sets, "The usable instruction sets, best first.");
   module.def("instruction_set", [] { return fxq::kernels::active().name; }, "The one in use.");
   module.def("force_instruction_set", fxq::kernels::force, pybind11::arg("name"),

@@ -39,7 +39,7 @@ def _info() -> str:
         **{package: _installed(package) for package in ("safetensors", "onnxscript")},
         "engines": ", ".join(fxq.engines()),
         "instruction sets": ", ".join(native.instruction_sets()),
-        "in use": f"{fxq.engines()[0]}, {native.active_instruction_set()}",
+        "in use": f"{native.kernels_of(fxq.engines()[0])}, {native.active_instruction_set()}",
         "threads": torch.get_num_threads(),
     }
     return "\n".join(f"{name + ':':18}{value}" for name, value in rows.items())

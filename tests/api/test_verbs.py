@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fxq
 from fxq import _C
+from fxq.ops.native import kernels_of
 from helpers import (
     IMAGE,
     VECTOR,
@@ -280,7 +281,9 @@ def test_summary_counts_work_in_and_out_of_graphs():
     with pytest.warns(fxq.FxqWarning, match="Only 75% of this model's multiply-accumulates"):
         summary = fxq.summary(checked(model, VECTOR))
     assert summary.int8_mac_fraction == 0.75
-    assert f"fc linear int8 static {fxq.engines()[0]} float 256 B 6,144" in rows_of(summary)
+    assert f"fc linear int8 static {kernels_of(fxq.engines()[0])} float 256 B 6,144" in rows_of(
+        summary
+    )
 
 
 def test_summary_gives_each_layers_mode_engine_and_size():
@@ -292,8 +295,8 @@ def test_summary_gives_each_layers_mode_engine_and_size():
     for engine in fxq.engines():
         assert rows_of(fxq.summary(fxq.convert_fx(prepared, engine=engine)))[1:6] == [
             "depthwise conv2d int8 static native uint8 36 B 18,432",
-            f"plain conv2d int8 static {engine} float 144 B 73,728",
-            f"rows linear int8 dynamic {engine} float 16.4 kB 131,072",
+            f"plain conv2d int8 static {kernels_of(engine)} float 144 B 73,728",
+            f"rows linear int8 dynamic {kernels_of(engine)} float 16.4 kB 131,072",
             "nibbles linear int4 weight-only native float 2.05 kB 32,768",
             "kept linear float float 2.56 kB 5,120 its qconfig is None",
         ]

@@ -194,3 +194,15 @@ def test_a_range_that_takes_many_programs_equals_the_cpus(other_device, options)
             ys = [quantizer((x * size).to(device)).cpu() for size in (1, 2)]
         found.append((ys, {name: value.cpu() for name, value in quantizer.state_dict().items()}))
     assert_same(*found)
+
+
+def test_a_triton_that_cannot_launch_gives_way_with_one_warning(monkeypatch, recwarn):
+    def fail(*args, **kwargs):
+        raise RuntimeError("Failed to find C compiler.")
+
+    pytest.importorskip("triton")
+    monkeypatch.setattr("fxq.ops.triton.launch.launch", fail)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    found = [devices.cuda_kernels.__wrapped__(torch.device("cpu")) for _ in range(2)]
+    assert found == [neutral, neutral]
+    assert ["find C compiler" in str(each.message) for each in recwarn] == [True]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import fxq
 from fxq import _C
 from fxq.ops import definitions, native
-from helpers import assert_same, qdata, qparams, seeds
+from helpers import assert_same, calibrated, chain, int8, linear, qdata, qparams, rows_of, seeds
 
 ops = torch.ops.fxq
 on_x86 = pytest.mark.skipif("avx2" not in native.instruction_sets(), reason="needs AVX2")
@@ -205,3 +205,14 @@ def test_a_changed_weight_drops_all_its_packed_forms(avx2):
     assert methods(weight) == ["direct", "winograd"]
     check_sums(qdata(1, 96, 3, 3), weight.neg_())
     assert methods(weight) == ["direct"]
+
+
+@pytest.mark.parametrize("engine", fxq.engines())
+@pytest.mark.parametrize("name", native.instruction_sets())
+def test_the_summary_names_the_kernels_that_run(engine, name):
+    quantized = fxq.convert_fx(calibrated(chain(linear(64, 64)), (64,)), engine=engine)
+    with native.instruction_set(name):
+        quantized(torch.randn(9, 64))
+        said = rows_of(fxq.summary(quantized))[1].split()[4]
+    (method,) = _C.packed_methods(int8(quantized, 0).weight_int8.untyped_storage()._cdata)
+    assert said == ("native" if method == "direct" else engine)

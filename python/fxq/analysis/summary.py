@@ -9,7 +9,7 @@ from torch import nn
 
 from fxq.errors import ConfigError, warn
 from fxq.ir.plan import LayerReport, ModelPlan, Outcome
-from fxq.ops.native import engines
+from fxq.ops.native import engines, kernels_of
 from fxq.passes.convert.calibrated import observers_of, skipped_by
 from fxq.runtime.deferred import check_built
 from fxq.runtime.graph_module import GraphModule, graphs_in
@@ -48,7 +48,8 @@ class Summary:
         mode, engine, size = "float", "", float(layer.weights * layer.float_bytes)
         if not layer.reason:
             mode, size = f"int{layer.bits} {layer.mode.value}", layer.weights * layer.bits / 8
-            engine = "native" if layer.is_native and self._engine in engines() else self._engine
+            is_own = layer.is_native and self._engine in engines()
+            engine = "native" if is_own else kernels_of(self._engine)
         texts = (layer.name or layer.path or "(model)", layer.pattern, mode, engine, layer.output)
         return *texts, _in_bytes(size), f"{layer.macs:,}", layer.reason or layer.choice
 

@@ -53,9 +53,11 @@ def _on_weights(cls: type, func: Any, types: object, args: Any, kwargs: Any) -> 
 def _quantize(self: EntryPoint, x: Tensor) -> Tensor:
     """A value that is far out raises, which leaves the call to Python. That alone needs the
     layer's name, with which no two layers could share a recording."""
-    ops: Any = torch.ops.fxq_definitions if self.debug else torch.ops.fxq
     qparams, bounds = self.output_grid, self.bounds
-    return ops.quantize(x, qparams if bounds is None else ops.bounded_qparams(x, qparams, bounds))
+    if bounds is not None:
+        ops = torch.ops.fxq_definitions if self.debug else torch.ops.fxq
+        qparams = ops.bounded_qparams(x, qparams, bounds)
+    return definitions.quantize(x, qparams) if self.debug else torch.ops.fxq.quantize(x, qparams)
 
 
 # With `debug`, a definition is one step of the program, which calls it. The float ops around it are

@@ -84,9 +84,8 @@ class Node:
 
 
 def order_of(x: torch.Tensor) -> tuple[int, ...]:
-    return tuple(
-        sorted((axis for axis, n in enumerate(x.shape) if n > 1), key=lambda i: -x.stride(i))
-    )
+    strides = {axis: -x.stride()[axis] for axis, size in enumerate(x.shape) if size > 1}
+    return tuple(sorted(strides, key=strides.__getitem__))
 
 
 @dataclass(eq=False)

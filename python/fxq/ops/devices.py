@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxq._torch import schema_of, without_autocast
+from fxq.errors import warn
 from fxq.ops import definitions, in_float, neutral
 from fxq.ops.neutral.rounding import empty_in_order
 from fxq.ops.recurrent import recurrent
@@ -18,11 +19,34 @@ from fxq.ops.recurrent import recurrent
 library = torch.library.Library("fxq", "FRAGMENT")
 
 
+def _triton_failure(device: torch.device) -> str | None:
+    """Triton builds a launcher with a C compiler, which a slim container lacks."""
+    try:
+        kernels = importlib.import_module("fxq.ops.triton")
+        mask = torch.zeros(1, dtype=torch.uint8, device=device)
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            kernels.masked_gradient(torch.zeros(8, device=device), mask, [0])
+    except Exception as error:
+        return f"{type(error).__name__}: {error!s:.200}"
+    return None
+
+
+@functools.cache
+def _warn_of_no_triton(failure: str) -> None:
+    warn(
+        f"Triton cannot launch a kernel here ({failure}), so fxq uses plain PyTorch on the GPU, "
+        "which is slower. Triton needs a C compiler and Python's headers."
+    )
+
+
 @functools.cache
 def cuda_kernels(device: torch.device) -> ModuleType:
-    """Returns Triton's kernels, or the plain ones if it is missing or the GPU is too old."""
-    usable = importlib.util.find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 8
-    return importlib.import_module("fxq.ops.triton") if usable else neutral
+    """Returns Triton's kernels, or the plain ones if it cannot run or the GPU is too old."""
+    if not importlib.util.find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 8:
+        return neutral
+    if failure := _triton_failure(device):
+        _warn_of_no_triton(failure)
+    return neutral if failure else importlib.import_module("fxq.ops.triton")
 
 
 def _checked(name: str, kernel: Callable[..., object], *arguments: Any) -> object:

@@ -67,6 +67,11 @@ def engines() -> list[str]:
     return _C.engines()
 
 
+def kernels_of(engine: str) -> str:
+    """Whose kernels run this engine's dense layers on this machine. fxq's own are "native"."""
+    return "native" if _C.uses_own_kernels(engine) else engine
+
+
 def instruction_sets() -> list[str]:
     """The instruction sets that fxq's own kernels can use on this machine, best first."""
     return _C.instruction_sets()
