@@ -23,18 +23,13 @@ def _rows(self: WeightOnly, ids: Tensor) -> Tensor:
     return self.smoothed(torch.ops.fxq_private.weight_rows(ids, *weights, self.group_size))
 
 
-def _with_biases(*values: Any) -> list[Any]:
-    return [value.dequantize() if isinstance(value, StoredBias) else value for value in values]
-
-
 def _functional(input: Any, weight: Any, bias: Any = None) -> Tensor:
     if isinstance(input, WeightSubclass) or not isinstance(weight, DequantizedWeight):
         refuse("it computes with a converted layer's bias")
     if weight.unfolds or weight.is_flipped != weight.layer.transposed or weight.ndim != 2:
         refuse("it computes with a dequantized weight")
-    result = weight.layer.serve(
-        WeightCall(Role.LINEAR, F.linear, input, weight, *_with_biases(bias))
-    )
+    bias = bias.dequantize() if isinstance(bias, StoredBias) else bias
+    result = weight.layer.serve(WeightCall(Role.LINEAR, F.linear, input, weight, bias))
     if result is None:
         refuse("it computes with a dequantized weight")
     return result.to(input.dtype)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxq._torch import Args, Kwargs, children_of, forward_from_source, without_modes
+from fxq._torch import Args, Kwargs, children_of, without_modes
 from fxq.ir.input_guards import GUARDS, bind_placeholders
 from fxq.ir.outline import ModuleCall, Value, values_in
 from fxq.nn.quantized.base import FloatFormat, FloatWriter, refuse_gradient
@@ -20,7 +20,7 @@ from fxq.nn.quantized.bounds import bounds_for
 from fxq.nn.quantized.edges import Dequantize, Quantize, RangeCheck
 from fxq.paths import PRIVATE, join
 from fxq.runtime.edits import Trust
-from fxq.runtime.executor import Executor
+from fxq.runtime.executor import Executor, function_of
 from fxq.runtime.slicing import InseparableError, Slicer, has_placeholder, leading_to
 
 
@@ -48,8 +48,7 @@ class Slice(nn.Module):
         return all(getattr(module, name) is value for module, name, value in self.borrowed)
 
     def finish(self) -> "Slice":
-        code = self.graph.python_code("self")
-        self.code, self.function = code.src, forward_from_source(code.src, code.globals)
+        self.function, self.code = function_of(self.graph)
         return self
 
     def forward(self, /, *args: object, **kwargs: object) -> object:

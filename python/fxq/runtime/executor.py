@@ -39,7 +39,8 @@ def python_call(module: nn.Module, /, *args: object, **kwargs: object) -> object
     return getattr(module, CALL)(*args, **kwargs)
 
 
-def _function_of(graph: fx.Graph) -> tuple[Function, str]:
+def function_of(graph: fx.Graph) -> tuple[Function, str]:
+    """A graph's forward, and its source."""
     code = graph.python_code("self")
     return forward_from_source(code.src, code.globals), code.src
 
@@ -72,13 +73,11 @@ def _in_stretches(graph: fx.Graph, int8: set[fx.Node]) -> Function:
         own.update((node, inner.node_copy(node, own.__getitem__)) for node in nodes)
         results = [node for node in nodes if node.users.keys() - nodes.keys()]
         inner.output([own[node] for node in results])
-        call = outer.call_function(
-            _replayed(*_function_of(inner)), (root, *map(copies.get, inputs))
-        )
+        call = outer.call_function(_replayed(*function_of(inner)), (root, *map(copies.get, inputs)))
         copies |= {
             node: outer.call_function(operator.getitem, (call, i)) for i, node in enumerate(results)
         }
-    return _function_of(outer)[0]
+    return function_of(outer)[0]
 
 
 def _replaying(root: Any, int8: set[fx.Node]) -> Function:
