@@ -50,6 +50,21 @@ def openvino_session(path: Path) -> Runner:
     )
 
 
+def integer_layers(path: Path) -> dict[str, int]:
+    """How many of a file's convs and linears each runtime has given an integer kernel."""
+    import openvino
+
+    onnx_session(path, optimized := path.with_suffix(".optimized.onnx"))
+    fused = ("QLinearConv", "QLinearMatMul", "QGemm", "MatMulIntegerToFloat", "MatMulNBits")
+    graph = openvino.Core().compile_model(path, "CPU", _openvino_options()).get_runtime_model()
+    kinds = ("Convolution", "Deconvolution", "FullyConnected")
+    layers = [op for op in graph.get_ops() if op.get_rt_info()["layerType"].astype(str) in kinds]
+    return {
+        "onnxruntime": sum(node.op_type in fused for node in onnx.load(optimized).graph.node),
+        "openvino": sum(op.get_input_element_type(0).is_integral() for op in layers),
+    }
+
+
 def _export(model: nn.Module, example: Tensor | dict[str, Tensor], path: Path) -> Path:
     options: dict[str, Any] = {"external_data": False, "verbose": False}
     if isinstance(example, dict):

@@ -78,6 +78,17 @@ def test_weights_are_int8_and_the_runtime_fuses_every_layer(tmp_path):
     assert sqnr(got, model(x)) > 25
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+def test_what_the_activation_cuts_off_takes_no_levels_before_a_residual(activation, tmp_path):
+    block = module(lambda self, x: self.cut(self.a(x) + x), a=conv(), cut=activation())
+    with torch.no_grad():
+        block.a.bias[0] = -100  # a dead channel, which is nearly all of the conv's own range
+    model, x = chain(conv(), nn.ReLU(), block, conv()), batch(size=64)
+    quantized = fxq.quantize(model, [x], "static")
+    fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
+    assert sqnr(run(path, x)[0], model(x)) > sqnr(quantized(x), model(x)) - 3
+
+
 def test_a_trained_model_is_converted_first(tmp_path):
     model, x = chain(conv(), Block(), nn.ReLU6(), conv()), batch(size=32)
     prepared = fxq.prepare_qat_fx(model, fxq.get_default_qat_qconfig_mapping(), (x,))

@@ -31,9 +31,15 @@ def _in_onnx_runtime(layer: nn.Module) -> bool:
     return _reads_bytes(layer) and writes_bytes and not layer.transposed
 
 
+def _in_openvino(layer: nn.Module) -> bool:
+    """It takes per-channel qparams too. With AVX2 it has no int8 transposed conv."""
+    is_transposed = isinstance(layer, Int8Conv) and layer.transposed
+    return buffers_of(layer).get("input_grid") is not None and not is_transposed
+
+
 RULES: dict[str, Callable[[nn.Module], bool]] = {
     "onnxruntime": _in_onnx_runtime,
-    "openvino": _reads_bytes,
+    "openvino": _in_openvino,
     "tensorrt": _reads_bytes,
 }
 

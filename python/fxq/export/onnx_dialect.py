@@ -141,12 +141,45 @@ def _static_parameters(layer: WeightedLayer) -> tuple[Tensor, Tensor | None, nn.
     )
 
 
+def _span(qparams: Tensor, activation: str = "none") -> tuple[Tensor, Tensor]:
+    """The least and the greatest value that these qparams hold, on any channel."""
+    ends = definitions.activate(qparams[2:].byte(), qparams, activation)
+    low, high = (ends - qparams[1]) * qparams[0]
+    return low.min(), high.max()
+
+
+def _qparams_before_residual(layer: WeightedLayer) -> Tensor | None:
+    """The layer's own range, less the ends at which the sum is clamped whatever the residual.
+
+    Before a ReLU that is often half of it, so the rounding that only runtimes need is finer.
+    """
+    own, residual = layer.inner_grid, layer.residual_grid
+    if own is None or own.dim() > 1 or residual is None or definitions.is_curve(layer.activation):
+        return own
+    (low, high), (least, most) = _span(own), _span(residual)
+    floor, ceiling = _span(layer.output_grid, layer.activation)
+    low, high = low.maximum(floor - most), high.minimum(ceiling - least)
+    # One step is spare, so that a whole zero point cuts neither end.
+    first, last = own[2:]
+    scale = (high - low) / (last - first - 1)
+    if not 0 < scale < own[0]:
+        return own
+    return torch.stack([scale, first + (-low / scale).ceil(), first, last])
+
+
 def _static_linear(
     x: Tensor, matrix: Tensor, integers: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     if bias is not None and x.dim() == 2:
         return torch.addmm(bias if integers is None else integers, x, matrix)
     return x @ matrix if bias is None else x @ matrix + bias
+
+
+def _unrounded_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return x @ matrix
+    # Two dimensions would make a Gemm, which ONNX Runtime fuses with a ReLU and keeps in float.
+    return (x[None] @ matrix + bias)[0] if x.dim() == 2 else x @ matrix + bias
 
 
 class OnnxDialect(QdqLowering):
@@ -183,7 +216,7 @@ class OnnxDialect(QdqLowering):
 
     def before_residual(self, layer: WeightedLayer, y: Tensor) -> Tensor:
         """Rounds the layer's output, since runtimes fuse a conv only with a QuantizeLinear."""
-        inner = None if layer.output_grid is None else layer.inner_grid
+        inner = None if layer.output_grid is None else _qparams_before_residual(layer)
         return self.read(self.write(y, inner), inner)
 
     def parameters_of(self, layer: WeightedLayer) -> tuple[Tensor, Tensor | None, nn.Module | None]:
@@ -195,8 +228,7 @@ class OnnxDialect(QdqLowering):
     def multiply(self, layer: WeightedLayer, function: Function, x: Tensor) -> Tensor:
         if buffers_of(layer).get("input_grid") is None:
             bias = None if layer.bias is None else self.constant(layer.bias)
-            y = x @ self.call("weight", Matrix(layer).values)
-            return y if bias is None else y + bias
+            return self.apply(_unrounded_linear, x, self.call("weight", Matrix(layer).values), bias)
         scale, floats, whole = self.parameters_of(layer)
         bias = None if floats is None else self.constant(floats)
         integers = None if whole is None else self.call("bias", whole)
