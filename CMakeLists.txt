@@ -17,29 +17,17 @@ target_compile_options(fxq_options INTERFACE -ffp-contract=off -Wall -Wextra
 
 add_subdirectory(csrc/kernels)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG QUIET)
-include(cmake/Torch.cmake)
+# The bindings are built by the code that also serves `python -m fxq_binding`, where there is no
+# CMake. It always runs, and knows which of its objects still hold.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+add_custom_target(
+  bindings ALL
+  COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/scripts/build_bindings.py
+          $<TARGET_FILE:fxq_kernels> work bindings
+          $<$<BOOL:${FXQ_WARNINGS_AS_ERRORS}>:--warnings-as-errors>
+  USES_TERMINAL COMMAND_EXPAND_LISTS VERBATIM)
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/engines/*.cpp csrc/ops/*.cpp csrc/python/*.cpp)
-foreach(engine fbgemm qnnpack)
-  string(TOUPPER "FXQ_HAS_${engine}" flag)
-  list(APPEND engine_flags "${flag}=$<BOOL:${${flag}}>")
-  if(NOT ${flag})
-    list(FILTER sources EXCLUDE REGEX "/${engine}_gemm.cpp$")
-  endif()
-endforeach()
-if(pybind11_FOUND)
-  pybind11_add_module(_C NO_EXTRAS ${sources})
-else()  # the copy among torch's headers will do, on a machine that cannot fetch one
-  Python_add_library(_C MODULE WITH_SOABI ${sources})
-endif()
-target_compile_definitions(_C PRIVATE ${engine_flags})
-target_link_libraries(_C PRIVATE fxq_kernels fxq_torch)
-# Parsing torch's headers again for each op would be most of the build.
-target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/Parallel.h> <torch/library.h>)
-
-# Python reads this before it loads _C, which could fail obscurely beside another torch.
-file(CONFIGURE OUTPUT _C.torch CONTENT "${FXQ_TORCH_VERSION}\n")
-install(TARGETS _C DESTINATION fxq)
-install(FILES ${CMAKE_BINARY_DIR}/_C.torch DESTINATION fxq)
+install(DIRECTORY ${CMAKE_BINARY_DIR}/bindings/ DESTINATION fxq_binding USE_SOURCE_PERMISSIONS)
+# What a binding for another torch is built from.
+install(TARGETS fxq_kernels DESTINATION fxq_binding)
+install(DIRECTORY csrc DESTINATION fxq_binding FILES_MATCHING PATTERN *.h PATTERN *.cpp)

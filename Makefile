@@ -1,10 +1,13 @@
 PYTHON ?= python3
 JOBS ?= 2
+FXQ_TORCH ?= all
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+export FXQ_BUILD_CACHE ?= $(CURDIR)/build/bindings
 
 CPP := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
-BUILD_INPUTS := $(filter csrc/%,$(CPP)) CMakeLists.txt csrc/kernels/CMakeLists.txt cmake/Torch.cmake pyproject.toml
+BUILD_INPUTS := $(filter csrc/%,$(CPP)) CMakeLists.txt csrc/kernels/CMakeLists.txt pyproject.toml \
+	scripts/build_bindings.py python/fxq_binding/compiler.py python/fxq_binding/torches.py
 
 .PHONY: build test test-slow test-arm test-sanitizers wheel test-wheel gpu demo bench lint format clean
 
@@ -16,7 +19,7 @@ build: .venv/.built
 	touch $@
 
 .venv/.built: .venv/.installed $(BUILD_INPUTS)
-	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable . \
+	FXQ_TORCH= $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable . \
 		--config-settings=build-dir=build/dev \
 		--config-settings=cmake.define.FXQ_WARNINGS_AS_ERRORS=$(if $(CI),ON,OFF)
 	touch $@
@@ -54,12 +57,14 @@ test-sanitizers:
 # The wheel is built from the sdist, so a file that the sdist lacks fails here.
 wheel: .venv/.installed
 	rm -rf dist build/wheel
-	$(BIN)/python -m build --no-isolation --outdir build/wheel
+	FXQ_TORCH=$(FXQ_TORCH) $(BIN)/python -m build --no-isolation --outdir build/wheel
 	$(BIN)/python scripts/repair_wheel.py build/wheel/*.whl dist
 	mv build/wheel/*.tar.gz dist
 
-test-wheel: wheel
-	PYTHON=$(PYTHON) scripts/try-install.sh wheel
+# Each binding takes minutes, so this wheel has two.
+test-wheel:
+	$(MAKE) wheel FXQ_TORCH=oldest,newest
+	$(BIN)/python scripts/try_install.py wheel:pip:oldest wheel:uv:newest
 
 gpu:
 	PYTHON=$(PYTHON) scripts/try-gpu.sh $(ARGS)

@@ -1,6 +1,7 @@
 """The main job, for an installed fxq that has only its own requirements. Not for pytest."""
 
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,12 +22,8 @@ def float_model():
 
 def check_the_package():
     assert Path(fxq.__file__).is_relative_to(sys.prefix), fxq.__file__
-    minor = ".".join(torch.__version__.split(".")[:2])
-    assert f"torch=={minor}.*" in metadata.requires("fxq")
-    libraries = [
-        file.name for file in metadata.files("fxq") if {".so", ".dylib"} & {*file.suffixes}
-    ]
-    assert len(libraries) == 1, libraries
+    files = [file.name for file in metadata.files("fxq")]
+    assert not [name for name in files if re.match("lib(torch|c10|g?omp)", name)], files
     assert fxq.engines()[0] == ("fbgemm" if platform.machine() == "x86_64" else "qnnpack")
     subprocess.run([sys.executable, "-I", "-m", "fxq", "info"], check=True)
 
@@ -42,9 +39,47 @@ def check_the_job(path):
             assert torch.equal(fxq.load(path, float_model(), **options)(x), quantized(x))
 
 
+def check_training(path):
+    model, x = float_model(), torch.randn(16, 3, 16, 16)
+    labels = torch.randint(10, (16,))
+    prepared = fxq.prepare_qat_fx(model.train(), fxq.get_default_qat_qconfig_mapping(), (x,))
+    optimizer, losses = torch.optim.SGD(prepared.parameters(), 0.01), []
+    for _ in range(10):
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(prepared(x), labels)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 2, losses
+    quantized = fxq.convert_fx(prepared.eval())
+    with torch.no_grad():
+        assert (quantized(x) - prepared(x)).norm() < 0.05 * prepared(x).norm()
+        fxq.save(quantized, path)
+        assert torch.equal(fxq.load(path, float_model())(x), quantized(x))
+
+
+@torch.no_grad()
+def check_the_executor():
+    """It reads Python's and torch's own structures, so it is the likeliest to be out of step."""
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    x = torch.randn(8, 16, 64)
+    quantized = fxq.quantize(model, [x], "dynamic")
+    for _ in range(4):
+        assert 0 < (quantized(x) - model(x)).norm() < 0.05 * model(x).norm()
+
+
+def check_one_openmp():
+    if (maps := Path("/proc/self/maps")).exists():
+        runtimes = set(re.findall(r"/\S*/lib[gi]?omp[^/\s]*", maps.read_text()))
+        assert len(runtimes) == 1, runtimes
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     check_the_package()
     with tempfile.TemporaryDirectory() as folder:
         check_the_job(Path(folder, "model.safetensors"))
-    print("The installed fxq quantizes, saves and loads.")
+        check_training(Path(folder, "trained.safetensors"))
+    check_the_executor()
+    check_one_openmp()
+    print("The installed fxq quantizes, trains, saves and loads.")

@@ -50,14 +50,38 @@ uint64_t checksum(const c10::StorageImpl& storage) {
   return hash;
 }
 
+#if __has_include(<c10/core/StorageMaterializer.h>)
+
+// torch runs a storage's materializer before a write, and drops it. The mark is one that does
+// nothing. A lazy clone has a real one, and no simple pointer.
 bool is_marked(const c10::StorageImpl& storage) {
-  return storage.has_materializer() && c10::impl::cow::has_simple_data_ptr(storage);
+  return storage.has_materializer() && can_be_marked(storage);
 }
 
-bool try_to_mark(c10::StorageImpl& storage) {
-  if (storage.has_materializer() || !c10::impl::cow::has_simple_data_ptr(storage)) return false;
+void mark(c10::StorageImpl& storage) {
   storage.set_materializer([](c10::StorageImpl*) {});
-  return true;
+}
+
+void while_marking(c10::function_ref<void()> job) { job(); }
+
+#else
+
+// Before torch 2.13 the mark is copy-on-write with no other owner, which a write undoes without
+// a copy.
+bool is_marked(const c10::StorageImpl& storage) {
+  return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+}
+
+void mark(c10::StorageImpl& storage) { c10::impl::cow::lazy_clone_storage(storage); }
+
+// Marking and undoing both swap the memory's owner. Another thread undoes it if it so much as
+// asks for the address, as `data_ptr()` and `numpy()` do, so the two must take turns.
+void while_marking(c10::function_ref<void()> job) { with_gil(job); }
+
+#endif
+
+bool can_be_marked(const c10::StorageImpl& storage) {
+  return c10::impl::cow::has_simple_data_ptr(storage);
 }
 
 TensorWatch::TensorWatch(const std::vector<uintptr_t>& tensors) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/TensorImpl.h>
+#include <c10/util/FunctionRef.h>
 
 #include <vector>
 
@@ -10,13 +11,20 @@ namespace fxq::ops {
 // Of all the bytes of a storage on the CPU.
 uint64_t checksum(const c10::StorageImpl& storage);
 
-// torch runs a storage's materializer, and drops it, before it lets anything write there. So one
-// that does nothing is a dirty bit. Copy-on-write would be one too, but it swaps the storage's
-// owner under other threads.
+// A mark is a dirty bit on a storage, which torch clears before it lets anything write there.
 bool is_marked(const c10::StorageImpl& storage);
 
-// False for memory that can change without torch, such as a mapped file, and for a lazy clone.
-bool try_to_mark(c10::StorageImpl& storage);
+// False for memory that can change without torch, such as a mapped file.
+bool can_be_marked(const c10::StorageImpl& storage);
+
+// Only within `while_marking`.
+void mark(c10::StorageImpl& storage);
+
+// Runs a job that marks storages. It may take the GIL, so its caller must hold no lock.
+void while_marking(c10::function_ref<void()> job);
+
+// The bindings set this, since ops know nothing of Python.
+inline void (*with_gil)(c10::function_ref<void()> job) = nullptr;
 
 // Tells whether any of some tensors has changed. Small ones are compared by their values.
 class TensorWatch {

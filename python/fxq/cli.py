@@ -34,7 +34,8 @@ def _info() -> str:
     rows = {
         "fxq": fxq.__version__,
         "file format": FORMAT,
-        "torch": f"{torch.__version__} (fxq was built for {native.torch_version_at_build()})",
+        "torch": torch.__version__,
+        "binding": native.BINDING_FILE,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         **{package: _installed(package) for package in ("safetensors", "onnxscript")},
         "engines": ", ".join(fxq.engines()),

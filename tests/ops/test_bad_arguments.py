@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 
-from fxq.ops.native import check_torch_version
 from helpers import qdata, qparams
 from op_calls import valid_calls
 
@@ -107,11 +106,3 @@ def test_weights_that_could_overflow_are_rejected():
     weight, x = torch.full((1, 70_000), 64, dtype=torch.int8), qdata(70_000)
     with pytest.raises(ValueError, match="overflow int32"):
         ops.linear(x, qparams(1, 0), weight, torch.ones(1), None, None, None, None, "none", "")
-
-
-def test_another_torch_is_an_error_that_says_how_to_rebuild():
-    check_torch_version("2.14.1+cu130", "2.14.0")
-    with pytest.raises(
-        ImportError, match="built for torch 2.14.1, but this is 2.15.0.*pip install"
-    ):
-        check_torch_version("2.14.1", "2.15.0")

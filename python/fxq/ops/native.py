@@ -1,38 +1,16 @@
-"""Loads the extension, which registers `torch.ops.fxq.*`, and selects among its code paths."""
+"""Names what the extension holds beside `torch.ops.fxq.*`, and selects among its code paths."""
 
 import contextlib
-import importlib.util
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
+from fxq import _C
 from fxq._torch import storage_of, without_torch_function
 from fxq.errors import check_choice
 
-_REBUILD = (
-    "Rebuild it beside this torch, in a checkout: pip install --no-build-isolation --no-deps ."
-)
-
-
-def check_torch_version(built_for: str, running: str) -> None:
-    """Raises unless torch has the minor version of the build, since libtorch has no stable ABI."""
-    if built_for.split(".")[:2] != running.split(".")[:2]:
-        raise ImportError(f"fxq was built for torch {built_for}, but this is {running}. {_REBUILD}")
-
-
-def torch_version_at_build() -> str:
-    spec = importlib.util.find_spec("fxq._C")
-    if spec is None or spec.origin is None:
-        raise ImportError(f"fxq's extension has not been built. {_REBUILD}")
-    return Path(spec.origin).with_name("_C.torch").read_text().strip()
-
-
-check_torch_version(torch_version_at_build(), torch.__version__)
-
-from fxq import _C  # noqa: E402
-
+BINDING_FILE = _C.__file__
 LARGE_LAYER = _C.LARGE_LAYER  # from this many weights on, every engine leaves a linear to `native`
 active_instruction_set = _C.instruction_set
 release_freed_memory = _C.release_freed_memory
