@@ -1,24 +1,26 @@
 #!/usr/bin/env bash
-# Builds fxq against torch's aarch64 wheel on an x86-64 Debian 12 host, and tests it under qemu.
+# Builds fxq's aarch64 wheel on an x86-64 Debian 12 host, installs it, and uses it under qemu.
 #
 #   scripts/try-arm-package.sh [FOLDER [PYTEST_ARGUMENT...]]
 #
-# Everything lands in FOLDER (default build/arm-package), and a second run reuses it. QEMU_CPU
-# is neoverse-n1 (the default) or a64fx, and JOBS the number of compilers. See docs/arm.md.
+# Everything lands in FOLDER (default build/arm-package), and a second run reuses it. The wheel has
+# the bindings of FXQ_TORCH (all), and runs beside each minor version in TORCHES (the oldest and the
+# newest of them). QEMU_CPU is neoverse-n1 (the default) or a64fx. See docs/arm.md.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(realpath -m "${1:-$root/build/arm-package}")
 (($#)) && shift
 sysroot=$work/sysroot
-python=$work/python
+python=$work/env/bin/python
+export PATH=$PATH:$root/.venv/bin FXQ_BUILD_CACHE=${FXQ_BUILD_CACHE:-$root/build/bindings}
 export QEMU_CPU=${QEMU_CPU:-neoverse-n1}
 
 require_tools() {
-  for tool in aarch64-linux-gnu-g++ qemu-aarch64-static apt-get dpkg-deb cmake ninja python3; do
+  for tool in aarch64-linux-gnu-g++ qemu-aarch64-static apt-get dpkg-deb cmake ninja uv auditwheel; do
     command -v "$tool" > /dev/null && continue
     echo "$tool is missing. On Debian 12:" >&2
-    echo "  apt-get install g++-aarch64-linux-gnu qemu-user-static cmake ninja-build python3-pip" >&2
+    echo "  apt-get install g++-aarch64-linux-gnu qemu-user-static, and make build" >&2
     exit 1
   done
 }
@@ -34,16 +36,6 @@ fetch_python() {
   "${apt[@]}" update
   "${apt[@]}" install --download-only --no-install-recommends python3.11 libpython3.11-dev libstdc++6
   for package in "$state"/archives/*.deb; do dpkg-deb --extract "$package" "$sysroot"; done
-}
-
-# The aarch64 torch is a CUDA build and does not import without NVIDIA's libraries, so it comes
-# with all its dependencies.
-fetch_wheels() {
-  local platforms=(--platform manylinux2014_aarch64)
-  for glibc in {17..36}; do platforms+=(--platform "manylinux_2_${glibc}_aarch64"); done
-  python3 -m pip install --quiet --upgrade --target "$work/site" --only-binary :all: \
-    --python-version 3.11 "${platforms[@]}" \
-    "$(grep '^torch==' "$root/requirements-dev.txt")" numpy safetensors tqdm pybind11 pytest hypothesis
 }
 
 once() {
@@ -70,52 +62,51 @@ describe_cpu() {
   done > "$sysroot/proc/cpuinfo"
 }
 
-# -0 makes the wrapper sys.executable, so that child interpreters are emulated too.
-write_python_wrapper() {
+# -0 makes the wrapper sys.executable, so that Python takes it for a virtual environment's, and
+# child interpreters are emulated too.
+write_environment() {
+  mkdir -p "$work/env/bin"
+  printf 'home = %s\ninclude-system-site-packages = false\n' "$sysroot/usr/bin" > "$work/env/pyvenv.cfg"
   cat > "$python" << END
 #!/bin/sh
-export PYTHONHOME="$sysroot/usr" PYTHONPATH="$work/package:$work/site" PYTHONNOUSERSITE=1
 exec qemu-aarch64-static -L "$sysroot" -0 "$python" "$sysroot/usr/bin/python3.11" "\$@"
 END
   chmod +x "$python"
 }
 
-build_package() {
-  # Debian's pyconfig.h includes the real one by its path under /usr/include.
-  cmake -S "$root" -B "$work/build" -G Ninja --toolchain "$root/tests/native/aarch64.cmake" \
-    -DCMAKE_BUILD_TYPE=Release -DFXQ_WARNINGS_AS_ERRORS=ON \
-    -DCMAKE_CXX_FLAGS="-idirafter $sysroot/usr/include" \
-    -DPython_EXECUTABLE="$python" -DPython_INCLUDE_DIR="$sysroot/usr/include/python3.11" \
-    -Dpybind11_DIR="$work/site/pybind11/share/cmake/pybind11"
-  cmake --build "$work/build" --parallel "${JOBS:-2}"
+install() { uv pip install --quiet --python "$python" "$@"; }
 
-  rm -rf "$work/package"
-  mkdir -p "$work/package/fxq-0.dist-info"
-  cp -r "$root/python/fxq" "$work/package"
-  cmake --install "$work/build" --prefix "$work/package"
-  # fxq reads its version from the metadata that pip would have written.
-  printf 'Metadata-Version: 2.1\nName: fxq\nVersion: 0\n' > "$work/package/fxq-0.dist-info/METADATA"
+# Python runs emulated, so that the wheel gets its tags. CMake and the compilers are the host's.
+build_wheel() {
+  install build scikit-build-core
+  rm -rf "$work/built" "$work/dist"
+  # Debian's pyconfig.h includes the real one by its path under /usr/include.
+  CXX=aarch64-linux-gnu-g++ CXXFLAGS="-idirafter $sysroot/usr/include" FXQ_TORCH=${FXQ_TORCH:-all} \
+    CMAKE_TOOLCHAIN_FILE=$root/tests/native/aarch64.cmake \
+    "$python" -m build --wheel --no-isolation --skip-dependency-check --outdir "$work/built" \
+    -Cbuild-dir="$work/cmake" -Ccmake.define.FXQ_WARNINGS_AS_ERRORS=ON "$root"
+  LD_LIBRARY_PATH=$sysroot/usr/lib/aarch64-linux-gnu:$sysroot/lib/aarch64-linux-gnu \
+    python3 "$root/scripts/repair_wheel.py" "$work"/built/*.whl "$work/dist"
 }
 
-run_tests() {
-  cd "$root"
+use_wheel() {
+  echo "== torch $1"
+  install "torch==$1.*"
+  shift
+  install --reinstall-package fxq "$work"/dist/*.whl
   # Threads that spin while they wait take the cores from the emulator.
   export OMP_WAIT_POLICY=passive
-  "$python" -c "
-import platform, torch, fxq
-print(platform.machine(), 'torch', torch.__version__)
-print('engines:', *fxq.engines())
-print('instruction sets:', *fxq.ops.native.instruction_sets())
-assert fxq.engines()[0] == 'qnnpack'"
-  (($#)) || set -- tests/ops tests/observers tests/passes/test_patterns.py
-  "$python" -m pytest -o "cache_dir=$work/pytest-cache" "$@"
+  "$python" -I "$root/tests/installed.py"
+  (($#)) || return 0
+  install pytest pytest-xdist hypothesis
+  (cd "$root" && "$python" -m pytest -o "cache_dir=$work/pytest-cache" "$@")
 }
 
 require_tools
 mkdir -p "$work"
 describe_cpu
 once fetch_python
-once fetch_wheels
-write_python_wrapper
-build_package
-run_tests "$@"
+write_environment
+build_wheel
+ends=$(ls -v "$work/cmake/bindings" | sed -n 's/^torch//; 1p; $p' | uniq)
+for torch in ${TORCHES:-$ends}; do use_wheel "$torch" "$@"; done

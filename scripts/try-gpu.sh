@@ -30,10 +30,10 @@ check_machine() {
 
 build() {
   cmake -S . -B build/gpu/cmake -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$python"
-  cmake --build build/gpu/cmake --parallel "${JOBS:-$(nproc)}"
+  FXQ_TORCH='' cmake --build build/gpu/cmake --parallel "${JOBS:-$(nproc)}"
   rm -rf "$site"
   mkdir -p "$site/fxq.dist-info"
-  cp -r python/fxq "$site"
+  cp -r python/fxq python/fxq_binding "$site"
   cmake --install build/gpu/cmake --prefix "$site"
   sed -n 's/^version = "\(.*\)"/Name: fxq\nVersion: \1/p' pyproject.toml > "$site/fxq.dist-info/METADATA"
 }

@@ -33,7 +33,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _torchscript(monkeypatch):
     """torch 2.16 has none, so there a test ends where it would script."""
-    for name in {"script", "save", "load"} - vars(torch.jit).keys():
+    for name in {"script", "trace", "save", "load"} - vars(torch.jit).keys():
         monkeypatch.setattr(torch.jit, name, lambda *_: pytest.skip("no TorchScript"), False)
 
 

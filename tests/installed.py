@@ -44,7 +44,7 @@ def check_training(path):
     labels = torch.randint(10, (16,))
     prepared = fxq.prepare_qat_fx(model.train(), fxq.get_default_qat_qconfig_mapping(), (x,))
     optimizer, losses = torch.optim.SGD(prepared.parameters(), 0.01), []
-    for _ in range(10):
+    for _ in range(30):
         optimizer.zero_grad()
         (loss := nn.functional.cross_entropy(prepared(x), labels)).backward()
         optimizer.step()
@@ -64,8 +64,10 @@ def check_the_executor():
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
     x = torch.randn(8, 16, 64)
     quantized = fxq.quantize(model, [x], "dynamic")
-    for _ in range(4):
-        assert 0 < (quantized(x) - model(x)).norm() < 0.05 * model(x).norm()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(4):
+            assert 0 < (quantized(x) - model(x)).norm() < 0.05 * model(x).norm()
+    assert "fxq_private::executor" in {event.name for event in profile.events()}
 
 
 def check_one_openmp():

@@ -10,15 +10,12 @@ permissions:
 
 jobs:
   wheels:
-    name: ${{ matrix.os }}, torch ${{ matrix.torch }}
+    name: ${{ matrix.os }}
     runs-on: ${{ matrix.os }}
     strategy:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
-        torch: ["2.13", "2.14", "2.15", "2.16"]
-    env:
-      FXQ_TORCH: ${{ matrix.torch }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -28,10 +25,11 @@ jobs:
       - if: runner.os == 'Linux'
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
       - run: python -m pip install "cibuildwheel==4.4.*"
+      # One wheel for each Python, with a binding for each torch. pyproject.toml has the settings.
       - run: python -m cibuildwheel --output-dir dist
       - uses: actions/upload-artifact@v4
         with:
-          name: wheels-${{ matrix.os }}-torch${{ matrix.torch }}
+          name: wheels-${{ matrix.os }}
           path: dist/*.whl
 
   sdist:

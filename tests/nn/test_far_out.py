@@ -76,7 +76,7 @@ def test_ordinary_data_triggers_nothing(draw):
 
 
 @pytest.mark.parametrize(
-    "form", [torch.jit.script, lambda m: torch.compile(m, backend="aot_eager")]
+    "form", [lambda m: torch.jit.script(m), lambda m: torch.compile(m, backend="aot_eager")]
 )
 def test_where_float_is_no_option_it_raises(form):
     quantized, x = fxq.convert_fx(calibrated(small_cnn())), batch()

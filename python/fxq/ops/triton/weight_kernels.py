@@ -29,8 +29,9 @@ def _weight_at(row, factors, position, size, inputs, input_stride, tap_stride):
     value = as_float(tl.load(row + at, position < size, INFINITY))
     factor = tl.zeros_like(value) + 1.0
     if factors is not None:
-        is_given = (position < size) & (factors.to(tl.int64) != 0)
-        factor = tl.load(factors + position % inputs, is_given, 1.0)
+        # Triton 3.9's interpreter takes no mask that has a scalar comparison in it.
+        given = tl.where(factors.to(tl.int64) != 0, size, 0)
+        factor = tl.load(factors + position % inputs, position < given, 1.0)
     return at, value, factor
 
 
@@ -178,7 +179,8 @@ def round_groups(
     is_on, is_symmetric = tl.load(_floats_at(column + 3 * count)) != 0, tl.load(column + 17 * count)
     scales, zero_points = _floats_at(column + 4 * count), _floats_at(column + 5 * count)
     inputs, stride = tl.load(column + 8 * count), tl.load(column + 12 * count)
-    groups, is_held = tl.cdiv(inputs, SIZE), scales.to(tl.int64) != 0
+    groups = tl.cdiv(inputs, SIZE)
+    held_groups = tl.where(scales.to(tl.int64) != 0, groups, 0)
     within, first = tl.arange(0, PADDED_SIZE)[None, :], output * 0
     while first < groups:
         group = first + tl.arange(0, GROUPS)
@@ -186,7 +188,7 @@ def round_groups(
         at, value, factor = _weight_at(x, factors, position, inputs, inputs, stride, 0)
         smoothed = tl.div_rn(value, factor)
         scale, zero = _covering(_finite(smoothed), is_symmetric != 0)
-        own, is_given = output * groups + group, is_held & (group < groups)
+        own, is_given = output * groups + group, group < held_groups
         scale = tl.where(is_given, tl.load(scales + own, is_given, 0.0), scale)[:, None]
         zero = tl.where(is_given, tl.load(zero_points + own, is_given, 0.0), zero)[:, None]
         rounded = clamp(whole(divide(smoothed, scale)), -zero, 15.0 - zero) * scale * factor
