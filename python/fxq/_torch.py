@@ -4,6 +4,7 @@ import contextlib
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -184,6 +185,15 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 def assume_constant(function: Function) -> None:
     """Does what `torch.compiler.assume_constant_result` does, without importing dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
+
+
+def _redispatched(function: Any, types: object, args: Args, kwargs: Kwargs) -> object:
+    """Runs the body of a function of `torch.nn.functional`, past its own check for overrides."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, None, function.__defaults__)(*args, **kwargs)
+
+
+redispatch = getattr(torch.overrides, "redispatch_function", _redispatched)  # new in torch 2.13
 
 
 def is_watched() -> bool:

@@ -81,9 +81,7 @@ def writes_to_first(function: Any) -> bool:
 
 def looks_inside(function: object) -> bool:
     """Whether it is worth going through this function's own calls, which use its weights."""
-    return function is F.multi_head_attention_forward and hasattr(
-        torch.overrides, "redispatch_function"
-    )
+    return function is F.multi_head_attention_forward
 
 
 def _read(function: object, args: Any, kwargs: Any) -> WeightCall | None:

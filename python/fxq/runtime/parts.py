@@ -5,6 +5,7 @@ its `forward`, so Python code can call any of them, and the code around an edit 
 """
 
 import contextlib
+import ctypes
 import inspect
 import operator
 from collections.abc import Callable
@@ -260,8 +261,10 @@ def _runner(view: nn.Module, path: str) -> _Runner:
     return runners.get(path) or runners.setdefault(path, _Runner(view, path))
 
 
-def _settle_for_compiler(view: nn.Module, path: str) -> None:
+def _settle_for_compiler(view_id: int, path: str) -> None:
     """Does now what the compiler cannot trace. It reads the table of runners only once."""
+    # The compiler of torch 2.11 takes no module for a constant. The caller keeps this one alive.
+    view = ctypes.cast(view_id, ctypes.py_object).value
     state, runner = state_of(view), _runner(view, path)
     for guard in state.guards if len(state.runners) < len(state.guards) else ():
         _runner(view, guard.path)
@@ -285,7 +288,7 @@ def run_part(view: Any, path: str, args: Args, kwargs: Kwargs) -> object:
     if not state_of(view).is_guarded:
         return view.run(*args, **kwargs)
     if torch.compiler.is_compiling():
-        _settle_for_compiler(view, path)
+        _settle_for_compiler(id(view), path)
     return _runner(view, path).run(args, kwargs)
 
 

@@ -2,10 +2,9 @@
 
 import abc
 
-import torch
 from torch.overrides import TorchFunctionMode
 
-from fxq._torch import Args, Function, Kwargs
+from fxq._torch import Args, Function, Kwargs, redispatch
 from fxq.ops.weight_calls import looks_inside
 
 
@@ -21,5 +20,5 @@ class FunctionMode(TorchFunctionMode, abc.ABC):
     ) -> object:
         if self.sees_attention and looks_inside(func):
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs or {})
+                return redispatch(func, types, args, kwargs or {})
         return self.on_call(func, args, kwargs or {})

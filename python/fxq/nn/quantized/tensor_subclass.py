@@ -14,6 +14,7 @@ from fxq._torch import (
     Kwargs,
     children_of,
     is_in_forward_ad,
+    redispatch,
     schema_of,
     tree_map_only,
     without_subclasses,
@@ -108,7 +109,7 @@ class WeightSubclass(Tensor):
         # Having this method also turns off torch's fused fast paths, which would bypass the layer.
         kwargs = kwargs or {}
         if looks_inside(func):
-            return torch.overrides.redispatch_function(func, types, args, kwargs)
+            return redispatch(func, types, args, kwargs)
         if func in _PLACES and hasattr(args[0], "layer"):  # which may have moved since
             return func(args[0].layer.like_float)
         is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()

@@ -223,7 +223,8 @@ def round_in_turn(
     places = first[None, :] + rows[:, None].to(tl.int64) * outputs
     tile = tl.load(targets + places, (rows < inputs)[:, None] & present[None, :], 0.0)
     at, pushes = first, feedback + (block * inputs + rows) * inputs
-    for i in range(inputs):
+    i = tl.program_id(0) * 0
+    while i < inputs:
         size = tl.load(step + at, present, 1.0)
         wanted = tl.div_rn(tl.sum(tl.where(rows[:, None] == i, tile, 0.0), 0), size)
         wanted = tl.where(wanted == wanted, wanted, 0.0)
@@ -234,3 +235,4 @@ def round_in_turn(
         tl.store(errors + at, error, present)
         tile += error[None, :] * tl.load(pushes + i, rows < inputs, 0.0)[:, None]
         at += outputs
+        i += 1
