@@ -6,6 +6,7 @@ FXQ_BUILD_CACHE names a folder in which several builds share downloads and objec
 """
 
 import argparse
+import fcntl
 import os
 import platform
 import shutil
@@ -50,9 +51,9 @@ def users_python() -> str:
     if "UV" not in os.environ:
         return sys.executable  # pip runs a build with the user's Python, and hides its packages
     # uv builds in an environment of its own. Outside that, it can say which one it would choose.
-    outside = {**os.environ, "VIRTUAL_ENV": ""}
-    folders = (path for path in os.get_exec_path() if Path(path).parent != Path(sys.prefix))
-    outside["PATH"] = os.pathsep.join(folders)
+    folders = [path for path in os.get_exec_path() if Path(path).parent != Path(sys.prefix)]
+    active = (str(Path(path).parent) for path in folders if Path(path, "../pyvenv.cfg").exists())
+    outside = {**os.environ, "VIRTUAL_ENV": next(active, ""), "PATH": os.pathsep.join(folders)}
     find = os.environ["UV"], "python", "find", "--no-project"
     return _output(*find, env=outside, cwd=os.environ.get("PWD")) or sys.executable
 
@@ -91,18 +92,26 @@ def main() -> None:
     for folder in (work, given.output):
         folder.mkdir(parents=True, exist_ok=True)
 
-    if minors := asked_for():
-        torches = [downloaded(minor, work) for minor in minors]
-    else:
-        torches = list(filter(None, [users_torch()]))
-        (given.output / loader.FROM_SOURCE).touch()
-    for torch in torches:
-        print(f"Building the binding for torch {torch.version}", flush=True)
-        build = Build(torch, ROOT / "csrc", work / f"objects{torch.abi}", given.warnings_as_errors)
-        try:
-            build.link(given.kernels, given.output / loader.shipped_name(torch))
-        except BuildError as error:
-            sys.exit(f"error: fxq could not be built for torch {torch.version}.\n{error}")
+    with (work / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if minors := asked_for():
+            torches = [downloaded(minor, work) for minor in minors]
+        else:
+            torches = [torch for torch in [users_torch()] if torch and not torch.is_too_old]
+            (given.output / loader.FROM_SOURCE).touch()
+        for torch in torches:
+            print(f"Building the binding for torch {torch.version}", flush=True)
+            objects = work / f"objects{torch.abi}"
+            build = Build(torch, ROOT / "csrc", objects, given.warnings_as_errors)
+            try:
+                build.link(given.kernels, given.output / loader.shipped_name(torch))
+            except BuildError as error:
+                print(
+                    f"{error}\nfxq could not be built for torch {torch.version}.", file=sys.stderr
+                )
+                # Under uv that torch is a guess, and the first import will meet the real one.
+                if minors or "UV" not in os.environ:
+                    sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The main job, for an installed fxq that has only its own requirements. Not for pytest."""
 
+import ctypes
 import platform
 import re
 import subprocess
@@ -70,10 +71,17 @@ def check_the_executor():
     assert "fxq_private::executor" in {event.name for event in profile.events()}
 
 
+def loaded_libraries():
+    if sys.platform != "darwin":
+        return Path("/proc/self/maps").read_text()
+    system = ctypes.CDLL(None)
+    system._dyld_get_image_name.restype = ctypes.c_char_p
+    return b"\n".join(map(system._dyld_get_image_name, range(system._dyld_image_count()))).decode()
+
+
 def check_one_openmp():
-    if (maps := Path("/proc/self/maps")).exists():
-        runtimes = set(re.findall(r"/\S*/lib[gi]?omp[^/\s]*", maps.read_text()))
-        assert len(runtimes) == 1, runtimes
+    runtimes = set(re.findall(r"/\S*/lib[gi]?omp[^/\s]*", loaded_libraries()))
+    assert len(runtimes) == 1, runtimes
 
 
 if __name__ == "__main__":

@@ -75,6 +75,14 @@ def test_releases_share_a_binding_and_other_builds_do_not():
         assert len({abi(version), abi(version, "b"), abi("2.14.0")}) == 3
 
 
+@pytest.mark.parametrize(("version", "is_old"), [("2.9.1", True), ("2.99.0", False)])
+def test_only_an_old_torch_is_told_to_upgrade(version, is_old, package, monkeypatch):
+    monkeypatch.setattr("fxq_binding.__path__", [str(package)])
+    with pytest.raises(ImportError, match="-m fxq_binding") as raised:
+        loader.existing(Torch(package, version, ""))
+    assert ("upgrade torch" in str(raised.value)) == is_old
+
+
 def test_lists_of_versions():
     assert minors_in("2.12.1, 2.9 oldest") == ["2.12", "2.9", "2.11"]
     with pytest.raises(ValueError, match="'latest' is not a version"):
@@ -125,8 +133,9 @@ def test_a_build_that_cannot_run_says_why(variable, value, advice, package, comp
 
 def test_only_what_a_change_reaches_is_compiled_again(package, compiler, tmp_path):
     sources = package / "csrc"
-    for name in ("ops/other.cpp", "ops/op.h"):
-        (sources / name).touch()
+    (sources / "ops/other.cpp").write_text('#include "ops/outer.h"')
+    (sources / "ops/outer.h").write_text('#include <vector>\n#include "ops/op.h"')
+    (sources / "ops/op.h").touch()
 
     def compiled():
         compiler.write_text("")
@@ -138,5 +147,5 @@ def test_only_what_a_change_reaches_is_compiled_again(package, compiler, tmp_pat
     (sources / "ops/op.cpp").write_text("// changed")
     assert compiled() == {"op.cpp"}
     (sources / "ops/op.h").write_text("// changed")
-    assert compiled() == {"op.cpp", "other.cpp"}
+    assert compiled() == {"other.cpp"}
     assert len(list(tmp_path.glob("work/*/*.o"))) == 2

@@ -42,22 +42,18 @@ class Cache {
   // A number that changes when the storage may have been written to.
   uint64_t state_of(const c10::Storage& storage) {
     c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-    uint64_t marking = 0;
     {
       const std::lock_guard lock(mutex_of(Lock::kWeights));
-      marking = marking_of(impl);
+      const auto found = slots_.find(&impl);
+      if (found != slots_.end() && found->second.marking && is_marked(impl)) {
+        return found->second.marking;
+      }
+      if (is_marked(impl) || try_to_mark(impl)) {
+        const Slot fresh{storage.getWeakStorageImpl(), {}, ++markings_ << 32};
+        return slots_.insert_or_assign(&impl, fresh).first->second.marking;
+      }
     }
-    if (!marking && (is_marked(impl) || can_be_marked(impl))) {
-      while_marking([&] {
-        const std::lock_guard lock(mutex_of(Lock::kWeights));
-        if ((marking = marking_of(impl))) return;
-        if (!is_marked(impl) && can_be_marked(impl)) mark(impl);
-        if (!is_marked(impl)) return;
-        marking = ++markings_ << 32;
-        slots_.insert_or_assign(&impl, Slot{storage.getWeakStorageImpl(), {}, marking});
-      });
-    }
-    return marking ? marking : checksum(impl);
+    return checksum(impl);
   }
 
   std::shared_ptr<const Packed> find(const c10::Storage& storage, const Key& key,
@@ -101,12 +97,6 @@ class Cache {
   }
 
  private:
-  // 0 unless the storage still has the mark that it was given here.
-  uint64_t marking_of(const c10::StorageImpl& storage) const {
-    const auto found = slots_.find(&storage);
-    return found != slots_.end() && is_marked(storage) ? found->second.marking : 0;
-  }
-
   void sweep() {
     std::erase_if(slots_, [](const auto& slot) { return slot.second.storage.expired(); });
   }

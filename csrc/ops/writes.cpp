@@ -1,8 +1,11 @@
 #include "ops/writes.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/impl/COW.h>
 
+#include <algorithm>
 #include <cstring>
+#include <functional>
 
 namespace fxq::ops {
 namespace {
@@ -30,11 +33,7 @@ void prefetch_values(const c10::TensorImpl& tensor) {
   for (size_t at = 0; at < storage_of(tensor)->nbytes(); at += 64) __builtin_prefetch(bytes + at);
 }
 
-}  // namespace
-
-uint64_t checksum(const c10::StorageImpl& storage) {
-  const auto* bytes = static_cast<const unsigned char*>(storage.data());
-  const size_t size = storage.nbytes();
+uint64_t checksum_of(const unsigned char* bytes, size_t size) {
   // Fletcher's two sums, in lanes. The second tells the order of the words.
   using Lanes = uint64_t __attribute__((vector_size(16)));
   Lanes sums{}, weighted{}, words;
@@ -50,39 +49,39 @@ uint64_t checksum(const c10::StorageImpl& storage) {
   return hash;
 }
 
+}  // namespace
+
+uint64_t checksum(const c10::StorageImpl& storage) {
+  const auto* bytes = static_cast<const unsigned char*>(storage.data());
+  const size_t size = storage.nbytes();
+  if (size <= kSmall) return checksum_of(bytes, size);
+  // A sum over pieces of one size, so that it does not depend on the number of threads.
+  const auto sum_of = [&](int64_t begin, int64_t end, uint64_t sum) {
+    for (size_t at = begin * kSmall; at < end * kSmall; at += kSmall)
+      sum += mixed(checksum_of(bytes + at, std::min(kSmall, size - at)), at);
+    return sum;
+  };
+  return at::parallel_reduce(0, (size + kSmall - 1) / kSmall, 1, uint64_t{0}, sum_of, std::plus());
+}
+
 #if __has_include(<c10/core/StorageMaterializer.h>)
 
-// torch runs a storage's materializer before a write, and drops it. The mark is one that does
-// nothing. A lazy clone has a real one, and no simple pointer.
 bool is_marked(const c10::StorageImpl& storage) {
-  return storage.has_materializer() && can_be_marked(storage);
+  return storage.has_materializer() && c10::impl::cow::has_simple_data_ptr(storage);
 }
 
-void mark(c10::StorageImpl& storage) {
+bool try_to_mark(c10::StorageImpl& storage) {
+  if (storage.has_materializer() || !c10::impl::cow::has_simple_data_ptr(storage)) return false;
   storage.set_materializer([](c10::StorageImpl*) {});
+  return true;
 }
 
-void while_marking(c10::function_ref<void()> job) { job(); }
+#else  // before torch 2.13
 
-#else
-
-// Before torch 2.13 the mark is copy-on-write with no other owner, which a write undoes without
-// a copy.
-bool is_marked(const c10::StorageImpl& storage) {
-  return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
-}
-
-void mark(c10::StorageImpl& storage) { c10::impl::cow::lazy_clone_storage(storage); }
-
-// Marking and undoing both swap the memory's owner. Another thread undoes it if it so much as
-// asks for the address, as `data_ptr()` and `numpy()` do, so the two must take turns.
-void while_marking(c10::function_ref<void()> job) { with_gil(job); }
+bool is_marked(const c10::StorageImpl&) { return false; }
+bool try_to_mark(c10::StorageImpl&) { return false; }
 
 #endif
-
-bool can_be_marked(const c10::StorageImpl& storage) {
-  return c10::impl::cow::has_simple_data_ptr(storage);
-}
 
 TensorWatch::TensorWatch(const std::vector<uintptr_t>& tensors) {
   for (const uintptr_t address : tensors) {

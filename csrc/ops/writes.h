@@ -2,7 +2,6 @@
 #pragma once
 
 #include <c10/core/TensorImpl.h>
-#include <c10/util/FunctionRef.h>
 
 #include <vector>
 
@@ -11,20 +10,14 @@ namespace fxq::ops {
 // Of all the bytes of a storage on the CPU.
 uint64_t checksum(const c10::StorageImpl& storage);
 
-// A mark is a dirty bit on a storage, which torch clears before it lets anything write there.
+// torch runs a storage's materializer, and drops it, before it lets anything write there. So one
+// that does nothing is a dirty bit. Copy-on-write would be one too, but it swaps the storage's
+// owner under other threads.
 bool is_marked(const c10::StorageImpl& storage);
 
-// False for memory that can change without torch, such as a mapped file.
-bool can_be_marked(const c10::StorageImpl& storage);
-
-// Only within `while_marking`.
-void mark(c10::StorageImpl& storage);
-
-// Runs a job that marks storages. It may take the GIL, so its caller must hold no lock.
-void while_marking(c10::function_ref<void()> job);
-
-// The bindings set this, since ops know nothing of Python.
-inline void (*with_gil)(c10::function_ref<void()> job) = nullptr;
+// False for memory that can change without torch, such as a mapped file, and for a lazy clone.
+// Torch 2.11 and 2.12 have no materializers, so there it always is.
+bool try_to_mark(c10::StorageImpl& storage);
 
 // Tells whether any of some tensors has changed. Small ones are compared by their values.
 class TensorWatch {

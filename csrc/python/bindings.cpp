@@ -81,10 +81,6 @@ void bind_executor(pybind11::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  fxq::ops::with_gil = [](c10::function_ref<void()> job) {
-    const pybind11::gil_scoped_acquire gil;
-    job();
-  };
   module.def("engines", engines, "The usable engines, best first.");
   module.def("uses_own_kernels", [](std::string_view name) {
     const auto* engine = fxq::engines::find(name);

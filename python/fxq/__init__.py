@@ -5,6 +5,7 @@ The names here are the public API, with those of `fxq.testing`. Other submodules
 
 from importlib.metadata import version as _version
 
+from fxq import _C  # noqa: F401  (first, so that an unknown torch gets its error and no other)
 from fxq.analysis.inspection import layer_map, qconfig_map, scope_map
 from fxq.analysis.summary import summary
 from fxq.api.analysis import autotune, compare

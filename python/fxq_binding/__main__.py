@@ -6,7 +6,7 @@ import sys
 
 from fxq_binding.compiler import BuildError
 from fxq_binding.loader import build, existing
-from fxq_binding.torches import Torch
+from fxq_binding.torches import KNOWN, Torch
 
 
 def main() -> None:
@@ -17,16 +17,19 @@ def main() -> None:
         "to ~/.cache/fxq.",
     ).parse_args()
     torch = Torch.running()
+    way_out = (
+        f"Install torch {KNOWN[0]} to {KNOWN[-1]}{'' if torch.is_too_old else ', or a newer fxq'}."
+    )
     try:
         existing(torch)
     except ImportError:
         try:
             print(f"Wrote {build(torch, again=True)}")
         except (BuildError, ImportError) as error:
-            sys.exit(f"error: fxq could not be built for torch {torch.version}.\n{error}")
+            sys.exit(f"{error}\nerror: fxq could not be built for torch {torch.version}. {way_out}")
     # fxq's Python can be out of step with a new torch too.
     if subprocess.run([sys.executable, "-P", "-c", "import fxq"]).returncode:
-        sys.exit(f"error: this fxq does not work with torch {torch.version}. Look for a newer one.")
+        sys.exit(f"error: this fxq does not work with torch {torch.version}. {way_out}")
     print(f"fxq is ready for torch {torch.version}.")
 
 

@@ -7,6 +7,7 @@ demand a CUDA toolkit beside a CUDA wheel, and fxq links only the CPU libraries.
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -76,7 +77,8 @@ class Build:
         draft = output.with_suffix(".draft")
         draft.parent.mkdir(parents=True, exist_ok=True)
         kind = ["-bundle", "-Wl,-undefined,dynamic_lookup"] if _IS_MAC else ["-shared"]
-        self._run(*kind, *objects, kernels, *self._libraries("torch_python"), "-o", draft)
+        libraries = self._libraries("torch_python")
+        self._run(*kind, *_words("CXXFLAGS"), *objects, kernels, *libraries, "-o", draft)
         draft.replace(output)
 
     def _check_tools(self) -> None:
@@ -100,7 +102,7 @@ class Build:
     def _flags(self) -> list[str]:
         return [
             *("-std=gnu++20", "-O3", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"),
-            *("-Wall", "-Wextra", *["-Werror"] * self.warnings_as_errors),
+            *("-Wall", "-Wextra"),
             "-ffp-contract=off",  # a fused multiply-add rounds once where definitions round twice
             *["-Xpreprocessor"] * _IS_MAC,
             "-fopenmp",  # without it, at::parallel_for is silently serial
@@ -120,7 +122,8 @@ class Build:
         """Libraries that `import torch` has loaded, so the binding needs no path to them.
 
         The process must keep one OpenMP. On Linux its symbols resolve through libtorch_cpu. On
-        macOS they would resolve to whichever copy was loaded first, so torch's is named.
+        macOS they would resolve to whichever copy was loaded first, so torch's is named. Its
+        install name is a path that does not exist, which the loader matches with the loaded copy.
         """
         folder = self.torch.folder / "lib"
         openmp = ["omp"] * (folder / "libomp.dylib").exists()
@@ -143,6 +146,7 @@ class Build:
             program = self.work / "probe"
             self._run(*source, *self._libraries(), *lenient, "-o", program, text=_PROBES[name])
         except BuildError:
+            print(f"Found no {name} in this torch. fxq's own kernels will serve.", file=sys.stderr)
             return False
         return True
 
@@ -150,8 +154,7 @@ class Build:
         engines = {name: self._has_engine(name) for name in _PROBES}
         flags = [*self._flags, *(f"-DFXQ_HAS_{e.upper()}={int(on)}" for e, on in engines.items())]
         unbuilt = {f"{name}_gemm.cpp" for name, on in engines.items() if not on}
-        headers = sorted(self.sources.rglob("*.h"))
-        shared = digest([self._run("--version"), *flags, self.torch.commit, *headers])
+        shared = digest([self._run("--version"), *flags, self.torch.commit])
         objects = {
             source: self._object_of(source, shared)
             for folder in ("python", "ops", "engines")  # the slowest first
@@ -159,14 +162,20 @@ class Build:
             if source.name not in unbuilt
         }
         if missing := {source: path for source, path in objects.items() if not path.exists()}:
-            self._compile(missing, [*flags, *self._folders])
+            self._compile(missing, [*flags, *self._folders, *["-Werror"] * self.warnings_as_errors])
         return list(objects.values())
 
     def _object_of(self, source: Path, shared: str) -> Path:
         # Only one folder sees Python, so the wheels for several Pythons share most objects.
         is_pythons = source.parent.name == "python"
         folder = sysconfig.get_config_var("SOABI") if is_pythons else source.parent.name
-        return self.work / folder / f"{source.stem}.{digest([shared, source])}.o"
+        key = digest([shared, *sorted(self._with_headers(source))])
+        return self.work / folder / f"{source.stem}.{key}.o"
+
+    def _with_headers(self, file: Path) -> set[Path]:
+        """fxq's own headers are those in quotes, and are named from the top of csrc."""
+        names = re.findall(r'^#include "(.+)"', file.read_text("utf-8"), re.MULTILINE)
+        return {file}.union(*(self._with_headers(self.sources / name) for name in names))
 
     def _compile(self, objects: dict[Path, Path], flags: list[str]) -> None:
         header, precompiled = self.work / "common.h", self.work / "common.h.gch"

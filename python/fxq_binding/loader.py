@@ -12,7 +12,7 @@ from types import ModuleType
 
 import fxq_binding
 from fxq_binding.compiler import FILE_NAME, Build, BuildError, digest
-from fxq_binding.torches import Torch
+from fxq_binding.torches import KNOWN, Torch
 
 KERNELS = "libfxq_kernels.a"
 # A file in a package that was installed from source. Installers often hide the environment's
@@ -51,10 +51,10 @@ def build(torch: Torch, again: bool = False) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = (path.parent / "lock").open("w")
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a job all come here at once
     except OSError as error:
         raise BuildError(f"{error}. Set FXQ_CACHE to a folder that you can write to.") from None
     with lock, tempfile.TemporaryDirectory() as work:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a job all come here at once
         if again or not path.exists():
             notice = f"Building fxq for torch {torch.version}, once. It takes a few minutes."
             print(notice, file=sys.stderr, flush=True)
@@ -76,11 +76,13 @@ def existing(torch: Torch) -> ModuleType:
     others = f", only for {', '.join(sorted(held))}" if held else ""
     problem = f"This fxq has no binding for torch {torch.version}{others}"
     for locate in (_shipped, _cached):
-        if (path := locate(torch)).exists():
+        if os.path.exists(path := locate(torch)):  # which is false in a forbidden folder too
             try:
                 return _opened(path)
             except ImportError as error:  # another maker's torch may lack a symbol of the wheels'
                 problem = f"fxq's binding does not load beside torch {torch.version} ({error})"
+    if torch.is_too_old:
+        problem += f". It is tested with torch {KNOWN[0]} and newer, so upgrade torch if you can"
     command = shlex.join([sys.executable, "-m", "fxq_binding"])
     raise ImportError(f"{problem}. To build one, with a C++ compiler, run:\n\n    {command}\n")
 
@@ -91,7 +93,7 @@ def load() -> ModuleType:
     try:
         return existing(torch)
     except ImportError as lack:
-        if not (_package() / FROM_SOURCE).exists():
+        if torch.is_too_old or not (_package() / FROM_SOURCE).exists():
             raise
         try:
             build(torch)

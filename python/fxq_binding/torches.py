@@ -45,6 +45,11 @@ class Torch:
         return cls(Path(torch.__path__[0]), str(torch.__version__), torch.version.git_version)
 
     @property
+    def is_too_old(self) -> bool:
+        ours, theirs = (re.findall(r"\d+", version)[:2] for version in (KNOWN[0], self.version))
+        return list(map(int, theirs)) < list(map(int, ours))
+
+    @property
     def abi(self) -> str:
         """A name that all torches with these headers share.
 

@@ -176,6 +176,16 @@ def test_a_model_always_saves_to_the_same_bytes_under_any_name(tmp_path):
         fxq.save(quantized, f"{tmp_path}/new/")
 
 
+def test_a_write_to_any_part_of_a_large_shared_weight_is_noticed():
+    x = torch.randn(8, 600)
+    quantized = fxq.quantize(torch.nn.Sequential(torch.nn.Linear(600, 333)), [x], "static")
+    weight = int8(quantized.share_memory(), 0).weight_int8
+    for place in ((0, 0), (150, 7), (332, 599)):
+        before = quantized(x)
+        weight.data[place] = -40 if weight[place] > 0 else 40
+        assert not torch.equal(quantized(x), before)
+
+
 WRITES = {
     "data": lambda weight: weight.data[3, 2].add_(40),
     "numpy": lambda weight: weight.numpy().__setitem__((3, 2), 40 + weight[3, 2].item()),
