@@ -185,11 +185,37 @@ def test_the_image_size_is_dynamic_in_onnx_and_in_torchs_export(tmp_path):
     assert_same(program.module()(other), quantized(other))
 
 
+BRANCHES = {
+    "odd": (lambda x: x.size(3) % 2, [None, 4, None, 8]),
+    "equal": (lambda x: x.size(3) == 8, [None, 4, None, 8]),
+    "another": (lambda x: x.size(3) == 77, [None, 4, None, 8]),
+    "wide": (lambda x: x.size(3) > 6, [None, 4, None, 8]),
+    "far wider": (lambda x: x.size(3) // 32 > 20, [None, 4, None, 8]),
+    "a number": (lambda x: int(x.size(2)) > 4, [None, 4, 8, None]),
+    "many": (lambda x: x.size(0) > 3, [4, 4, None, None]),
+}
+
+
 @pytest.mark.slow
-def test_a_size_that_the_code_branches_on_stays_fixed(tmp_path):
-    model = module(lambda self, x: self.a(x) if x.size(3) % 2 else -self.a(x), a=conv())
-    fxq.export_onnx(fxq.quantize(model, [batch()]), (batch(),), path := tmp_path / "model.onnx")
-    assert sizes_of(path) == [None, 4, None, 8]
+@pytest.mark.filterwarnings("ignore:The model's code fixes dimension 0")
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_size_that_the_code_branches_on_stays_fixed(name, tmp_path):
+    test, sizes = BRANCHES[name]
+    model, x = module(lambda self, x: self.a(x) if test(x) else -self.a(x), a=conv()), batch(size=4)
+    fxq.export_onnx(fxq.quantize(model, [x]), (x,), path := tmp_path / "model.onnx")
+    assert sizes_of(path) == sizes
+
+
+@pytest.mark.slow
+def test_a_size_that_the_code_only_limits_stays_dynamic(tmp_path):
+    def forward(self, x):
+        if x.size(3) > 100:
+            raise ValueError("too wide")
+        return self.a(x)
+
+    quantized = fxq.quantize(module(forward, a=conv()), [batch()])
+    fxq.export_onnx(quantized, (batch(),), path := tmp_path / "model.onnx")
+    assert sizes_of(path) == [None, 4, None, None]
 
 
 @pytest.mark.slow

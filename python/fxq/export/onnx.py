@@ -108,15 +108,19 @@ def _exported(model: nn.Module, example: Call, shapes: Any, options: Kwargs) -> 
 
 def _with_free_sizes(model: nn.Module, example: Call, options: Kwargs) -> Any:
     """Every dimension varies, unless the model's code fixes it or branches on it."""
+    from fxq.export.onnx_branches import noting_branches
     from fxq.export.onnx_shapes import branching_places, dynamic_shapes_for, free_places
 
     free = free_places(model, example)
     while True:
         try:
-            program = _exported(model, example, dynamic_shapes_for(model, example, free), options)
-            fixed = branching_places(program.exported_program, free)
+            with noting_branches() as branches:
+                shapes = dynamic_shapes_for(model, example, free)
+                program = _exported(model, example, shapes, options)
+            fixed = free & branching_places(model, example, program.exported_program, branches)
         except CaptureError:
-            if not (fixed := set(free)):
+            # The batch is the last to be given up.
+            if not (fixed := {place for place in free if place[1]} or set(free)):
                 raise
         if not fixed:
             break

@@ -167,13 +167,6 @@ def _qparams_before_residual(layer: WeightedLayer) -> Tensor | None:
     return torch.stack([scale, first + (-low / scale).ceil(), first, last])
 
 
-def _with_fixed_channels(layer: Int8Conv, x: Tensor) -> Tensor:
-    """Asking fixes that size of the file's input, which in torch 2.11 the conv does not."""
-    if not torch.jit.is_tracing():
-        int(x.size(-1 - len(layer.stride)))
-    return x
-
-
 def _static_linear(
     x: Tensor, matrix: Tensor, integers: Tensor | None, bias: Tensor | None
 ) -> Tensor:
@@ -215,7 +208,7 @@ class OnnxDialect(QdqLowering):
         return x.float() if layer.smoothing is None else x * self.constant(layer.smoothing)
 
     def conv_input(self, layer: Int8Conv, x: Tensor) -> Tensor:
-        x = super().conv_input(layer, self.apply(partial(_with_fixed_channels, layer), x))
+        x = super().conv_input(layer, x)
         if not self.spreads(layer):
             return x
         x, qparams = self.apply(partial(spread_input, layer), x), layer.input_grid

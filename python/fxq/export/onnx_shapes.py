@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import symbol_of, tree_leaves, tree_map
+from fxq._torch import symbol_of, tree_leaves, tree_map, tree_map_only
 from fxq.tracking.calls import Call, signature_of
 
 Place = tuple[int, int]  # which of the tensors, and its dimension
@@ -19,9 +19,10 @@ def _arguments(model: nn.Module, example: Call) -> tuple[Any, ...]:
 
 
 def free_places(model: nn.Module, example: Call) -> set[Place]:
-    """All but the batch. A size of one is more likely to be broadcast than to vary."""
+    """Apart from the batch, a size of one is more likely to be broadcast than to vary."""
     tensors = [x for x in tree_leaves(_arguments(model, example)) if isinstance(x, Tensor)]
-    return {(i, dim) for i, x in enumerate(tensors) for dim in range(1, x.dim()) if x.size(dim) > 1}
+    sizes = ((i, dim, size) for i, x in enumerate(tensors) for dim, size in enumerate(x.shape))
+    return {(i, dim) for i, dim, size in sizes if size > 1 or dim == 0}
 
 
 def dynamic_shapes_for(model: nn.Module, example: Call, free: Collection[Place]) -> tuple[Any, ...]:
@@ -31,8 +32,8 @@ def dynamic_shapes_for(model: nn.Module, example: Call, free: Collection[Place])
         if not isinstance(value, Tensor):
             return None
         number = next(numbers)
-        others = {dim: torch.export.Dim.AUTO for i, dim in sorted(free) if i == number}
-        return {0: "batch", **others} if value.dim() else None
+        dims = (dim for i, dim in sorted(free) if i == number)
+        return {dim: torch.export.Dim.AUTO if dim else "batch" for dim in dims} or None
 
     return tuple(tree_map(shape, value) for value in _arguments(model, example))
 
@@ -63,7 +64,42 @@ def _conditions(known: Any) -> set[Any]:
     return {each.expr for each in (*known.guards, *asserted)}
 
 
-def branching_places(program: Any, free: Collection[Place]) -> set[Place]:
+def _sizes_near(hint: int) -> set[int]:
+    return {*range(hint - 2, hint + 3), hint // 2, hint * 3 // 4, hint * 3 // 2, 2 * hint}
+
+
+def _sizes_that_matter(hint: int, branches: list[Any]) -> set[int]:
+    named = {abs(int(n)) for branch in branches for n in branch.atoms(sympy.Integer)}
+    around = {n + step for n in named for step in (-1, 0, 1)}
+    return _sizes_near(hint) | around | {2**power for power in range(1, 17)}
+
+
+def _is_refused(model: nn.Module, example: Call, sizes: dict[Place, int]) -> bool:
+    """Whether the model raises at these sizes, as many do past a length. Nothing is computed."""
+    numbers = itertools.count()
+
+    def resized(x: Tensor) -> Tensor:
+        number = next(numbers)
+        return x.new_empty([sizes.get((number, dim), size) for dim, size in enumerate(x.shape)])
+
+    bound = example.fresh().on(signature_of(model).bind)
+    bound.arguments.update(
+        zip(
+            bound.arguments,
+            tree_map_only(Tensor, resized, (*bound.arguments.values(),)),
+            strict=True,
+        )
+    )
+    try:
+        torch.export.export(model, bound.args, bound.kwargs, strict=False)
+    except Exception:
+        return True
+    return False
+
+
+def branching_places(
+    model: nn.Module, example: Call, program: Any, branches: Collection[Any]
+) -> set[Place]:
     """Those at whose other sizes the model's code fails, or takes a branch that the file lacks."""
     sizes, found = dict(_symbols(program)), set[Place]()
     if not sizes:
@@ -72,13 +108,26 @@ def branching_places(program: Any, free: Collection[Place]) -> set[Place]:
     ties = {c for c in conditions if isinstance(c, sympy.Eq) and all(a.is_Symbol for a in c.args)}
     tests = [c for c in conditions - ties if not _is_about_ones(c)]
     hints = dict(getattr(known, "backed_var_to_val", None) or known.var_to_val)
-    for place in sizes.keys() & free:
-        tied, hint = {symbol_of(sizes[place])}, sizes[place].hint
+
+    def failing(checks: Collection[Any], tied: set[Any], others: set[int]) -> list[int]:
+        own = [check for check in checks if tied & check.free_symbols]
+        cases = {n: hints | dict.fromkeys(tied, n) for n in sorted(others) if n > 1}
+        return [n for n, case in cases.items() if any(c.subs(case) == sympy.false for c in own)]
+
+    for place, size in sizes.items():
+        tied = {symbol_of(size)} | size.expr.free_symbols
         for _ in ties:  # such as the lengths of the ids and of their mask
             tied.update(*(tie.args for tie in ties if tied & set(tie.args)))
-        others = {*range(hint - 2, hint + 3), hint // 2, hint * 3 // 4, hint * 3 // 2, 2 * hint}
-        own = [test for test in tests if tied & test.free_symbols]
-        cases = (hints | dict.fromkeys(tied, other) for other in others if other > 1)
-        if any(test.subs(case) == sympy.false for case in cases for test in own):
+        together = [p for p, n in sizes.items() if tied & {symbol_of(n), n.expr}]
+        is_pinned = known.bound_sympy(size.expr).is_singleton()
+        if place[1] and (is_pinned or failing(tests, tied, _sizes_near(size.hint))):
             found.add(place)
+        elif place == together[0]:
+            others = failing(branches, tied, _sizes_that_matter(size.hint, list(branches)))
+            # The nearest on each side.
+            trials = [n for n in others if n < size.hint][-1:] + [
+                n for n in others if n > size.hint
+            ][:1]
+            if not all(_is_refused(model, example, dict.fromkeys(together, n)) for n in trials):
+                found.update(together)
     return found

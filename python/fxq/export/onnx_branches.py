@@ -1,0 +1,47 @@
+"""Notes where a model's own Python branches on a size, while torch exports it.
+
+torch folds a test such as `width > 6` into that size's range, where it looks like the least input
+of a conv. An ONNX file has no ranges, so it would take the example's branch at every size.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+
+from fxq._torch import symbol_of
+from fxq.locks import Lock
+
+_PATCHING = Lock()
+
+
+def _is_asked_by_the_model() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_globals is vars(torch):  # such as `SymInt.__bool__`
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fxq")
+
+
+@contextlib.contextmanager
+def noting_branches() -> Iterator[set[Any]]:
+    """Gives a set that fills with the conditions on sizes which held for the model's code."""
+    found, thread = set[Any](), threading.get_ident()
+
+    def truth(condition: torch.SymBool) -> bool:
+        result = torchs(condition)
+        if threading.get_ident() == thread and _is_asked_by_the_model():
+            test = symbol_of(condition.node)
+            found.add(test if result else sympy.Not(test))
+        return result
+
+    with _PATCHING.held():
+        torchs = torch.SymBool.__bool__
+        torch.SymBool.__bool__ = truth  # type: ignore[method-assign, assignment]
+        try:
+            yield found
+        finally:
+            torch.SymBool.__bool__ = torchs  # type: ignore[method-assign]
