@@ -29,6 +29,7 @@ TIMED = (
     "operations",
     "shapes",
     "engines",
+    "checksums",
     "recurrent",
     "weight-only",
     "large-model",

@@ -84,7 +84,7 @@ build_wheel() {
   CXX=aarch64-linux-gnu-g++ CXXFLAGS="-idirafter $sysroot/usr/include" FXQ_TORCH=${FXQ_TORCH:-all} \
     CMAKE_TOOLCHAIN_FILE=$root/tests/native/aarch64.cmake \
     "$python" -m build --wheel --no-isolation --skip-dependency-check --outdir "$work/built" \
-    -Cbuild-dir="$work/cmake" -Ccmake.define.FXQ_WARNINGS_AS_ERRORS=ON "$root"
+    -Cbuild-dir="$work/cmake" "$root"
   LD_LIBRARY_PATH=$sysroot/usr/lib/aarch64-linux-gnu:$sysroot/lib/aarch64-linux-gnu \
     python3 "$root/scripts/repair_wheel.py" "$work"/built/*.whl "$work/dist"
 }

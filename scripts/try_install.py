@@ -34,9 +34,10 @@ class Case(NamedTuple):
 
 MATRIX = [
     *(Case("wheel", installer, torch) for torch in KNOWN for installer in INSTALLERS),
+    Case("wheel", "uv", "2.14.0"),  # older than the patch that its binding was built against
     *(Case(route, "pip", KNOWN[1]) for route in ("sdist", "checkout", "git")),
     *(Case(route, "uv", KNOWN[-1]) for route in ("sdist", "checkout", "git")),
-    Case("unknown", "uv", KNOWN[-2]),
+    Case("unknown", "pip", "2.10"),
 ]
 
 
@@ -44,7 +45,7 @@ def parsed(text: str) -> Case:
     route, installer, torch = text.split(":")
     if route not in ROUTES or installer not in INSTALLERS:
         raise argparse.ArgumentTypeError(f"{text!r} must start with {ROUTES}, then {INSTALLERS}")
-    return Case(route, installer, torch if torch.endswith(".whl") else minors_in(torch)[0])
+    return Case(route, installer, minors_in(torch)[0] if torch.isalpha() else torch)
 
 
 class Environment:
