@@ -55,6 +55,8 @@ class Environment:
         for name in ("FXQ_TORCH", "PYTHONPATH", "VIRTUAL_ENV"):
             self.variables.pop(name, None)
         self.run("uv", "venv", "--quiet", "--seed", "--python", python)
+        path = os.pathsep.join([str(self.python.parent), *os.get_exec_path()])
+        self.variables |= {"VIRTUAL_ENV": str(folder / ".venv"), "PATH": path}  # activated
 
     def run(self, *command: str | Path, **variables: str) -> str:
         settings = self.variables | variables
