@@ -219,7 +219,8 @@ def test_a_size_that_the_code_only_limits_stays_dynamic(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_length_of_a_text_is_dynamic(tmp_path):
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_the_length_of_a_text_is_dynamic(kind, tmp_path):
     import transformers
 
     def text(length):
@@ -230,7 +231,8 @@ def test_the_length_of_a_text_is_dynamic(tmp_path):
         }
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 99}
-    model = transformers.BertModel(transformers.BertConfig(**sizes, num_hidden_layers=1)).eval()
+    config = transformers.AutoConfig.for_model(kind, **sizes, num_hidden_layers=1, use_cache=False)
+    model = transformers.AutoModel.from_config(config).eval()
     quantized, other = fxq.quantize(model, [text(12)], "weight_only"), text(31)
     fxq.export_onnx(quantized, (), path := tmp_path / "model.onnx", example_kwargs=text(12))
     assert sqnr(run(path, *other.values(), exact=True)[0], quantized(**other)[0]) > 60

@@ -6,7 +6,7 @@ from torch import nn
 
 import fxq
 from bench.support.runtimes import onnx_session, openvino_session
-from helpers import PER_TENSOR, chain, sqnr
+from helpers import PER_TENSOR, chain, module, sqnr
 
 pytestmark = pytest.mark.xdist_group("onnx")
 CONVS = {
@@ -33,3 +33,22 @@ def test_no_sum_saturates(name, tmp_path):
     fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
     for session in (onnx_session, openvino_session):
         assert sqnr(session(path)(x), quantized(x)) > 60, session
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_size", [True, False])
+def test_a_u_net_is_right_at_other_sizes(by_size, tmp_path):
+    def forward(self, x):
+        skip = self.first(x).relu()
+        low = self.low(nn.functional.max_pool2d(skip, 2)).relu()
+        to = {"size": skip.shape[2:]} if by_size else {"scale_factor": 2}
+        up = nn.functional.interpolate(low, mode="bilinear", **to)
+        return self.last(self.merge(torch.cat([skip, up], 1)).relu())
+
+    widths = {"first": (3, 16), "low": (16, 32), "merge": (48, 16), "last": (16, 2)}
+    model = module(forward, **{k: nn.Conv2d(*n, 3, padding=1) for k, n in widths.items()})
+    quantized = fxq.quantize(model, [x := torch.randn(2, 3, 32, 32)], "static")
+    fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
+    for session in (onnx_session, openvino_session):
+        for given in (x, torch.randn(1, 3, 20, 44)):
+            assert sqnr(session(path)(given), quantized(given)) > 45, session

@@ -36,10 +36,29 @@ def _pack_int4(model: Any) -> None:
     ir.passes.common.RemoveUnusedNodesPass()(model)
 
 
+def _hide_image_sizes(model: Any) -> None:
+    """Passes each height and width that the graph reads through a Max, which changes nothing.
+
+    OpenVINO would otherwise read it from a conv's output of the same size. It then cannot fuse
+    that conv's bias, and gives every channel the bias of the first.
+    """
+    for node in list(model.graph):
+        if node.op_type == "Shape" and not 0 <= node.attributes.get_int("end", 3) <= 2:
+            size, readers = node.outputs[0], list(node.outputs[0].uses())
+            zero = ir.node("Constant", [], {"value_int": 0}, name=f"{size.name}_zero")
+            hidden = ir.node("Max", [size, zero.outputs[0]], name=f"{size.name}_hidden")
+            for added in (zero, hidden):
+                added.outputs[0].name = added.name
+            model.graph.insert_after(node, [zero, hidden])
+            for reader, index in readers:
+                reader.replace_input_with(index, hidden.outputs[0])
+
+
 def write(model: Any, draft: Path, path: str | os.PathLike[str]) -> None:
     """The weights of a model that is too large for one file go beside it, in `<name>.data`."""
     _strip(model)
     _pack_int4(model)
+    _hide_image_sizes(model)
     if sum(value.const_value.nbytes for value in model.graph.initializers.values()) <= MOST_BYTES:
         return ir.save(model, draft, format="protobuf")
     target = Path(os.path.realpath(path))

@@ -75,7 +75,10 @@ def _sizes_that_matter(hint: int, branches: list[Any]) -> set[int]:
 
 
 def _is_refused(model: nn.Module, example: Call, sizes: dict[Place, int]) -> bool:
-    """Whether the model raises at these sizes, as many do past a length. Nothing is computed."""
+    """Whether the model raises at these sizes, as many do past a length or at an odd one.
+
+    Nothing is computed.
+    """
     numbers = itertools.count()
 
     def resized(x: Tensor) -> Tensor:
@@ -100,7 +103,7 @@ def _is_refused(model: nn.Module, example: Call, sizes: dict[Place, int]) -> boo
 def branching_places(
     model: nn.Module, example: Call, program: Any, branches: Collection[Any]
 ) -> set[Place]:
-    """Those at whose other sizes the model's code fails, or takes a branch that the file lacks."""
+    """Those at whose other sizes the model would do something that the file does not."""
     sizes, found = dict(_symbols(program)), set[Place]()
     if not sizes:
         return found
@@ -114,20 +117,26 @@ def branching_places(
         cases = {n: hints | dict.fromkeys(tied, n) for n in sorted(others) if n > 1}
         return [n for n, case in cases.items() if any(c.subs(case) == sympy.false for c in own)]
 
-    for place, size in sizes.items():
-        tied = {symbol_of(size)} | size.expr.free_symbols
-        for _ in ties:  # such as the lengths of the ids and of their mask
+    def goes_with(place: Place) -> list[Place]:
+        """Such as the lengths of the ids and of their mask, which can only vary together."""
+        own, symbols = sizes[place], {p: {symbol_of(n), n.expr} for p, n in sizes.items()}
+        alike = (p for p, n in sizes.items() if (p[1], n.hint) == (place[1], own.hint))
+        named = {s for c in conditions if c.free_symbols & symbols[place] for s in c.free_symbols}
+        tied = symbols[place].union(*(symbols[p] for p in alike if symbols[p] & named))
+        for _ in ties:
             tied.update(*(tie.args for tie in ties if tied & set(tie.args)))
-        together = [p for p, n in sizes.items() if tied & {symbol_of(n), n.expr}]
-        is_pinned = known.bound_sympy(size.expr).is_singleton()
-        if place[1] and (is_pinned or failing(tests, tied, _sizes_near(size.hint))):
+        return [p for p in sizes if tied & symbols[p]]
+
+    for place, size in sizes.items():
+        if place[1] and known.bound_sympy(size.expr).is_singleton():
             found.add(place)
-        elif place == together[0]:
+        elif place == (together := goes_with(place))[0]:
+            tied = {symbol for p in together for symbol in (symbol_of(sizes[p]), sizes[p].expr)}
+            # Beside a branch, the nearest size on each side will do.
             others = failing(branches, tied, _sizes_that_matter(size.hint, list(branches)))
-            # The nearest on each side.
-            trials = [n for n in others if n < size.hint][-1:] + [
-                n for n in others if n > size.hint
-            ][:1]
+            trials = [n for n in others if n < size.hint][-1:]
+            trials += [n for n in others if n > size.hint][:1]
+            trials += failing(tests, tied, _sizes_near(size.hint)) if place[1] else []
             if not all(_is_refused(model, example, dict.fromkeys(together, n)) for n in trials):
                 found.update(together)
     return found
