@@ -207,6 +207,18 @@ def test_a_size_that_the_code_branches_on_stays_fixed(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_sizes_whose_formulas_would_grow_without_end_are_fixed(tmp_path):
+    from timm.layers import Conv2dSame
+
+    model, x = chain(*(Conv2dSame(4, 4, 3, 2) for _ in range(6))), batch((4, 128, 128), 2)
+    quantized = fxq.quantize(model, [x], "static")
+    with pytest.warns(fxq.FxqWarning, match="sizes are fixed"):
+        fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
+    assert sizes_of(path) == [None, 4, 128, 128]
+    assert sqnr(run(path, x[:1])[0], quantized(x[:1])) > 40
+
+
+@pytest.mark.slow
 def test_a_size_that_the_code_only_limits_stays_dynamic(tmp_path):
     def forward(self, x):
         if x.size(3) > 100:

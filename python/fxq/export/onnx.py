@@ -108,17 +108,24 @@ def _exported(model: nn.Module, example: Call, shapes: Any, options: Kwargs) -> 
 
 def _with_free_sizes(model: nn.Module, example: Call, options: Kwargs) -> Any:
     """Every dimension varies, unless the model's code fixes it or branches on it."""
+    from fxq.export import onnx_shapes
     from fxq.export.onnx_branches import noting_branches
-    from fxq.export.onnx_shapes import branching_places, dynamic_shapes_for, free_places
 
-    free = free_places(model, example)
+    free = onnx_shapes.free_places(model, example)
+    onnx_shapes.limit_formulas(model)
     while True:
         try:
             with noting_branches() as branches:
-                shapes = dynamic_shapes_for(model, example, free)
+                shapes = onnx_shapes.dynamic_shapes_for(model, example, free)
                 program = _exported(model, example, shapes, options)
-            fixed = free & branching_places(model, example, program.exported_program, branches)
-        except CaptureError:
+            traced = program.exported_program
+            fixed = free & onnx_shapes.branching_places(model, example, traced, branches)
+        except (CaptureError, onnx_shapes.SizeTooComplexError) as error:
+            if not isinstance(error, CaptureError):
+                warn(
+                    "The file's sizes are fixed, since the model computes others from them in a "
+                    "way that takes torch very long to export. dynamic_shapes= overrides that."
+                )
             # The batch is the last to be given up.
             if not (fixed := {place for place in free if place[1]} or set(free)):
                 raise

@@ -13,6 +13,28 @@ from fxq.tracking.calls import Call, signature_of
 
 Place = tuple[int, int]  # which of the tensors, and its dimension
 
+_MOST_TERMS = 150
+
+
+class SizeTooComplexError(BaseException):
+    """Not an `Exception`, after which torch's exporter would try again in another way."""
+
+
+def limit_formulas(model: nn.Module) -> None:
+    """Has an export stop once a size's formula is long, since torch's time grows with it.
+
+    Padding that is computed from the size, as TensorFlow's "same" is, triples it at each stride.
+    """
+
+    def check(_: nn.Module, args: tuple[Any, ...]) -> None:
+        for size in (n for x in args if isinstance(x, Tensor) for n in x.shape):
+            formula = size.node.expr if isinstance(size, torch.SymInt) else None
+            if len(list(sympy.preorder_traversal(formula))) > _MOST_TERMS:
+                raise SizeTooComplexError
+
+    for module in model.modules():
+        module.register_forward_pre_hook(check)
+
 
 def _arguments(model: nn.Module, example: Call) -> tuple[Any, ...]:
     return tuple(example.on(signature_of(model).bind).arguments.values())
