@@ -45,8 +45,8 @@ def ops_of(path):
     return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
-def sizes_of(path):
-    dims = onnx.load(path).graph.input[0].type.tensor_type.shape.dim
+def sizes_of(path, index=0):
+    dims = onnx.load(path).graph.input[index].type.tensor_type.shape.dim
     return [dim.dim_value or None for dim in dims]
 
 
@@ -192,6 +192,9 @@ BRANCHES = {
     "wide": (lambda x: x.size(3) > 6, [None, 4, None, 8]),
     "far wider": (lambda x: x.size(3) // 32 > 20, [None, 4, None, 8]),
     "a number": (lambda x: int(x.size(2)) > 4, [None, 4, 8, None]),
+    "shorter side": (lambda x: min(x.shape[2:]) > 64, [None, 4, 8, 8]),
+    "square": (lambda x: x.size(2) == x.size(3), [None, 4, 8, 8]),
+    "past all memory": (lambda x: x.size(3) > 2**40, [None, 4, None, 8]),
     "many": (lambda x: x.size(0) > 3, [4, 4, None, None]),
 }
 
@@ -204,6 +207,54 @@ def test_a_size_that_the_code_branches_on_stays_fixed(name, tmp_path):
     model, x = module(lambda self, x: self.a(x) if test(x) else -self.a(x), a=conv()), batch(size=4)
     fxq.export_onnx(fxq.quantize(model, [x]), (x,), path := tmp_path / "model.onnx")
     assert sizes_of(path) == sizes
+
+
+def checked_first(x):
+    assert x.size(3) % 8 == 0
+    return -x if x.size(3) > 64 else x
+
+
+def checked_within(x):
+    if x.size(3) > 64:
+        assert x.size(3) % 8 == 0
+        return -x
+    return x
+
+
+def only_even(x):
+    return nn.functional.pixel_unshuffle(x, 2) if x.size(3) > 64 else x
+
+
+def by_value(x):
+    return -x if x.size(3) > 64 and x.sum() > 0 else x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tail", [checked_first, checked_within, only_even, by_value])
+def test_a_branch_counts_though_its_nearest_size_cannot_be_exported(tail, tmp_path):
+    model, x = module(lambda self, x: tail(self.a(x)), a=conv()), batch()
+    fxq.export_onnx(fxq.quantize(model, [x]), (x,), path := tmp_path / "model.onnx")
+    assert sizes_of(path) == [None, 4, None, 8]
+
+
+@pytest.mark.slow
+def test_the_right_input_is_fixed_whatever_the_order_of_keywords(tmp_path):
+    def forward(self, x, other):
+        return (self.a(x) if x.size(3) < 20 else -self.a(x)) + other.mean()
+
+    example, path = {"other": batch((4, 5, 5)), "x": batch()}, tmp_path / "model.onnx"
+    quantized = fxq.quantize(module(forward, a=conv()), [example])
+    fxq.export_onnx(quantized, (), path, example_kwargs=example)
+    assert (sizes_of(path, 0), sizes_of(path, 1)) == ([None] * 4, [None, 4, None, 8])
+
+
+@pytest.mark.slow
+def test_a_loop_over_the_batch_leaves_the_image_size_dynamic(tmp_path):
+    model = module(lambda self, x: torch.stack([y.softmax(0) for y in self.a(x)]), a=conv())
+    quantized = fxq.quantize(model, [x := batch(size=2)])
+    with pytest.warns(fxq.FxqWarning, match="fixes dimension 0"):
+        fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
+    assert sizes_of(path) == [2, 4, None, None]
 
 
 @pytest.mark.slow

@@ -36,10 +36,10 @@ def test_no_sum_saturates(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("by_size", [True, False])
-def test_a_u_net_is_right_at_other_sizes(by_size, tmp_path):
+@pytest.mark.parametrize("by_size, channels", [(True, 1), (False, 1), (True, 3)])
+def test_a_u_net_is_right_at_other_sizes(by_size, channels, tmp_path):
     def forward(self, x):
-        skip = self.first(x).relu()
+        skip = self.first(x.movedim(channels, 1)).relu()
         low = self.low(nn.functional.max_pool2d(skip, 2)).relu()
         to = {"size": skip.shape[2:]} if by_size else {"scale_factor": 2}
         up = nn.functional.interpolate(low, mode="bilinear", **to)
@@ -47,8 +47,9 @@ def test_a_u_net_is_right_at_other_sizes(by_size, tmp_path):
 
     widths = {"first": (3, 16), "low": (16, 32), "merge": (48, 16), "last": (16, 2)}
     model = module(forward, **{k: nn.Conv2d(*n, 3, padding=1) for k, n in widths.items()})
-    quantized = fxq.quantize(model, [x := torch.randn(2, 3, 32, 32)], "static")
+    x, other = (torch.randn(n).movedim(1, channels) for n in [(2, 3, 32, 32), (1, 3, 20, 44)])
+    quantized = fxq.quantize(model, [x := x.contiguous()], "static")
     fxq.export_onnx(quantized, (x,), path := tmp_path / "model.onnx")
     for session in (onnx_session, openvino_session):
-        for given in (x, torch.randn(1, 3, 20, 44)):
+        for given in (x, other.contiguous()):
             assert sqnr(session(path)(given), quantized(given)) > 45, session

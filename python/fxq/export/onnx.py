@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import Kwargs, buffers_of, tree_leaves
+from fxq._torch import Kwargs, buffers_of
 from fxq.capture.copying import deep_copy
 from fxq.errors import CaptureError, ConfigError, warn
 from fxq.export.onnx_dialect import Matrix, OnnxDialect
@@ -106,36 +106,47 @@ def _exported(model: nn.Module, example: Call, shapes: Any, options: Kwargs) -> 
         ) from error
 
 
+def _without_branches(model: nn.Module, example: Call, free: set[Any], options: Kwargs) -> Any:
+    from fxq.export.onnx_branches import noting_branches
+    from fxq.export.onnx_shapes import branching_places, dynamic_shapes_for
+
+    while True:
+        with noting_branches() as branches:
+            program = _exported(model, example, dynamic_shapes_for(model, example, free), options)
+        if not (
+            fixed := free & branching_places(model, example, program.exported_program, branches)
+        ):
+            return program.model
+        free = free - fixed
+
+
 def _with_free_sizes(model: nn.Module, example: Call, options: Kwargs) -> Any:
     """Every dimension varies, unless the model's code fixes it or branches on it."""
-    from fxq.export import onnx_shapes
-    from fxq.export.onnx_branches import noting_branches
+    from fxq.export.onnx_shapes import SizeTooComplexError, free_places, limit_formulas
 
-    free = onnx_shapes.free_places(model, example)
-    onnx_shapes.limit_formulas(model)
-    while True:
+    limit_formulas(model)
+    every = free_places(example)
+    batch = {place for place in every if not place[1]}
+    for free in (every, batch, every - batch, set()) if batch != every else (every, set()):
         try:
-            with noting_branches() as branches:
-                shapes = onnx_shapes.dynamic_shapes_for(model, example, free)
-                program = _exported(model, example, shapes, options)
-            traced = program.exported_program
-            fixed = free & onnx_shapes.branching_places(model, example, traced, branches)
-        except (CaptureError, onnx_shapes.SizeTooComplexError) as error:
-            if not isinstance(error, CaptureError):
-                warn(
-                    "The file's sizes are fixed, since the model computes others from them in a "
-                    "way that takes torch very long to export. dynamic_shapes= overrides that."
-                )
-            # The batch is the last to be given up.
-            if not (fixed := {place for place in free if place[1]} or set(free)):
-                raise
-        if not fixed:
+            graph = _without_branches(model, example, free, options)
             break
-        free -= fixed
-    inputs = program.model.graph.inputs
-    if names := [str(x.name) for x in inputs if x.shape and isinstance(x.shape[0], int)]:
-        warn(f"The model's code fixes dimension 0 of {', '.join(names)}, so it is not dynamic.")
-    return program.model
+        except (CaptureError, SizeTooComplexError):
+            if not free:
+                raise
+    if every - batch - free:
+        warn(
+            "The file's sizes are fixed, since the model uses them in a way that torch cannot "
+            "export, or only in many minutes. dynamic_shapes= chooses others."
+        )
+    if names := [
+        str(x.name) for x in graph.graph.inputs if x.shape and isinstance(x.shape[0], int)
+    ]:
+        warn(
+            f"The model's code fixes dimension 0 of {', '.join(names)}, or branches on it, so it "
+            "is not dynamic. dynamic_shapes= keeps the example's branch at every size."
+        )
+    return graph
 
 
 def _is_written_for_tracing(model: nn.Module) -> bool:
@@ -152,7 +163,7 @@ def _traced(model: nn.Module, example: Call, options: Kwargs) -> Any:
     import onnx_ir
 
     call, file = example.fresh(), io.BytesIO()
-    tensors = [x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, Tensor)]
+    tensors = [x for x in call.leaves() if isinstance(x, Tensor)]
     names = options["input_names"] or [f"input_{i}" for i in range(len(tensors))]
     axes = {
         name: {x.dim() - 2: "height", x.dim() - 1: "width"}

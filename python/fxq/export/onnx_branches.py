@@ -8,6 +8,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import sympy
@@ -19,11 +20,15 @@ from fxq.locks import Lock
 _PATCHING = Lock()
 
 
+def is_the_models(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fxq")
+
+
 def _is_asked_by_the_model() -> bool:
     frame: Any = sys._getframe(2)
     while frame.f_globals is vars(torch):  # such as `SymInt.__bool__`
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fxq")
+    return is_the_models(frame)
 
 
 @contextlib.contextmanager

@@ -37,13 +37,14 @@ def _pack_int4(model: Any) -> None:
 
 
 def _hide_image_sizes(model: Any) -> None:
-    """Passes each height and width that the graph reads through a Max, which changes nothing.
+    """Passes each size that the graph reads, but for the batch, through a Max with zero.
 
     OpenVINO would otherwise read it from a conv's output of the same size. It then cannot fuse
     that conv's bias, and gives every channel the bias of the first.
     """
-    for node in list(model.graph):
-        if node.op_type == "Shape" and not 0 <= node.attributes.get_int("end", 3) <= 2:
+    has_conv = any(node.op_type in ("Conv", "ConvTranspose") for node in model.graph)
+    for node in list(model.graph) if has_conv else ():
+        if node.op_type == "Shape" and node.attributes.get_int("end", 0) != 1:
             size, readers = node.outputs[0], list(node.outputs[0].uses())
             zero = ir.node("Constant", [], {"value_int": 0}, name=f"{size.name}_zero")
             hidden = ir.node("Max", [size, zero.outputs[0]], name=f"{size.name}_hidden")

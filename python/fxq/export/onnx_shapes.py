@@ -1,17 +1,21 @@
 """Chooses the dimensions of an export's inputs that can vary."""
 
+import functools
 import itertools
-from collections.abc import Collection, Iterator
+import traceback
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, nn
 
-from fxq._torch import symbol_of, tree_leaves, tree_map, tree_map_only
+from fxq._torch import symbol_of, tree_map
+from fxq.export.onnx_branches import is_the_models
 from fxq.tracking.calls import Call, signature_of
 
 Place = tuple[int, int]  # which of the tensors, and its dimension
+Group = tuple[Place, ...]
 
 _MOST_TERMS = 150
 
@@ -36,28 +40,32 @@ def limit_formulas(model: nn.Module) -> None:
         module.register_forward_pre_hook(check)
 
 
-def _arguments(model: nn.Module, example: Call) -> tuple[Any, ...]:
-    return tuple(example.on(signature_of(model).bind).arguments.values())
+def _with_tensors(example: Call, change: Callable[[int, Tensor], Any], keep: bool) -> Call:
+    """Tensors are numbered as the call gives them, which is the order of the file's inputs."""
+    numbers = itertools.count()
+
+    def changed(value: object) -> Any:
+        if isinstance(value, Tensor):
+            return change(next(numbers), value)
+        return value if keep else None
+
+    return Call(*tree_map(changed, (example.args, example.kwargs)))
 
 
-def free_places(model: nn.Module, example: Call) -> set[Place]:
+def free_places(example: Call) -> set[Place]:
     """Apart from the batch, a size of one is more likely to be broadcast than to vary."""
-    tensors = [x for x in tree_leaves(_arguments(model, example)) if isinstance(x, Tensor)]
+    tensors = [x for x in example.leaves() if isinstance(x, Tensor)]
     sizes = ((i, dim, size) for i, x in enumerate(tensors) for dim, size in enumerate(x.shape))
     return {(i, dim) for i, dim, size in sizes if size > 1 or dim == 0}
 
 
 def dynamic_shapes_for(model: nn.Module, example: Call, free: Collection[Place]) -> tuple[Any, ...]:
-    numbers = itertools.count()
-
-    def shape(value: object) -> Any:
-        if not isinstance(value, Tensor):
-            return None
-        number = next(numbers)
+    def shape(number: int, _: Tensor) -> Any:
         dims = (dim for i, dim in sorted(free) if i == number)
         return {dim: torch.export.Dim.AUTO if dim else "batch" for dim in dims} or None
 
-    return tuple(tree_map(shape, value) for value in _arguments(model, example))
+    shapes = _with_tensors(example, shape, keep=False)
+    return tuple(shapes.on(signature_of(model).bind).arguments.values())
 
 
 def _is_about_ones(guard: Any) -> bool:
@@ -90,75 +98,108 @@ def _sizes_near(hint: int) -> set[int]:
     return {*range(hint - 2, hint + 3), hint // 2, hint * 3 // 4, hint * 3 // 2, 2 * hint}
 
 
-def _sizes_that_matter(hint: int, branches: list[Any]) -> set[int]:
-    named = {abs(int(n)) for branch in branches for n in branch.atoms(sympy.Integer)}
-    around = {n + step for n in named for step in (-1, 0, 1)}
-    return _sizes_near(hint) | around | {2**power for power in range(1, 17)}
+def _sizes_that_matter(hint: int, branch: Any) -> list[set[int]]:
+    """Any, and two kinds of round ones, since the code beyond a branch may take no others."""
+    named = {abs(int(n)) + step for n in branch.atoms(sympy.Integer) for step in (-1, 0, 1)}
+    powers, multiples = ({unit * 2**power for power in range(1, 17)} for unit in (1, hint))
+    return [_sizes_near(hint) | named | powers | multiples, powers, multiples]
 
 
-def _is_refused(model: nn.Module, example: Call, sizes: dict[Place, int]) -> bool:
-    """Whether the model raises at these sizes, as many do past a length or at an odd one.
+def _nearest(hint: int, sizes: Collection[int]) -> list[int]:
+    return sorted(n for n in sizes if n < hint)[-1:] + sorted(n for n in sizes if n > hint)[:1]
 
-    Nothing is computed.
-    """
-    numbers = itertools.count()
 
-    def resized(x: Tensor) -> Tensor:
-        number = next(numbers)
+def _error_at(model: nn.Module, example: Call, sizes: dict[Place, int]) -> Exception | None:
+    """Many models raise past a length, or at an odd one. Nothing is computed."""
+
+    def resized(number: int, x: Tensor) -> Tensor:
         return x.new_empty([sizes.get((number, dim), size) for dim, size in enumerate(x.shape)])
 
-    bound = example.fresh().on(signature_of(model).bind)
-    bound.arguments.update(
-        zip(
-            bound.arguments,
-            tree_map_only(Tensor, resized, (*bound.arguments.values(),)),
-            strict=True,
-        )
-    )
     try:
-        torch.export.export(model, bound.args, bound.kwargs, strict=False)
-    except Exception:
-        return True
-    return False
+        call = _with_tensors(example.fresh(), resized, keep=True)
+        torch.export.export(model, call.args, call.kwargs, strict=False)
+    except Exception as error:
+        return error
+    return None
+
+
+def _is_the_models_own(error: Exception | None) -> bool:
+    """One from within torch may only mean that the other branch cannot be exported."""
+    return error is not None and is_the_models([*traceback.walk_tb(error.__traceback__)][-1][0])
+
+
+class _Sizes:
+    """The sizes that vary in an exported program, and what it took to hold of them."""
+
+    def __init__(self, nodes: dict[Place, Any]) -> None:
+        self.nodes, self.known = nodes, next(iter(nodes.values())).shape_env
+        self.symbols = {place: {symbol_of(n), n.expr} for place, n in nodes.items()}
+        self.conditions = _conditions(self.known)
+        equalities = (c for c in self.conditions if isinstance(c, sympy.Eq))
+        self.ties = {c for c in equalities if all(side.is_Symbol for side in c.args)}
+        self.groups = {self._goes_with(place) for place in nodes}
+
+    def _goes_with(self, place: Place) -> Group:
+        """Such as the lengths of the ids and of their mask, which can only vary together."""
+        own, hint = self.symbols[place], self.nodes[place].hint
+        alike = (p for p, n in self.nodes.items() if (p[1], n.hint) == (place[1], hint))
+        named = {s for c in self.conditions if c.free_symbols & own for s in c.free_symbols}
+        tied = own.union(*(self.symbols[p] for p in alike if self.symbols[p] & named))
+        for _ in self.ties:
+            tied.update(*(tie.args for tie in self.ties if tied & set(tie.args)))
+        return tuple(p for p in self.nodes if tied & self.symbols[p])
+
+    def hint(self, group: Group) -> int:
+        return self.nodes[group[0]].hint
+
+    def failing(self, group: Group, checks: Collection[Any], others: set[int]) -> set[int]:
+        """The `others` at which one of the checks is false, were the group to have that size."""
+        hints = dict(getattr(self.known, "backed_var_to_val", None) or self.known.var_to_val)
+        moved = {symbol_of(self.nodes[place]) for place in group}
+        own = [check for check in checks if moved & check.free_symbols]
+        cases = {n: hints | dict.fromkeys(moved, n) for n in others if n > 1}
+        return {n for n, case in cases.items() if any(c.subs(case) == sympy.false for c in own)}
+
+    def moves_for(self, branch: Any) -> list[Group]:
+        """Each group that it names, and all at once, as for the shorter side of an image."""
+        named = [p for p in self.nodes if self.symbols[p] & branch.free_symbols]
+        moves = {group for group in self.groups if set(group) & set(named)}
+        moves.add(tuple(sorted({place for group in moves for place in group})))
+        if isinstance(branch, sympy.Eq):  # the model's own test is what tied them
+            moves.update((place,) for place in named)
+        return sorted(filter(None, moves), key=lambda move: (len(move), move))
 
 
 def branching_places(
     model: nn.Module, example: Call, program: Any, branches: Collection[Any]
 ) -> set[Place]:
     """Those at whose other sizes the model would do something that the file does not."""
-    sizes, found = dict(_symbols(program)), set[Place]()
-    if not sizes:
-        return found
-    conditions = _conditions(known := next(iter(sizes.values())).shape_env)
-    ties = {c for c in conditions if isinstance(c, sympy.Eq) and all(a.is_Symbol for a in c.args)}
-    tests = [c for c in conditions - ties if not _is_about_ones(c)]
-    hints = dict(getattr(known, "backed_var_to_val", None) or known.var_to_val)
+    if not (nodes := dict(_symbols(program))):
+        return set()
+    sizes = _Sizes(nodes)
+    found = {p for p, n in nodes.items() if p[1] and sizes.known.bound_sympy(n.expr).is_singleton()}
 
-    def failing(checks: Collection[Any], tied: set[Any], others: set[int]) -> list[int]:
-        own = [check for check in checks if tied & check.free_symbols]
-        cases = {n: hints | dict.fromkeys(tied, n) for n in sorted(others) if n > 1}
-        return [n for n, case in cases.items() if any(c.subs(case) == sympy.false for c in own)]
+    @functools.cache
+    def error_at(group: Group, size: int) -> Exception | None:
+        return _error_at(model, example, dict.fromkeys(group, size))
 
-    def goes_with(place: Place) -> list[Place]:
-        """Such as the lengths of the ids and of their mask, which can only vary together."""
-        own, symbols = sizes[place], {p: {symbol_of(n), n.expr} for p, n in sizes.items()}
-        alike = (p for p, n in sizes.items() if (p[1], n.hint) == (place[1], own.hint))
-        named = {s for c in conditions if c.free_symbols & symbols[place] for s in c.free_symbols}
-        tied = symbols[place].union(*(symbols[p] for p in alike if symbols[p] & named))
-        for _ in ties:
-            tied.update(*(tie.args for tie in ties if tied & set(tie.args)))
-        return [p for p in sizes if tied & symbols[p]]
+    def leads_elsewhere(branch: Any, move: Group) -> bool:
+        kinds = _sizes_that_matter(hint := sizes.hint(move), branch)
+        beyond = sizes.failing(move, [branch], kinds[0])
+        # A size that another of the model's checks refuses says nothing about this one.
+        alone = beyond - sizes.failing(move, set(branches) - {branch}, beyond)
+        trials = (n for some in (alone, *kinds) for n in _nearest(hint, some & beyond))
+        return not all(_is_the_models_own(error_at(move, n)) for n in trials)
 
-    for place, size in sizes.items():
-        if place[1] and known.bound_sympy(size.expr).is_singleton():
-            found.add(place)
-        elif place == (together := goes_with(place))[0]:
-            tied = {symbol for p in together for symbol in (symbol_of(sizes[p]), sizes[p].expr)}
-            # Beside a branch, the nearest size on each side will do.
-            others = failing(branches, tied, _sizes_that_matter(size.hint, list(branches)))
-            trials = [n for n in others if n < size.hint][-1:]
-            trials += [n for n in others if n > size.hint][:1]
-            trials += failing(tests, tied, _sizes_near(size.hint)) if place[1] else []
-            if not all(_is_refused(model, example, dict.fromkeys(together, n)) for n in trials):
-                found.update(together)
+    for branch in sorted(branches, key=str):
+        for move in sizes.moves_for(branch):
+            # What is fixed changes the conditions, and the next export will show those.
+            if not found.intersection(move) and leads_elsewhere(branch, move):
+                found.update(move)
+    tests = [c for c in sizes.conditions - sizes.ties if not _is_about_ones(c)]
+    for group in sorted(sizes.groups):
+        if group[0][1] and not found.issuperset(group):
+            trials = sizes.failing(group, tests, _sizes_near(sizes.hint(group)))
+            if not all(error_at(group, n) for n in sorted(trials)):
+                found.update(group)
     return found
