@@ -55,7 +55,13 @@ _MODULE_CALL = nn.Module._wrapped_call_impl
 
 # ---- A module's own tables, which may be changed
 
-children_of: Callable[[nn.Module], dict[str, Any]] = lambda module: module._modules
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """A scripted module has a stand-in with few of a dict's methods, and gets a copy."""
+    table: Any = module._modules
+    return table if isinstance(table, dict) else dict(table.items())
+
+
 parameters_of: Callable[[nn.Module], dict[str, Any]] = lambda module: module._parameters
 buffers_of: Callable[[nn.Module], dict[str, Any]] = lambda module: module._buffers
 pre_hooks_of: Callable[[nn.Module], dict[int, Function]] = lambda module: module._forward_pre_hooks

@@ -17,6 +17,11 @@ def fetch(root: nn.Module, path: str) -> Any:
     return reduce(getattr, path.split("."), root) if path else root
 
 
+def has_children(module: nn.Module) -> bool:
+    """Of the user's, and not of fxq's."""
+    return any(name != PRIVATE for name, _ in module.named_children())
+
+
 def where(path: str) -> str:
     return repr(path) if path else "the model"
 

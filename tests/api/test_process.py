@@ -126,7 +126,9 @@ def test_a_child_finds_no_native_lock_held():
         stop.set(), thread.join(), torch.set_num_threads(threads)
 
 
-def test_ctrl_c_leaves_the_float_model_or_the_finished_one(monkeypatch):
+def test_ctrl_c_leaves_the_float_model_or_the_finished_one(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, x, round_weights = mlp(), batch(VECTOR, 64), builders.rounded_weights
     want = model(x)
 

@@ -1,3 +1,4 @@
+import copy
 import io
 
 import pytest
@@ -6,7 +7,18 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxq
-from helpers import assert_same, batch, chain, checked, conv, linear, module, norm
+from helpers import (
+    assert_quantized_like,
+    assert_same,
+    batch,
+    chain,
+    checked,
+    conv,
+    linear,
+    module,
+    norm,
+    own_class,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -105,3 +117,24 @@ def test_partly_traced_models_reversed_slices_and_live_weights(model):
     assert fxq.summary(quantized).int8_mac_fraction == 1
     for result in (quantized, fxq.fuse_fx(model)):
         assert_same(torch.jit.script(result)(x), result(x))
+
+
+@pytest.mark.parametrize("keep", [lambda model: model, own_class])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_scripted_child_runs_as_it_is(keep, nested, tmp_path):
+    def built():
+        torch.manual_seed(0)
+        inner = torch.jit.script(chain(nn.PReLU(), nn.Tanh()) if nested else nn.Tanh())
+        return keep(chain(conv(), inner, conv()))
+
+    model, x = built(), batch(size=32)
+    quantized = fxq.quantize(model, [x], "static")
+    assert_quantized_like(quantized(x), model(x))
+    fxq.save(quantized, path := tmp_path / "model.safetensors")
+    for twin in (quantized, copy.deepcopy(quantized), fxq.load(path, built())):
+        assert_same(twin(x), quantized(x))
+    prepared = fxq.prepare_qat_fx(model, fxq.get_default_qat_qconfig_mapping(), (x,))
+    prepared.train()(x).sum().backward()
+    assert all(parameter.grad is not None for parameter in prepared.parameters())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert_quantized_like(fxq.convert_fx(prepared)(x), model(x))

@@ -119,6 +119,11 @@ def deep_copy(
             f"fxq works on a copy of the model, but copy.deepcopy failed: {error}. Remove the "
             "attribute that cannot be copied, or give the model a __deepcopy__ method."
         ) from error
+    for scripted in (m for m in model.modules() if isinstance(m, torch.jit.ScriptModule)):
+        # Its copy has plain clones, whose gradients would be lost or go to the original.
+        if (twin := memo.get(id(scripted))) is not None:
+            for own, clone in zip(scripted.parameters(), twin.parameters(), strict=True):
+                clone.detach_().requires_grad_(own.requires_grad)
     for module in result.modules():
         tables: list[Any] = [vars(module), hooks_of(module), pre_hooks_of(module)]
         for table in tables:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 from torch.compiler import is_dynamo_compiling
 
-from fxq._torch import FAST_CALL, children_of
+from fxq._torch import FAST_CALL
 from fxq.executor.intrinsics import stands_in_for
 from fxq.executor.replay import Replay
-from fxq.paths import PRIVATE
+from fxq.paths import PRIVATE, has_children
 from fxq.runtime.executor import python_call
 from fxq.runtime.graph_module import GraphModule, installed_graph
 
@@ -32,13 +32,13 @@ def _recorded_within_another(self: ReplayedCall, /, *args: object, **kwargs: obj
 
 
 def _is_stack(module: nn.Module) -> bool:
-    kinds = [type(child) for child in module.children() if children_of(child).keys() - {PRIVATE}]
+    kinds = [type(child) for child in module.children() if has_children(child)]
     return isinstance(module, nn.ModuleList | nn.Sequential) and len(set(kinds)) < len(kinds)
 
 
 def _find_blocks(module: nn.Module, found: list[nn.Module]) -> bool:
     """Returns whether there is a stack in it. Layers share one recording, and a stack would not."""
-    if installed_graph(module) or isinstance(module, GraphModule):
+    if installed_graph(module) or isinstance(module, GraphModule | jit.ScriptModule):
         return False
     children = [child for name, child in module.named_children() if name != PRIVATE]
     has_stack = sum(_find_blocks(child, found) for child in children) > 0 or _is_stack(module)

@@ -12,13 +12,13 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxq._torch import Args, Kwargs, children_of, without_modes
+from fxq._torch import Args, Kwargs, without_modes
 from fxq.ir.input_guards import GUARDS, bind_placeholders
 from fxq.ir.outline import ModuleCall, Value, values_in
 from fxq.nn.quantized.base import FloatFormat, FloatWriter, refuse_gradient
 from fxq.nn.quantized.bounds import bounds_for
 from fxq.nn.quantized.edges import Dequantize, Quantize, RangeCheck
-from fxq.paths import PRIVATE, join
+from fxq.paths import PRIVATE, has_children, join
 from fxq.runtime.edits import Trust
 from fxq.runtime.executor import Executor, function_of
 from fxq.runtime.slicing import InseparableError, Slicer, has_placeholder, leading_to
@@ -29,9 +29,7 @@ class _WithoutHooks(fx.Interpreter):
         module = self.fetch_attr(target)
         if PRIVATE in target:
             return module(*args, **kwargs)
-        if not type(module).__module__.startswith("torch.nn.") or children_of(module).keys() - {
-            PRIVATE
-        }:
+        if not type(module).__module__.startswith("torch.nn.") or has_children(module):
             raise InseparableError
         return type(module).forward(module, *args, **kwargs)
 

@@ -29,7 +29,7 @@ from fxq._torch import (
 )
 from fxq.errors import ConfigError
 from fxq.ir.metadata import Scope
-from fxq.paths import LAYER_MARK, PRIVATE, fetch, join
+from fxq.paths import LAYER_MARK, PRIVATE, fetch, has_children, join
 from fxq.runtime.edits import edits_of
 from fxq.runtime.executor import Executor
 from fxq.runtime.guards import ModuleGuard
@@ -256,7 +256,7 @@ def _with_literal_reversals(lines: list[str]) -> list[str]:
 def _has_room(module: nn.Module) -> bool:
     is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
     is_closed = isinstance(module, fx.GraphModule | torch.jit.ScriptModule)
-    return not (is_container or is_closed or children_of(module).keys() - {PRIVATE})
+    return not (is_container or is_closed or has_children(module))
 
 
 def private_home(module: nn.Module) -> str:
