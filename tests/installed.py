@@ -71,6 +71,19 @@ def check_the_executor():
     assert "fxq_private::executor" in {event.name for event in profile.events()}
 
 
+class Keyed(nn.Linear):
+    def forward(self, x, shift):
+        return nn.functional.linear(x, self.weight) - shift
+
+
+def check_an_export():
+    """fxq finds the names of keywords among the exporter's own variables."""
+    call = {"shift": torch.randn(64, 16), "x": torch.randn(64, 16)}
+    quantized = fxq.quantize(Keyed(16, 16).eval(), [call], "static")
+    assert isinstance(quantized, torch.fx.GraphModule)
+    assert torch.equal(torch.export.export(quantized, (), call).module()(**call), quantized(**call))
+
+
 def loaded_libraries():
     if sys.platform != "darwin":
         return Path("/proc/self/maps").read_text()
@@ -91,5 +104,6 @@ if __name__ == "__main__":
         check_the_job(Path(folder, "model.safetensors"))
         check_training(Path(folder, "trained.safetensors"))
     check_the_executor()
+    check_an_export()
     check_one_openmp()
     print("The installed fxq quantizes, trains, saves and loads.")

@@ -240,6 +240,17 @@ def enter_as_no_grad(context: torch.inference_mode) -> None:
     context._inference_mode_context.__enter__()  # its __exit__ leaves this
 
 
+def keywords_of_export(model: nn.Module) -> list[str] | None:
+    """Those of the call, if torch.export is just now making an interpreter for this model."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not fx.Interpreter.__init__.__code__:
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    if not caller or caller.f_globals.get("__name__") != "torch.export._trace":
+        return None
+    return list(caller.f_locals["kwargs"]) if caller.f_locals.get("mod") is model else None
+
+
 # ---- DistributedDataParallel and FSDP
 
 active_ddp = DistributedDataParallel._get_active_ddp_module

@@ -100,13 +100,13 @@ def test_a_trained_model_is_converted_first(tmp_path):
 
 def test_keywords_names_and_other_dynamic_sizes(tmp_path):
     model = module(lambda self, x, gain: self.fc(x) * gain, fc=linear())
-    example, path = {"x": torch.randn(4, 7, 16), "gain": torch.rand(16)}, tmp_path / "model.onnx"
+    example, path = {"gain": torch.rand(16), "x": torch.randn(4, 7, 16)}, tmp_path / "model.onnx"
     quantized = fxq.quantize(model, [example])
     options = {"dynamic_shapes": {"x": {1: "length"}, "gain": None}, "output_names": ["y"]}
     fxq.export_onnx(quantized, (), path, example_kwargs=example, **options)
     assert onnx.load(path).graph.output[0].name == "y"
     x = example["x"][:, :3].contiguous()
-    assert sqnr(run(path, x, example["gain"])[0], quantized(x, example["gain"])) > 40
+    assert sqnr(run(path, example["gain"], x)[0], quantized(x, example["gain"])) > 40
 
 
 @pytest.mark.parametrize("mode, bits", [("dynamic", 8), ("weight_only", 8), ("weight_only", 4)])
@@ -242,10 +242,10 @@ def test_the_right_input_is_fixed_whatever_the_order_of_keywords(tmp_path):
     def forward(self, x, other):
         return (self.a(x) if x.size(3) < 20 else -self.a(x)) + other.mean()
 
-    example, path = {"other": batch((4, 5, 5)), "x": batch()}, tmp_path / "model.onnx"
+    example, path = {"other": torch.randn(5), "x": batch()}, tmp_path / "model.onnx"
     quantized = fxq.quantize(module(forward, a=conv()), [example])
     fxq.export_onnx(quantized, (), path, example_kwargs=example)
-    assert (sizes_of(path, 0), sizes_of(path, 1)) == ([None] * 4, [None, 4, None, 8])
+    assert (sizes_of(path, 0), sizes_of(path, 1)) == ([None], [None, 4, None, 8])
 
 
 @pytest.mark.slow
@@ -288,10 +288,8 @@ def test_the_length_of_a_text_is_dynamic(kind, tmp_path):
 
     def text(length):
         ids = torch.randint(99, (2, length))
-        return {
-            "input_ids": ids,
-            "attention_mask": torch.arange(length).lt(length - 2).expand(2, -1).long(),
-        }
+        mask = torch.arange(length).lt(length - 2).expand(2, -1).long()
+        return {"attention_mask": mask, "input_ids": ids}
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 99}
     config = transformers.AutoConfig.for_model(kind, **sizes, num_hidden_layers=1, use_cache=False)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxq
 from fxq.ops import shapes
-from helpers import assert_same, batch, small_cnn
+from helpers import assert_same, batch, conv, module, own_class, small_cnn
 from op_calls import valid_calls
 from shippable import CASES, Branching
 
@@ -43,6 +43,16 @@ def test_export_keeps_the_bits_at_any_batch_size(name):
     )
     assert_same(tree_leaves(program.module()(x)), tree_leaves(quantized(x)))
     assert "torch.ops.fxq." in str(program)
+
+
+@pytest.mark.parametrize("keep", [lambda model: model, own_class, torch.fx.symbolic_trace])
+def test_an_export_takes_keywords_by_their_names(keep):
+    def forward(self, x, shift=0.0, gain=1.0, less=0.0):
+        return self.a(x + shift) * gain - less
+
+    call = {"less": batch(), "x": batch(), "gain": batch()}
+    quantized = fxq.quantize(keep(module(forward, a=conv())), [call], "static")
+    assert_same(torch.export.export(quantized, (), call).module()(**call), quantized(**call))
 
 
 def test_an_exported_program_can_be_saved():

@@ -26,7 +26,7 @@ from fxq.ops.weights import per_input
 from fxq.paths import PRIVATE, fetch, where
 from fxq.runtime.graph_module import graphs_in
 from fxq.runtime.state import state_of
-from fxq.tracking.calls import Call
+from fxq.tracking.calls import Call, signature_of
 
 OPSET, OPSET_WITH_INT4 = 20, 21
 
@@ -87,6 +87,16 @@ def _lowered(model: nn.Module, dialect_class: type[OnnxDialect]) -> nn.Module:
     return model.eval()
 
 
+def _in_order_of_call(model: nn.Module, call: Call, shapes: Any) -> Any:
+    """The exporter pairs shapes with the file's inputs by position, to name their dimensions."""
+    names = call.on(signature_of(model).bind).arguments
+    if not call.kwargs or len(shapes) != len(names):
+        return shapes
+    named = shapes if isinstance(shapes, dict) else dict(zip(names, shapes, strict=True))
+    positional = signature_of(model).bind_partial(*call.args).arguments
+    return {name: named[name] for name in (*positional, *call.kwargs, *named) if name in named}
+
+
 def _exported(model: nn.Module, example: Call, shapes: Any, options: Kwargs) -> Any:
     call = example.fresh()
     try:
@@ -94,7 +104,7 @@ def _exported(model: nn.Module, example: Call, shapes: Any, options: Kwargs) -> 
             model,
             call.args,
             kwargs=call.kwargs,
-            dynamic_shapes=shapes,
+            dynamic_shapes=_in_order_of_call(model, call, shapes),
             dynamo=True,
             verbose=False,
             **options,

@@ -32,6 +32,7 @@ from fxq.ir.metadata import Scope
 from fxq.paths import LAYER_MARK, PRIVATE, fetch, has_children, join
 from fxq.runtime.edits import edits_of
 from fxq.runtime.executor import Executor
+from fxq.runtime.exporting import graph_to_export
 from fxq.runtime.guards import ModuleGuard
 from fxq.runtime.namespace import Namespace, Traced, prune_members
 from fxq.runtime.parts import Part, describe_edits, run_part
@@ -65,6 +66,10 @@ class GraphModule(fx.GraphModule, Traced):
         ):
             return super().__getattr__(name)
         return getattr(state.guards[0].module, name)  # which may compute it, as pruning does
+
+    @fx.GraphModule.graph.getter  # type: ignore[attr-defined, untyped-decorator]
+    def graph(self) -> fx.Graph:
+        return graph_to_export(self, self) or super().graph
 
     def failure(self) -> str | None:
         """What has changed in the user's modules since the trace, if anything."""

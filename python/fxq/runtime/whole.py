@@ -5,12 +5,12 @@ import inspect
 import weakref
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from fxq._torch import LINE_NUMBERS, REPLICATE, buffers_of, children_of, set_members
 from fxq.paths import fetch
 from fxq.runtime.classes import ByName, pickle_by_name
+from fxq.runtime.exporting import graph_to_export
 from fxq.runtime.guards import PYTHON_FORWARD
 from fxq.runtime.parts import run_part
 from fxq.runtime.state import state_of
@@ -50,22 +50,8 @@ def _copy(model: nn.Module) -> nn.Module:
 
 
 def _graph_of(model: nn.Module) -> fx.Graph:
-    """torch.export interprets a GraphModule's graph, and would so miss any edit."""
     view: Any = state_of(model).view
-    if not (torch.compiler.is_exporting() and view.failure()):
-        return view.graph
-    graph = fx.Graph()
-    inputs = [graph.node_copy(node) for node in view.graph.find_nodes(op="placeholder")]
-
-    def edited(*values: object) -> object:
-        call = inspect.signature(view.forward).bind_partial()
-        call.arguments.update(
-            zip((str(node.target).lstrip("*") for node in inputs), values, strict=True)
-        )
-        return run_part(view, "", call.args, call.kwargs)
-
-    graph.output(graph.call_function(edited, tuple(inputs)))
-    return graph
+    return graph_to_export(model, view) or view.graph
 
 
 def _whole_class(cls: Any) -> Any:
