@@ -270,6 +270,13 @@ def test_sizes_whose_formulas_would_grow_without_end_are_fixed(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_least_input_of_a_conv_is_no_branch(tmp_path):
+    model, x = chain(nn.Conv2d(4, 4, 4, 4), nn.Conv2d(4, 4, 2, 2)), batch((4, 32, 32))
+    fxq.export_onnx(fxq.quantize(model, [x]), (x,), path := tmp_path / "model.onnx")
+    assert sizes_of(path) == [None, 4, None, None]
+
+
+@pytest.mark.slow
 def test_a_size_that_the_code_only_limits_stays_dynamic(tmp_path):
     def forward(self, x):
         if x.size(3) > 100:

@@ -21,6 +21,8 @@ _PATCHING = Lock()
 
 
 def is_the_models(frame: FrameType) -> bool:
+    if (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "_"):
+        return False  # what torch generates to check a program's inputs against their ranges
     return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fxq")
 
 
