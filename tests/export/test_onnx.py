@@ -195,6 +195,8 @@ BRANCHES = {
     "shorter side": (lambda x: min(x.shape[2:]) > 64, [None, 4, 8, 8]),
     "square": (lambda x: x.size(2) == x.size(3), [None, 4, 8, 8]),
     "past all memory": (lambda x: x.size(3) > 2**40, [None, 4, None, 8]),
+    "one item": (lambda x: x.size(0) == 1, [4, 4, None, None]),
+    "more than one": (lambda x: x.size(3) > 1, [None, 4, None, 8]),
     "many": (lambda x: x.size(0) > 3, [4, 4, None, None]),
 }
 
@@ -289,7 +291,7 @@ def test_a_size_that_the_code_only_limits_stays_dynamic(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
 def test_the_length_of_a_text_is_dynamic(kind, tmp_path):
     import transformers
 
@@ -299,6 +301,7 @@ def test_the_length_of_a_text_is_dynamic(kind, tmp_path):
         return {"attention_mask": mask, "input_ids": ids}
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 99}
+    sizes["num_key_value_heads"] = 1
     config = transformers.AutoConfig.for_model(kind, **sizes, num_hidden_layers=1, use_cache=False)
     model = transformers.AutoModel.from_config(config).eval()
     quantized, other = fxq.quantize(model, [text(12)], "weight_only"), text(31)

@@ -18,6 +18,8 @@ from fxq._torch import symbol_of
 from fxq.locks import Lock
 
 _PATCHING = Lock()
+# For a single query it drops a causal mask and regroups the heads, which changes no result.
+_HARMLESS = ("transformers.integrations.sdpa_attention", "sdpa_attention_forward")
 
 
 def is_the_models(frame: FrameType) -> bool:
@@ -26,11 +28,13 @@ def is_the_models(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fxq")
 
 
-def _is_asked_by_the_model() -> bool:
+def _is_the_models_branch(test: Any) -> bool:
     frame: Any = sys._getframe(2)
     while frame.f_globals is vars(torch):  # such as `SymInt.__bool__`
         frame = frame.f_back
-    return is_the_models(frame)
+    place = frame.f_globals.get("__name__"), frame.f_code.co_name
+    is_harmless = place == _HARMLESS and isinstance(test, sympy.Gt | sympy.Eq) and test.rhs == 1
+    return is_the_models(frame) and not is_harmless
 
 
 @contextlib.contextmanager
@@ -40,8 +44,9 @@ def noting_branches() -> Iterator[set[Any]]:
 
     def truth(condition: torch.SymBool) -> bool:
         result = torchs(condition)
-        if threading.get_ident() == thread and _is_asked_by_the_model():
-            test = symbol_of(condition.node)
+        if threading.get_ident() == thread and _is_the_models_branch(
+            test := symbol_of(condition.node)
+        ):
             found.add(test if result else sympy.Not(test))
         return result
 

@@ -102,7 +102,7 @@ def _sizes_that_matter(hint: int, branch: Any) -> list[set[int]]:
     """Any, and two kinds of round ones, since the code beyond a branch may take no others."""
     named = {abs(int(n)) + step for n in branch.atoms(sympy.Integer) for step in (-1, 0, 1)}
     powers, multiples = ({unit * 2**power for power in range(1, 17)} for unit in (1, hint))
-    return [_sizes_near(hint) | named | powers | multiples, powers, multiples]
+    return [{1} | _sizes_near(hint) | named | powers | multiples, powers, multiples]
 
 
 def _nearest(hint: int, sizes: Collection[int]) -> list[int]:
@@ -157,7 +157,7 @@ class _Sizes:
         hints = dict(getattr(self.known, "backed_var_to_val", None) or self.known.var_to_val)
         moved = {symbol_of(self.nodes[place]) for place in group}
         own = [check for check in checks if moved & check.free_symbols]
-        cases = {n: hints | dict.fromkeys(moved, n) for n in others if n > 1}
+        cases = {n: hints | dict.fromkeys(moved, n) for n in others if n > 0}
         return {n for n, case in cases.items() if any(c.subs(case) == sympy.false for c in own)}
 
     def moves_for(self, branch: Any) -> list[Group]:
@@ -199,7 +199,7 @@ def branching_places(
     tests = [c for c in sizes.conditions - sizes.ties if not _is_about_ones(c)]
     for group in sorted(sizes.groups):
         if group[0][1] and not found.issuperset(group):
-            trials = sizes.failing(group, tests, _sizes_near(sizes.hint(group)))
+            trials = sizes.failing(group, tests, _sizes_near(sizes.hint(group)) - {1})
             if not all(error_at(group, n) for n in sorted(trials)):
                 found.update(group)
     return found
